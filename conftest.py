@@ -1,0 +1,20 @@
+"""Set before JAX loads: tests run on two CPU devices, and nothing reaches for a cloud host."""
+
+import os
+
+os.environ.update(
+    JAX_PLATFORMS="cpu",
+    JAX_NUM_CPU_DEVICES="2",
+    TPU_SKIP_MDS_QUERY="1",
+    ENABLE_RUNTIME_UPTIME_TELEMETRY="0",
+    TPU_LOG_DIR="disabled",
+    TPU_ACCELERATOR_TYPE="v5litepod-4",
+    TPU_WORKER_HOSTNAMES="localhost",
+    ALLOW_MULTIPLE_LIBTPU_LOAD="1",
+    NO_GCE_CHECK="true",
+)
+
+
+def pytest_configure(config):
+    # Here, since pytest would import JAX before this file to read it from pyproject.toml.
+    config.addinivalue_line("filterwarnings", "error::policies.errors.EscapedMatmulWarning")

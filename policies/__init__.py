@@ -1,0 +1,58 @@
+"""Declarative precision policies for Flax and Optax.
+
+>>> import jax.numpy as jnp, optax, policies
+>>> from flax import nnx
+>>> policy = policies.get("collage_plus")
+>>> model, optimizer = policy.prepare(nnx.Linear(4, 4, rngs=nnx.Rngs(0)), optax.adamw(3e-4))
+>>> loss_and_grads = policy.value_and_grad(lambda model, x: jnp.mean(model(x) ** 2))
+>>> loss, grads = loss_and_grads(model, optimizer, jnp.ones((2, 4)))
+>>> optimizer.update(model, grads)
+>>> policies.memory(model, optimizer).bytes_per_parameter
+12.0
+"""
+
+import os
+
+from jax.extend import source_info_util
+
+from policies import mcf, storage
+from policies.diagnostics.descent import Descent, descent
+from policies.diagnostics.memory import Memory, memory
+from policies.diagnostics.report import Matmul, Report, report
+from policies.errors import EscapedMatmulWarning, PolicyError
+from policies.fields import Formats, Override
+from policies.optimizers.collage import collage_adamw
+from policies.optimizers.nnx_optimizer import Optimizer
+from policies.optimizers.sharding import state_shardings
+from policies.optimizers.state import PolicyState
+from policies.optimizers.weights import full_precision, optax_state
+from policies.policy import Policy
+from policies.presets import get, names
+
+__all__ = [
+    "Descent",
+    "EscapedMatmulWarning",
+    "Formats",
+    "Matmul",
+    "Memory",
+    "Optimizer",
+    "Override",
+    "Policy",
+    "PolicyError",
+    "PolicyState",
+    "Report",
+    "collage_adamw",
+    "descent",
+    "full_precision",
+    "get",
+    "mcf",
+    "memory",
+    "names",
+    "optax_state",
+    "report",
+    "state_shardings",
+    "storage",
+]
+
+# So that errors and reports name the user's line, not ours.
+source_info_util.register_exclusion(os.path.dirname(__file__) + os.sep)

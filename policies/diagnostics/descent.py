@@ -1,0 +1,144 @@
+"""How much of the optimizer's intended update reaches the stored weights."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx, struct
+
+from policies import paths
+from policies.errors import PolicyError
+from policies.optimizers import weights
+from policies.optimizers.state import params_of, state_of
+from policies.optimizers.wrapper import Wrapped
+from policies.rounding import widen
+
+LAYER_AXIS = "layers"
+
+
+class Descent(struct.PyTreeNode):
+    """Sums over each layer of one step. Return it from `jit`, then read it on the host.
+
+    Both readers give:
+      edq: effective descent quality, the stored change projected on the intended update.
+      edq_ratio: that over the intended update's norm; 1 when nothing is lost.
+      lost_updates: the share of non-zero updates that changed nothing.
+      edq_high, edq_ratio_high, lost_updates_high: the same for the high word alone.
+    """
+
+    sums: jax.Array
+    layers: tuple[str, ...] = struct.field(pytree_node=False)
+
+    def total(self) -> dict[str, float]:
+        """The figures for the whole model."""
+        return _figures(np.asarray(self.sums, np.float64).sum(axis=0))
+
+    def by_layer(self) -> dict[str, dict[str, float]]:
+        """The figures for each module that owns weights, and for each layer of a stack."""
+        rows = np.asarray(self.sums, np.float64)
+        return {name: _figures(row) for name, row in zip(self.layers, rows, strict=True)}
+
+
+def descent(
+    model: Any,
+    optimizer: Any,
+    grads: Any,
+    *,
+    tx: Wrapped | None = None,
+    stacked: Sequence[str] = (),
+    **extra: Any,
+) -> Descent:
+    """Measures the step that `grads` would cause, and changes nothing. Call it before `update`.
+
+    Args:
+      model: an NNX model, or a pytree of parameters.
+      optimizer: its optimizer, or the state of `tx`.
+      grads: as `update` takes them.
+      tx: the result of `policy.wrap`, for a pytree.
+      stacked: patterns for the weights whose leading axis is a stack of layers. An NNX parameter
+        whose first axis is named `layers` needs none.
+      **extra: the optimizer's extra arguments.
+    """
+    tx = optimizer.tx if isinstance(optimizer, nnx.Optimizer) else tx
+    if not isinstance(tx, Wrapped):
+        raise PolicyError("descent needs the optimizer: pass tx=, the result of policy.wrap")
+    params, state = params_of(model, optimizer), state_of(optimizer)
+    step = tx.step(grads, state, params, **extra)
+    before = weights.full_precision(params, state)
+    after = weights.full_precision(step.params, step.state)
+    taken = step.state.count > state.count
+    stacks = _stacks(
+        model, paths.weight_names(params), [stacked] if isinstance(stacked, str) else stacked
+    )
+
+    layers: dict[str, jax.Array] = {}
+    names = paths.map_weights(lambda name, _: name, params, lambda _: False)
+    trees = (names, step.intended, before, after, params, step.params)
+    for name, update, old, new, old_high, new_high in zip(
+        *map(jax.tree.leaves, trees), strict=True
+    ):
+        if name is False:
+            continue
+        changes = (new - old, widen(new_high) - widen(old_high))
+        sums = _sums(jnp.where(taken, update, 0), changes, keep_first=name in stacks)
+        if name in stacks:
+            rows = {f"{stacks[name]}/{index}": row for index, row in enumerate(sums)}
+        else:
+            rows = {name.rpartition("/")[0] or name: sums}
+        for layer, row in rows.items():
+            layers[layer] = layers.get(layer, 0) + row
+    return Descent(jnp.stack(list(layers.values())), tuple(layers))
+
+
+def _stacks(model: Any, names: list[str], patterns: Sequence[str]) -> dict[str, str]:
+    """For each stacked weight, the path of its stack: the outermost module that is all stacked."""
+    found = set()
+    for pattern in patterns:
+        matched = [name for name in names if paths.matches(pattern, name)]
+        if not matched:
+            raise PolicyError(f"stacked={pattern!r} matches none of {', '.join(names[:12])}")
+        found.update(matched)
+    if isinstance(model, nnx.Module):
+        for path, variable in nnx.to_flat_state(nnx.state(model, nnx.Param)):
+            axes = variable.get_metadata().get("out_sharding")
+            if isinstance(axes, tuple) and axes[:1] == (LAYER_AXIS,):
+                found.add("/".join(map(str, path)))
+
+    def stack_of(name: str) -> str:
+        parts = name.split("/")
+        prefixes = ("/".join(parts[:length]) for length in range(1, len(parts) + 1))
+        return next(
+            prefix
+            for prefix in prefixes
+            if all(other in found for other in names if f"{other}/".startswith(f"{prefix}/"))
+        )
+
+    return {name: stack_of(name) for name in found}
+
+
+def _sums(update: jax.Array, changes: Sequence[jax.Array], keep_first: bool) -> jax.Array:
+    moving = update != 0
+    terms = [update * update, moving]
+    for change in changes:
+        terms += [update * change, moving & (change == 0)]
+    # One reduction for all, so that the update is computed once and never stored.
+    floats = tuple(term.astype(jnp.float32) for term in terms)
+    sums = jax.lax.reduce(
+        floats,
+        (np.float32(0),) * len(floats),
+        lambda a, b: tuple(x + y for x, y in zip(a, b, strict=True)),
+        range(int(keep_first), update.ndim),
+    )
+    return jnp.stack(sums, axis=-1)
+
+
+def _figures(sums: np.ndarray[Any, Any]) -> dict[str, float]:
+    squared_norm, moving = sums[:2]
+    figures = {}
+    for suffix, (projection, lost) in (("", sums[2:4]), ("_high", sums[4:6])):
+        figures[f"edq{suffix}"] = projection / np.sqrt(squared_norm) if squared_norm else 0
+        figures[f"edq_ratio{suffix}"] = projection / squared_norm if squared_norm else 1
+        figures[f"lost_updates{suffix}"] = lost / moving if moving else 0
+    return {name: float(value) for name, value in figures.items()}

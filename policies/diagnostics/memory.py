@@ -1,0 +1,84 @@
+"""Bytes a parameter by role, read from the arrays."""
+
+import collections
+import dataclasses
+import math
+from typing import Any
+
+import jax
+
+from policies import paths
+from policies.optimizers import collage, moments
+from policies.optimizers.state import params_of, state_of
+from policies.paths import PyTree
+
+
+@dataclasses.dataclass(frozen=True)
+class Memory:
+    """What training holds for the trained parameters, activations aside.
+
+    Attributes:
+      parameters: how many are trained.
+      bytes: by role: weights, low_words, gradients, accumulator, first_moment, second_moment
+        and other_state. A role that holds nothing is left out.
+      dtypes: the dtypes in each role.
+      unrecognised: paths of the optimizer's tensors that are no known moment, and stay float32.
+    """
+
+    parameters: int
+    bytes: dict[str, int]
+    dtypes: dict[str, tuple[str, ...]]
+    unrecognised: tuple[str, ...]
+
+    @property
+    def by_role(self) -> dict[str, float]:
+        """Bytes a parameter, for each role."""
+        return {role: size / self.parameters for role, size in self.bytes.items()}
+
+    @property
+    def bytes_per_parameter(self) -> float:
+        return sum(self.bytes.values()) / self.parameters
+
+
+def memory(model: Any, optimizer: Any, *, microbatches: int = 1) -> Memory:
+    """Counts the bytes of `(model, optimizer)` or `(params, state)`: arrays, or only their shapes."""
+    params, state = params_of(model, optimizer), state_of(optimizer)
+    trained = jax.tree.leaves(paths.map_weights(lambda _, w: w, params, lambda _: None))
+    parameters = sum(math.prod(weight.shape) for weight in trained)
+    roles: dict[str, list[Any]] = collections.defaultdict(list)
+
+    def take(role: str, tree: PyTree) -> None:
+        roles[role] += jax.tree.leaves(tree)
+
+    def take_own_pairs(node: Any) -> Any:
+        if not isinstance(node, collage.CollageAdamWState):
+            return node
+        take("low_words", node.low)
+        take("first_moment", node.mu)
+        take("second_moment", (node.nu, node.nu_low))
+        return node.count
+
+    take("weights", trained)
+    take("low_words", state.weights)
+    take("gradients", trained)  # a gradient has its weight's dtype
+    if microbatches > 1:
+        take("accumulator", jax.ShapeDtypeStruct((parameters,), "float32"))
+    rest = jax.tree.map(
+        take_own_pairs,
+        moments.map_moments(take, state.inner),
+        is_leaf=lambda node: isinstance(node, collage.CollageAdamWState),
+    )
+    tensors = {
+        paths.name_of(path): leaf
+        for path, leaf in jax.tree.leaves_with_path(rest)
+        if paths.is_float(leaf) and leaf.shape
+    }
+    take("other_state", list(tensors.values()))
+
+    held = {role: leaves for role, leaves in roles.items() if leaves}
+    return Memory(
+        parameters=parameters,
+        bytes={r: sum(math.prod(x.shape) * x.dtype.itemsize for x in xs) for r, xs in held.items()},
+        dtypes={r: tuple(sorted({x.dtype.name for x in xs})) for r, xs in held.items()},
+        unrecognised=tuple(tensors),
+    )

@@ -1,0 +1,137 @@
+"""What a policy really does to a training step, from the traced program and the real state."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from policies import calls, interpreter, paths
+from policies.diagnostics.memory import Memory, memory
+from policies.errors import EscapedMatmulWarning
+from policies.interpreter import Equation
+from policies.matmul.autocast import FOLLOWED
+from policies.optimizers.state import state_of
+
+
+@dataclasses.dataclass(frozen=True)
+class Matmul:
+    """One matmul or convolution of the step. One inside a scan stands for all its iterations.
+
+    Attributes:
+      path: the weight that it reads, or else its module.
+      direction: "forward", "backward", or "recomputed" for rematerialisation.
+      escaped: whether it runs as it was written, and not as the policy says.
+      source: the line of the user's code.
+    """
+
+    path: str
+    direction: str
+    operands: tuple[str, str]
+    result: str
+    escaped: bool
+    source: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """Print it for tables."""
+
+    policy: str
+    matmuls: tuple[Matmul, ...]
+    memory: Memory
+
+    @property
+    def escaped(self) -> tuple[Matmul, ...]:
+        return tuple(matmul for matmul in self.matmuls if matmul.escaped)
+
+    def __str__(self) -> str:
+        matmuls = [
+            (m.path or "-", m.direction, " x ".join(m.operands), m.result) for m in self.matmuls
+        ]
+        roles = [
+            (role, ", ".join(self.memory.dtypes[role]), f"{size:.2f}")
+            for role, size in self.memory.by_role.items()
+        ]
+        total = ("total", "", f"{self.memory.bytes_per_parameter:.2f}")
+        escaped = [f"  {m.direction}, {' x '.join(m.operands)}, {m.source}" for m in self.escaped]
+        lines = [
+            f"Policy {self.policy}, {self.memory.parameters:,} parameters\n",
+            _table([("matmul", "pass", "operands", "result"), *matmuls]),
+            _table([("role", "dtypes", "bytes a parameter"), *roles, total]),
+            f"Escaped matmuls: {len(escaped)}",
+            *escaped,
+        ]
+        if self.memory.unrecognised:
+            lines.append("Unrecognised optimizer state, kept in float32:")
+            lines += [f"  {name}" for name in self.memory.unrecognised]
+        return "\n".join(lines)
+
+
+def report(
+    loss_fn: Callable[..., Any],
+    model: Any,
+    optimizer: Any,
+    *batch: Any,
+    has_aux: bool = False,
+    microbatches: int = 1,
+    **kwargs: Any,
+) -> Report:
+    """Traces `policy.value_and_grad(loss_fn)(model, optimizer, *batch)`, and runs nothing.
+
+    The policy is the one that made `optimizer`. For pytrees, pass `params` and `state`.
+    """
+    policy = state_of(optimizer).policy
+    step = policy.value_and_grad(loss_fn, has_aux=has_aux, microbatches=microbatches)
+    call = calls.Call((model, optimizer, *batch), kwargs)
+
+    def flat(*inputs: Any) -> Any:
+        _, args, keywords = call.rebuild(*inputs)
+        return step(*args, **keywords)
+
+    inputs = (call.params, call.state, call.arrays)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", EscapedMatmulWarning)
+        jaxpr = jax.make_jaxpr(flat)(*inputs)
+    rules = _Recorder()
+    jax.eval_shape(
+        lambda leaves: interpreter.evaluate(rules, jaxpr, leaves), jax.tree.leaves(inputs)
+    )
+    held = memory(model, optimizer, microbatches=microbatches)
+    return Report(policy.name, tuple(rules.matmuls.values()), held)
+
+
+class _Recorder(interpreter.Rules[Any]):
+    def __init__(self) -> None:
+        # Keyed by the equation, since JAX may trace a loop's body twice.
+        self.matmuls: dict[tuple[int, str], Matmul] = {}
+
+    def apply(self, eqn: Equation, values: list[Any]) -> list[Any]:
+        stack = self.stack_at(eqn)
+        if eqn.primitive.name in interpreter.MATMULS:
+            self._record(eqn, stack)
+        elif eqn.primitive.name not in interpreter.CUSTOM_DERIVATIVES:
+            for inner in interpreter.matmuls_inside(eqn):
+                self._record(inner, f"{stack}/{inner.source_info.name_stack}")
+        return super().apply(eqn, values)
+
+    def _record(self, eqn: Equation, stack: str) -> None:
+        left, right = (var.aval.dtype.name for var in eqn.invars[:2])
+        if not paths.is_float(eqn.outvars[0].aval):
+            return
+        direction = "backward" if "transpose(" in stack else "forward"
+        self.matmuls[id(eqn), stack] = Matmul(
+            path=paths.scope_of(stack).partition(FOLLOWED)[0].rstrip("/"),
+            direction="recomputed" if "rematted_computation" in stack else direction,
+            operands=(left, right),
+            result=eqn.outvars[0].aval.dtype.name,
+            escaped=FOLLOWED not in stack,
+            source=interpreter.user_line(eqn),
+        )
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,254 @@
+"""The one walk over a jaxpr.
+
+`evaluate` runs a jaxpr on values of any pytree type. It rebuilds control flow around them, and
+hands every other equation to a set of `Rules`.
+"""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, Self, TypeVar
+
+import jax
+from jax import lax
+from jax.extend import core, source_info_util
+from jax.sharding import NamedSharding
+
+V = TypeVar("V")
+Equation = core.JaxprEqn
+
+MATMULS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general"})
+CALLS = frozenset({"jit", "closed_call", "core_call", "call", "eval_jaxpr"})
+CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
+
+
+class Rules(Generic[V]):
+    """What a walk does with values of type `V`. The defaults run arrays as they were traced."""
+
+    name_stack = ""  # of the equations around the jaxpr being walked
+
+    def lift(self, array: Any) -> V:
+        """A constant as a value."""
+        return array
+
+    def apply(self, eqn: Equation, values: list[V]) -> list[V]:
+        """Runs an equation that isn't control flow."""
+        if eqn.primitive.name in CUSTOM_DERIVATIVES:
+            return call(self, eqn, values)
+        return bind(eqn, values)
+
+    def enter(self, eqn: Equation, jaxpr: Any) -> Self:
+        """The rules for `jaxpr`, a body of `eqn`."""
+        inner = copy.copy(self)
+        inner.name_stack = self.stack_at(eqn)
+        return inner
+
+    def stack_at(self, eqn: Equation) -> str:
+        return f"{self.name_stack}/{eqn.source_info.name_stack}"
+
+    def settle(self, value: V) -> V:
+        """`value` as it is kept in memory, on entering or leaving a loop or a checkpoint."""
+        return value
+
+    def share(self, value: V) -> V:
+        """`value` as all iterations of a loop read it."""
+        return value
+
+    def carry(self, value: V, aval: Any, like: V | None) -> V:
+        """`value` in a form that a loop can keep: that of `like`, after the first iteration."""
+        return value
+
+    def unify(self, value: V, aval: Any) -> V:
+        """`value` in a form that depends on `aval` alone, so that branches agree."""
+        return value
+
+    def unstack(self, value: V) -> V:
+        """`value` with a leading axis on every leaf, for a scan to slice."""
+        return value
+
+    def stacked(self, value: V) -> V:
+        """A value from a scan's stacked outputs."""
+        return value
+
+    def predicate(self, value: V) -> jax.Array:
+        """The array in an integer or boolean value."""
+        return jax.tree.leaves(value)[0]
+
+    def constrain(self, value: V, sharding: NamedSharding) -> V:
+        return jax.tree.map(
+            lambda leaf: lax.with_sharding_constraint(leaf, sharding) if leaf.ndim else leaf, value
+        )
+
+
+def evaluate(rules: Rules[V], closed: Any, values: Sequence[V]) -> list[V]:
+    """Runs a jaxpr, open or closed, under `rules`."""
+    jaxpr = opened(closed)
+    consts = map(rules.lift, getattr(closed, "consts", ()))
+    env: dict[Any, V] = dict(zip(jaxpr.constvars, consts, strict=True))
+    env.update(zip(jaxpr.invars, values, strict=True))
+
+    def read(atom: Any) -> V:
+        return rules.lift(atom.val) if isinstance(atom, core.Literal) else env[atom]
+
+    for eqn in jaxpr.eqns:
+        run = _CONTROL_FLOW.get(eqn.primitive.name, type(rules).apply)
+        name_stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
+        traceback = eqn.source_info.traceback
+        with source_info_util.user_context(traceback, name_stack=name_stack), eqn.ctx.manager:
+            results = run(rules, eqn, [read(atom) for atom in eqn.invars])
+        env.update(zip(eqn.outvars, results, strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def bind(eqn: Equation, arrays: Sequence[Any], **changes: Any) -> list[Any]:
+    """Runs an equation's primitive on `arrays`, with some parameters changed."""
+    primitive = eqn.primitive
+    result = primitive.bind(*arrays, **primitive.get_bind_params({**eqn.params, **changes}))
+    return list(result) if primitive.multiple_results else [result]
+
+
+def opened(jaxpr: Any) -> Any:
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def body_of(eqn: Equation) -> Any:
+    """The one jaxpr of a call, a scan or a checkpoint."""
+    return eqn.params["call_jaxpr" if "call_jaxpr" in eqn.params else "jaxpr"]
+
+
+def matmuls_inside(eqn: Equation) -> Iterator[Equation]:
+    """The matmuls in an equation's bodies, at any depth."""
+    for param in eqn.params.values():
+        for item in param if isinstance(param, tuple | list) else [param]:
+            for inner in getattr(opened(item), "eqns", ()):
+                if inner.primitive.name in MATMULS:
+                    yield inner
+                yield from matmuls_inside(inner)
+
+
+def user_line(eqn: Equation) -> str:
+    """The file, line and function of the user's code that made `eqn`."""
+    return str(source_info_util.summarize(eqn.source_info))
+
+
+def call(rules: Rules[V], eqn: Equation, values: list[V]) -> list[V]:
+    """Runs a call's body in line."""
+
+    def constrained(items: list[V], key: str) -> list[V]:
+        shardings = eqn.params.get(key, [None] * len(items))
+        return [
+            rules.constrain(item, sharding) if isinstance(sharding, NamedSharding) else item
+            for item, sharding in zip(items, shardings, strict=True)
+        ]
+
+    results = _run(rules, eqn, body_of(eqn), constrained(values, "in_shardings"))
+    return constrained(results, "out_shardings")
+
+
+def _run(rules: Rules[V], eqn: Equation, jaxpr: Any, values: Sequence[V]) -> list[V]:
+    return evaluate(rules.enter(eqn, jaxpr), jaxpr, values)
+
+
+def _carried(
+    rules: Rules[V], values: Sequence[V], variables: Sequence[Any], like: Sequence[V] | None = None
+) -> list[V]:
+    return [
+        rules.carry(value, variables[i].aval, None if like is None else like[i])
+        for i, value in enumerate(values)
+    ]
+
+
+def _scan(rules: Rules[V], eqn: Equation, values: list[V]) -> list[V]:
+    body = body_of(eqn)
+
+    # JAX versions describe the split differently, but the shapes always show it.
+    def count_stacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        return sum(a.aval.ndim != b.aval.ndim for a, b in zip(outer, inner, strict=True))
+
+    carries = len(eqn.outvars) - count_stacked(eqn.outvars, opened(body).outvars)
+    first_x = len(values) - count_stacked(eqn.invars, opened(body).invars)
+    consts = [rules.share(value) for value in values[: first_x - carries]]
+
+    def step(carry: list[V], xs: list[V]) -> tuple[list[V], list[V]]:
+        results = _run(rules, eqn, body, [*consts, *carry, *xs])
+        ys = [rules.settle(y) for y in results[carries:]]
+        return _carried(rules, results[:carries], eqn.outvars, carry), ys
+
+    carry, ys = lax.scan(
+        step,
+        _carried(rules, values[first_x - carries : first_x], eqn.outvars),
+        [rules.unstack(rules.settle(x)) for x in values[first_x:]],
+        **{key: eqn.params[key] for key in ("length", "reverse", "unroll")},
+    )
+    return [*carry, *map(rules.stacked, ys)]
+
+
+def _while(rules: Rules[V], eqn: Equation, values: list[V]) -> list[V]:
+    first_body = eqn.params["cond_nconsts"]
+    first_carry = first_body + eqn.params["body_nconsts"]
+
+    def keep_going(carry: list[V]) -> jax.Array:
+        inputs = [*values[:first_body], *carry]
+        return rules.predicate(_run(rules, eqn, eqn.params["cond_jaxpr"], inputs)[0])
+
+    def step(carry: list[V]) -> list[V]:
+        inputs = [*values[first_body:first_carry], *carry]
+        results = _run(rules, eqn, eqn.params["body_jaxpr"], inputs)
+        return _carried(rules, results, eqn.outvars, carry)
+
+    def batched_step(carry: list[V]) -> list[V]:
+        # Under vmap each row has its own condition, and a finished row keeps its values.
+        going = keep_going(carry)
+        select = jax.make_jaxpr(_select_rows)(going, *[[v.aval for v in eqn.outvars]] * 2)
+        results = _run(rules, eqn, select, [rules.lift(going), *step(carry), *carry])
+        return _carried(rules, results, eqn.outvars, carry)
+
+    initial = _carried(rules, values[first_carry:], eqn.outvars)
+    if opened(eqn.params["cond_jaxpr"]).outvars[0].aval.ndim:
+        return lax.while_loop(lambda carry: keep_going(carry).any(), batched_step, initial)
+    return lax.while_loop(keep_going, step, initial)
+
+
+def _select_rows(going: jax.Array, new: list[jax.Array], old: list[jax.Array]) -> list[jax.Array]:
+    return [
+        lax.select(lax.broadcast_in_dim(going, a.shape, range(going.ndim)), a, b)
+        for a, b in zip(new, old, strict=True)
+    ]
+
+
+def _cond(rules: Rules[V], eqn: Equation, values: list[V]) -> list[V]:
+    def branch(jaxpr: Any) -> Callable[..., list[V]]:
+        def run(*operands: V) -> list[V]:
+            results = _run(rules, eqn, jaxpr, operands)
+            return [rules.unify(r, v.aval) for r, v in zip(results, eqn.outvars, strict=True)]
+
+        return run
+
+    branches = [branch(jaxpr) for jaxpr in eqn.params["branches"]]
+    if platforms := eqn.params.get("branches_platforms"):
+        cases = {
+            p: b for names, b in zip(platforms, branches, strict=True) for p in names or ["default"]
+        }
+        return lax.platform_dependent(*values[1:], **cases)
+    return lax.switch(rules.predicate(values[0]), branches, *values[1:])
+
+
+def _checkpoint(rules: Rules[V], eqn: Equation, values: list[V]) -> list[V]:
+    def body(*operands: V) -> list[V]:
+        return [rules.settle(result) for result in _run(rules, eqn, body_of(eqn), operands)]
+
+    values = [rules.settle(value) for value in values]
+    prevent_cse = eqn.params["prevent_cse"]
+    prevent_cse = any(prevent_cse) if isinstance(prevent_cse, tuple) else prevent_cse
+    if eqn.params["differentiated"]:
+        # All that is left of a checkpoint in a backward pass is a barrier against sharing work.
+        return body(*(lax.optimization_barrier(values) if prevent_cse else values))
+    return jax.checkpoint(body, prevent_cse=prevent_cse, policy=eqn.params["policy"])(*values)
+
+
+_CONTROL_FLOW: dict[str, Callable[..., list[Any]]] = {
+    **dict.fromkeys(CALLS, call),
+    "scan": _scan,
+    "while": _while,
+    "cond": _cond,
+    "remat2": _checkpoint,
+}

@@ -1,0 +1,1 @@
+"""Compute dtypes: how a traced function is run under a policy."""

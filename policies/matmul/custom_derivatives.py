@@ -1,0 +1,102 @@
+"""Keeps a function's `custom_jvp` or `custom_vjp` rule, and runs the rule under the policy too."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from policies import interpreter, paths
+from policies.interpreter import Equation, Rules
+from policies.matmul.value import Value
+
+
+def rebuild(rules: Rules[Value], eqn: Equation, values: list[Value]) -> list[Value]:
+    """Runs a `custom_jvp_call` or a `custom_vjp_call`, leaving it differentiable."""
+    values = [rules.settle(value) for value in values]
+    avals = [var.aval for var in eqn.invars]
+    # What the function closes over comes first, and has no derivative.
+    inputs = [i for i in range(eqn.params["num_consts"], len(avals)) if paths.is_float(avals[i])]
+    outputs = [i for i, var in enumerate(eqn.outvars) if paths.is_float(var.aval)]
+
+    def original(arrays: list[Any]) -> Callable[..., list[Any]]:
+        def of_inputs(*chosen: Any) -> list[Any]:
+            given = dict(zip(inputs, chosen, strict=True))
+            return interpreter.bind(eqn, [given.get(i, array) for i, array in enumerate(arrays)])
+
+        return of_inputs
+
+    def run(fn: Callable[..., Any], traced: Any, actual: Any) -> tuple[Any, Any]:
+        """`fn`, traced on `traced` and run on the values `actual`; and its traced result."""
+        jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(*traced)
+        leaves = jax.tree.leaves(actual, is_leaf=lambda node: isinstance(node, Value))
+        results = interpreter.evaluate(rules.enter(eqn, jaxpr), jaxpr, leaves)
+        structure = jax.tree.structure(shapes)
+        return [rules.settle(r) for r in results], structure.unflatten(jaxpr.out_avals)
+
+    def primal(*values: Value) -> list[Value]:
+        return [rules.settle(result) for result in interpreter.call(rules, eqn, list(values))]
+
+    def like_primal(results: list[Value]) -> list[Value]:
+        return [result.like(shape) for result, shape in zip(results, shapes, strict=False)]
+
+    def jvp(primals: Any, tangents: Any) -> Any:
+        def both(arrays: list[Any], moves: list[Any]) -> Any:
+            results, changes = jax.jvp(original(arrays), [arrays[i] for i in inputs], moves)
+            return results, [changes[i] for i in outputs]
+
+        moves = [tangents[i].replace(weight=None) for i in inputs]
+        results, _ = run(both, (avals, [avals[i] for i in inputs]), (primals, moves))
+        changes = dict(zip(outputs, results[len(shapes) :], strict=True))
+        return like_primal(results), [
+            changes[i].like(s) if i in changes else s.replace(array=_no_tangent(s.array))
+            for i, s in enumerate(shapes)
+        ]
+
+    def forward(*values: Value) -> Any:
+        def linearise(arrays: list[Any]) -> Any:
+            return jax.vjp(original(arrays), *[arrays[i] for i in inputs])
+
+        results, (_, pullback) = run(linearise, (avals,), values)
+        return like_primal(results), _Residuals(results[len(shapes) :], pullback)
+
+    def backward(residuals: _Residuals, cotangents: list[Value]) -> Any:
+        def pull(pullback: Any, floats: list[Any]) -> Any:
+            given = dict(zip(outputs, floats, strict=True))
+            return pullback([given.get(i, _no_tangent(s.array)) for i, s in enumerate(shapes)])
+
+        traced = (residuals.pullback, [eqn.outvars[i].aval for i in outputs])
+        results, _ = run(pull, traced, (residuals.values, [cotangents[i] for i in outputs]))
+        given = dict(zip(inputs, results, strict=True))
+        return tuple(given[i].like(v) if i in given else None for i, v in enumerate(templates))
+
+    templates = jax.eval_shape(lambda: values)
+    shapes = jax.eval_shape(primal, *values)
+    if eqn.primitive.name == "custom_jvp_call":
+        with_jvp = jax.custom_jvp(primal)
+        with_jvp.defjvp(jvp)
+        return with_jvp(*values)
+    with_vjp = jax.custom_vjp(primal)
+    with_vjp.defvjp(forward, backward)
+    return with_vjp(*values)
+
+
+@jax.tree_util.register_pytree_node_class
+class _Residuals:
+    """The values that a pullback needs, with the pullback as it was traced."""
+
+    def __init__(self, values: list[Value], pullback: Any) -> None:
+        self.values, self.pullback = values, pullback
+
+    def tree_flatten(self) -> tuple[list[Value], Any]:
+        avals, structure = jax.tree.flatten(self.pullback)
+        return self.values, (tuple(avals), structure)
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, values: Any) -> "_Residuals":
+        avals, structure = static
+        return cls(list(values), structure.unflatten(avals))
+
+
+def _no_tangent(array: Any) -> np.ndarray[Any, Any]:
+    return np.zeros(array.shape, jax.dtypes.float0)

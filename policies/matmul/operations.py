@@ -1,0 +1,65 @@
+"""Which operations may run narrow, and which values must be float32."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend import core
+
+from policies import interpreter, paths
+from policies.interpreter import Equation
+
+# These only move or pick elements of their first operand, so they are exact in any dtype.
+MOVEMENT = frozenset(
+    "reshape transpose squeeze expand_dims slice dynamic_slice gather rev split unstack copy "
+    "broadcast_in_dim tile stop_gradient name sharding_constraint reshard pvary device_put "
+    "reduce_window_max reduce_window_min".split()
+)
+
+# These lose no more than the rounding of their result.
+ELEMENTWISE = frozenset(
+    "add add_any sub mul div neg abs sign max min clamp select_n concatenate stack pad "
+    "dynamic_update_slice integer_pow tanh logistic erf erfc sin cos".split()
+)
+
+# What is computed from a logarithm is a loss or a log-probability.
+LOGARITHMS = frozenset({"log", "log1p", "log2"})
+
+_NARROW_BODIES = frozenset({"scan", "while", "cond", "remat2", "custom_vjp_call"})
+
+
+def is_elementwise(eqn: Equation) -> bool:
+    """Whether `eqn` may give a narrow result. Anything unknown runs as it was traced."""
+    name = eqn.primitive.name
+    if name == "integer_pow":
+        return bool(eqn.params["y"] > 2)  # squares make variances and losses
+    if name == "custom_jvp_call":  # relu, softplus and their kind
+        return not any(interpreter.matmuls_inside(eqn))
+    return name in ELEMENTWISE
+
+
+def narrow_uses(closed: Any, narrow_outputs: Sequence[bool]) -> set[Any]:
+    """The variables that reach a matmul or an output without passing a float32 operation.
+
+    All others only feed sums, exponentials and the like, and are computed in float32. That is
+    how a softmax with its mask, a norm's statistics and a whole loss stay float32.
+    """
+    jaxpr = interpreter.opened(closed)
+    narrow: set[Any] = set()
+
+    def mark(atoms: Sequence[Any], flags: Sequence[bool]) -> None:
+        pairs = zip(atoms, flags, strict=True)
+        narrow.update(a for a, flag in pairs if flag and not isinstance(a, core.Literal))
+
+    mark(jaxpr.outvars, narrow_outputs)
+    for eqn in reversed(jaxpr.eqns):
+        name = eqn.primitive.name
+        wanted = [out in narrow and paths.is_float(out.aval) for out in eqn.outvars]
+        if name in interpreter.CALLS:
+            body = interpreter.body_of(eqn)
+            inside = narrow_uses(body, wanted)
+            mark(eqn.invars, [var in inside for var in interpreter.opened(body).invars])
+        elif name in MOVEMENT or name == "convert_element_type" or is_elementwise(eqn):
+            mark(eqn.invars, [any(wanted)] * len(eqn.invars))
+        elif name in interpreter.MATMULS or name in _NARROW_BODIES or name == "custom_jvp_call":
+            mark(eqn.invars, [True] * len(eqn.invars))
+    return narrow

@@ -1,0 +1,1 @@
+"""The Optax wrapper, its state, and the Collage paper's AdamW."""

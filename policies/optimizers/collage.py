@@ -1,0 +1,139 @@
+"""The Collage paper's AdamW, with every operation rounded to bfloat16."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from policies import mcf, paths
+from policies.errors import PolicyError, unknown
+from policies.paths import PyTree
+from policies.rounding import round_to, widen
+
+_BF16 = jnp.bfloat16
+_round = functools.partial(round_to, dtype=_BF16)
+
+
+class CollageAdamWState(NamedTuple):
+    """All bfloat16 but the count. `nu_low` is None in the light variant."""
+
+    count: jax.Array
+    low: PyTree
+    mu: PyTree
+    nu: PyTree
+    nu_low: PyTree
+
+
+def collage_adamw(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-8,
+    weight_decay: float = 1e-4,
+    mask: PyTree | Callable[[PyTree], PyTree] | None = None,
+    *,
+    variant: str = "plus",
+) -> optax.GradientTransformationExtraArgs:
+    """AdamW for bfloat16 parameters that keeps a low word for each weight.
+
+    With every operation rounded to bfloat16:
+
+        m = b1 m + (1 - b1) g
+        v = b2 v + (1 - b2) g²                                        light
+        (v, v') = Grow(Mul((b2, b2'), (v, v')), (1 - b2) g²)          plus
+        (w, w') = Grow((w, w'), -rate (m̂ / (√v̂ + eps) + weight_decay w))
+
+    The rate and the bias corrections are float32. The updates are float32 changes of the high
+    word, so this must come last in a chain. It keeps its own pairs: use it alone, or under the
+    `bf16` preset. Yu et al., 2024, arXiv 2405.03637.
+
+    >>> import jax.numpy as jnp, optax, policies
+    >>> tx = policies.collage_adamw(1e-4, weight_decay=0)
+    >>> weight = jnp.bfloat16(1)
+    >>> updates, state = tx.update(jnp.bfloat16(1), tx.init(weight), weight)
+    >>> float(optax.apply_updates(weight, updates)), round(float(state.low), 5)
+    (1.0, -0.0001)
+    """
+    if variant not in ("light", "plus"):
+        raise PolicyError(unknown("collage_adamw variant", variant, ("light", "plus")))
+
+    def init(params: PyTree) -> CollageAdamWState:
+        params = paths.unbox(params)
+        zeros = functools.partial(optax.tree.zeros_like, params, dtype=_BF16)
+        low = jax.tree.map(lambda weight: mcf.split(widen(weight)).low, params)
+        nu_low = zeros() if variant == "plus" else None
+        return CollageAdamWState(jnp.zeros((), jnp.int32), low, zeros(), zeros(), nu_low)
+
+    def update(
+        updates: PyTree,
+        state: CollageAdamWState,
+        params: PyTree = None,
+        *,
+        collage_intended: bool = False,  # gives the updates before they meet the weights
+        **_: Any,
+    ) -> tuple[PyTree, CollageAdamWState]:
+        _check_params(params)
+        rate = learning_rate(state.count) if callable(learning_rate) else learning_rate
+        count = optax.safe_increment(state.count)
+        mu_correction, nu_correction = _bias_correction(b1, count), _bias_correction(b2, count)
+
+        def step(decays: Any, grad: Any, high: Any, low: Any, mu: Any, nu: Any, nu_low: Any) -> Any:
+            grad = _round(grad)
+            mu = _round(_round(_round(b1) * widen(mu)) + _round(_round(1 - b1) * grad))
+            fresh = _round(_round(1 - b2) * _round(grad * grad))
+            if variant == "plus":
+                decayed = mcf.multiply(mcf.split(b2), mcf.Pair(nu, nu_low))
+                nu, nu_low = mcf.grow(decayed, fresh.astype(_BF16))
+            else:
+                nu = (_round(_round(b2) * widen(nu)) + fresh).astype(_BF16)
+            root = _round(jnp.sqrt(_round(widen(nu) * nu_correction)))
+            direction = _round(_round(mu * mu_correction) / _round(root + _round(eps)))
+            decay = _round(_round(jnp.where(decays, weight_decay, 0)) * widen(high))
+            intended = _round(-jnp.float32(rate) * _round(direction + decay))
+            weight = mcf.grow(mcf.Pair(high, low), intended.astype(_BF16))
+            change = intended if collage_intended else widen(weight.high) - widen(high)
+            return change, weight.low, mu.astype(_BF16), nu, nu_low
+
+        decays = mask(params) if callable(mask) else True if mask is None else mask
+        decays = jax.tree.broadcast(decays, params)
+        nu_low = state.nu if state.nu_low is None else state.nu_low
+        results = jax.tree.map(step, decays, updates, params, state.low, state.mu, state.nu, nu_low)
+        changes, low, mu, nu, nu_low = jax.tree.transpose(
+            jax.tree.structure(params), jax.tree.structure((0,) * 5), results
+        )
+        return changes, CollageAdamWState(count, low, mu, nu, nu_low if variant == "plus" else None)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def find_states(state: PyTree) -> list[CollageAdamWState]:
+    """The states of `collage_adamw` anywhere in an Optax state."""
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, CollageAdamWState))
+    return [node for node in nodes if isinstance(node, CollageAdamWState)]
+
+
+def low_words(state: PyTree) -> dict[str, jax.Array]:
+    """The weights' low words that `collage_adamw` keeps in an Optax state, by parameter."""
+    return {
+        paths.name_of(path): low
+        for own in find_states(state)
+        for path, low in jax.tree.leaves_with_path(own.low)
+    }
+
+
+def _bias_correction(decay: float, count: jax.Array) -> jax.Array:
+    return 1 / (1 - jnp.float32(decay) ** count)
+
+
+def _check_params(params: PyTree) -> None:
+    if params is None:
+        raise PolicyError("params is missing: collage_adamw needs the current parameters")
+    for path, weight in jax.tree.leaves_with_path(params):
+        if weight.dtype != _BF16:
+            raise PolicyError(
+                f"collage_adamw needs bfloat16 parameters, and {paths.name_of(path)!r} is "
+                f"{weight.dtype}; cast them with policies.get('bf16').cast(params)"
+            )

@@ -1,0 +1,63 @@
+"""The `nnx.Optimizer` that `policy.prepare` gives."""
+
+from typing import Any
+
+import jax
+from flax import nnx
+
+from policies import paths
+from policies.optimizers import sharding
+from policies.optimizers.state import params_of, state_of
+from policies.optimizers.wrapper import Wrapped
+
+
+class Optimizer(nnx.Optimizer[Any]):
+    """Writes the new weights directly, which `optax.apply_updates` can't do in one pass."""
+
+    tx: Wrapped
+
+    def __init__(self, model: nnx.Module, tx: Wrapped, *, wrt: nnx.filterlib.Filter) -> None:
+        super().__init__(model, tx, wrt=wrt)
+        params = nnx.state(model, wrt)
+        metadata = {
+            paths.name_of(path): variable.get_metadata()
+            for path, variable in jax.tree.leaves_with_path(params, is_leaf=_is_variable)
+        }
+        shapes = {paths.name_of(path): x.shape for path, x in jax.tree.leaves_with_path(params)}
+
+        def annotate(leaf: jax.Array, name: str | None) -> nnx.Variable[Any]:
+            if name is None:
+                return nnx.OptArray(leaf)
+            inherited = {k: v for k, v in metadata[name].items() if "sharding" in k or k == "mesh"}
+            if names := inherited.get("out_sharding"):
+                # The number of blocks along an axis may not divide among its devices.
+                lengths = zip(names, leaf.shape, shapes[name], strict=False)
+                inherited["out_sharding"] = tuple(n if a == b else None for n, a, b in lengths)
+            return nnx.OptVariable(leaf, **inherited)
+
+        self.opt_state = nnx.data(
+            sharding.map_with_owner(annotate, state_of(self), paths.unbox(params))
+        )
+
+    def update(self, model: nnx.Module, grads: Any, /, **extra: Any) -> None:
+        """One step, in place. A non-finite gradient skips it. `extra` goes to the optimizer."""
+        params, state = self.tx.apply(grads, self.opt_state, params_of(model, self), **extra)
+        nnx.update(model, params)
+        variables = jax.tree.leaves(self.opt_state, is_leaf=_is_variable)
+        for variable, value in zip(variables, jax.tree.leaves(state), strict=True):
+            variable.set_value(value)
+        self.step[...] += 1
+
+    @property
+    def skipped(self) -> jax.Array:
+        """How many steps were skipped for a non-finite gradient."""
+        return state_of(self).skipped
+
+    @property
+    def skipped_in_a_row(self) -> jax.Array:
+        """How many steps were skipped since the last good one."""
+        return state_of(self).skipped_in_a_row
+
+
+def _is_variable(node: object) -> bool:
+    return isinstance(node, nnx.Variable)

@@ -1,0 +1,68 @@
+"""Places each array of the optimizer's state as its parameter is placed."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from policies import paths
+from policies.paths import PyTree
+from policies.storage import is_stored
+
+
+def map_with_owner(fn: Callable[[Any, Any], Any], state: PyTree, params: PyTree) -> PyTree:
+    """Maps `fn(leaf, name)` over `state`: the name of the leaf's parameter, or None.
+
+    Optax keeps trees shaped like the parameters, so a leaf's path ends in its parameter's.
+    """
+    shapes = {paths.name_of(path): leaf.shape for path, leaf in jax.tree.leaves_with_path(params)}
+
+    def visit(path: Sequence[Any], node: Any) -> Any:
+        endings = (paths.name_of(path[start:]) for start in range(len(path) + 1))
+        name = next((ending for ending in endings if ending in shapes), None)
+        if name is None or not (is_stored(node) or node.shape == shapes[name]):
+            return jax.tree.map(lambda leaf: fn(leaf, None), node)
+        rank = len(shapes[name])
+        return jax.tree.map(lambda leaf: fn(leaf, name if leaf.ndim == rank else None), node)
+
+    return jax.tree.map_with_path(visit, state, is_leaf=is_stored)
+
+
+def state_shardings(state: PyTree, params: PyTree) -> PyTree:
+    """A `NamedSharding` for each leaf of an optimizer's `state`, for `jax.jit`.
+
+    Args:
+      state: arrays, or the shapes from `jax.eval_shape(tx.init, params)`.
+      params: arrays or `ShapeDtypeStruct`s; at least one has a `NamedSharding`.
+    """
+    placed = named_shardings(params)
+    replicated = NamedSharding(next(iter(placed.values())).mesh, PartitionSpec())
+
+    def place(leaf: Any, name: str | None) -> NamedSharding:
+        if name not in placed:
+            return replicated
+        sharding = placed[name]
+        spec = [
+            axes if length % _devices(sharding, axes) == 0 else None  # block scales may be too few
+            for length, axes in zip(leaf.shape, sharding.spec, strict=False)
+        ]
+        return NamedSharding(sharding.mesh, PartitionSpec(*spec))
+
+    return map_with_owner(place, state, params)
+
+
+def named_shardings(params: PyTree) -> dict[str, NamedSharding]:
+    """The parameters that are known to lie on a mesh, by name."""
+    return {
+        paths.name_of(path): leaf.sharding
+        for path, leaf in jax.tree.leaves_with_path(params)
+        if not isinstance(leaf, jax.core.Tracer)
+        and isinstance(getattr(leaf, "sharding", None), NamedSharding)
+    }
+
+
+def _devices(sharding: NamedSharding, axes: Any) -> int:
+    names = () if axes is None else (axes,) if isinstance(axes, str) else axes
+    return math.prod(sharding.mesh.shape[name] for name in names)

@@ -1,0 +1,60 @@
+"""What a wrapped optimizer keeps between steps."""
+
+from typing import TYPE_CHECKING, Any
+
+import jax
+from flax import nnx, struct
+
+from policies import paths
+from policies.errors import PolicyError
+from policies.optimizers.loss_scale import LossScale
+from policies.paths import PyTree
+
+if TYPE_CHECKING:
+    from policies.policy import Policy
+
+
+class PolicyState(struct.PyTreeNode):
+    """The state of `policy.wrap(tx)`.
+
+    Attributes:
+      weights: for each parameter, a `Stored` with the words that the model doesn't hold.
+      inner: the state of `tx`, with each recognised moment as a `Stored`.
+      count: the steps taken, without the skipped ones.
+      skipped: the steps skipped for a non-finite gradient.
+      skipped_in_a_row: those of them since the last good step.
+      seed: of stochastic rounding.
+      loss_scale: under dynamic loss scaling; otherwise None.
+    """
+
+    weights: PyTree
+    inner: PyTree
+    count: jax.Array
+    skipped: jax.Array
+    skipped_in_a_row: jax.Array
+    seed: jax.Array
+    loss_scale: LossScale | None
+    policy: "Policy" = struct.field(pytree_node=False)
+
+
+def state_of(optimizer: Any, policy: "Policy | None" = None) -> PolicyState:
+    """The `PolicyState` in an `nnx.Optimizer`, or the state itself; made by `policy`, if given."""
+    state = optimizer.opt_state if isinstance(optimizer, nnx.Optimizer) else optimizer
+    if not isinstance(state, PolicyState):
+        raise PolicyError(
+            "expected the optimizer from policy.prepare or the state from policy.wrap(tx).init, "
+            f"not {type(state).__name__}"
+        )
+    if policy is not None and state.policy != policy:
+        raise PolicyError(
+            f"the optimizer's state was made under {state.policy.name}, not {policy.name}; "
+            "use one policy for both"
+        )
+    return paths.unbox(state)
+
+
+def params_of(model: Any, optimizer: Any) -> PyTree:
+    """The arrays that `optimizer` trains: those of an NNX model, or the pytree itself."""
+    if isinstance(model, nnx.Module) and isinstance(optimizer, nnx.Optimizer):
+        model = nnx.state(model, optimizer.wrt)
+    return paths.unbox(model)

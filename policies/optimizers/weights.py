@@ -1,0 +1,90 @@
+"""Weights in their formats: the high word in the model, the rest in the optimizer's state."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from policies import paths, storage
+from policies.errors import PolicyError
+from policies.optimizers import collage
+from policies.optimizers.state import PolicyState, params_of, state_of
+from policies.paths import PyTree
+from policies.rounding import widen
+from policies.storage import Stored, is_stored
+
+if TYPE_CHECKING:
+    from policies.policy import Policy
+
+
+def cast(policy: "Policy", params: PyTree) -> PyTree:
+    """The words of `params` that the model holds."""
+    if isinstance(params, nnx.Module):
+        raise PolicyError("cast takes a pytree of parameters; for an NNX model use policy.apply")
+    policy.check_patterns(paths.weight_names(params), storage_only=True)
+    return paths.map_weights(lambda name, w: jnp.asarray(w, policy.at(name).param_dtype), params)
+
+
+def remainders(policy: "Policy", params: PyTree) -> PyTree:
+    """For each weight a `Stored` without its word, and None for what is no weight."""
+
+    def remainder(name: str, weight: jax.Array) -> Stored:
+        format = storage.get(policy.at(name).formats.weights)
+        return format.store(widen(weight)).replace(word=None)
+
+    return paths.map_weights(remainder, params, lambda _: None)
+
+
+def join(params: PyTree, state: PolicyState) -> PyTree:
+    """A whole `Stored` for each weight. Other leaves stay as they are."""
+
+    def whole(path: Sequence[Any], word: Any, rest: Stored | None) -> Any:
+        if rest is None:
+            return word
+        expected = rest.format.dtypes.word
+        if word.dtype != expected:
+            raise PolicyError(
+                f"the parameter {paths.name_of(path)!r} is {word.dtype}, and {state.policy.name} "
+                f"holds it in {expected}; use policy.cast(params), or the model from policy.prepare"
+            )
+        return rest.replace(word=word)
+
+    if params is None:
+        raise PolicyError("params is missing: a policy's update needs the current parameters")
+    found = jax.tree.structure(params)
+    try:
+        found.flatten_up_to(state.weights)
+    except (ValueError, TypeError):
+        raise PolicyError(
+            f"params isn't the tree that the optimizer's state was made for: {found}"
+        ) from None
+    return jax.tree.map_with_path(whole, params, state.weights)
+
+
+def read(joined: PyTree) -> PyTree:
+    """`joined` with each `Stored` as float32."""
+    return jax.tree.map(lambda x: x.read() if is_stored(x) else x, joined, is_leaf=is_stored)
+
+
+def full_precision(model: Any, optimizer: Any) -> PyTree:
+    """The weights as float32, low words included.
+
+    Takes `(model, optimizer)` and gives an `nnx.State` of all parameters, frozen ones too;
+    or takes `(params, state)` and gives a tree like `params`.
+    """
+    state = state_of(optimizer)
+    merged = read(join(params_of(model, optimizer), state))
+    lows = collage.low_words(state.inner)
+    merged = paths.map_weights(lambda n, w: w + widen(lows[n]) if n in lows else w, merged)
+    by_name = {paths.name_of(path): leaf for path, leaf in jax.tree.leaves_with_path(merged)}
+    if isinstance(model, nnx.Module) and isinstance(optimizer, nnx.Optimizer):
+        model = nnx.state(model, nnx.Any(nnx.Param, optimizer.wrt))
+    # A copy, since a float32 weight would otherwise be lost when the step donates its buffer.
+    return paths.map_weights(lambda n, w: jnp.array(by_name.get(n, w), jnp.float32), model)
+
+
+def optax_state(optimizer: Any) -> PyTree:
+    """The wrapped optimizer's own state, with its moments as float32."""
+    return read(state_of(optimizer).inner)

@@ -1,0 +1,81 @@
+"""Names for parameters and program scopes, and the patterns that select them."""
+
+import fnmatch
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+PyTree = Any
+
+_BOX = jax.tree_util.GetAttrKey("value")  # NNX Variables and Linen's Partitioned
+_ABSOLUTE = "path:"
+_TRANSFORM = re.compile(r"\w+\(|\)")
+
+
+def name_of(path: Sequence[Any]) -> str:
+    """A pytree path as `blocks/0/mlp/kernel`."""
+    keys = tuple(path[:-1] if path and path[-1] == _BOX else path)
+    return jax.tree_util.keystr(keys, simple=True, separator="/")
+
+
+def matches(pattern: str, name: str) -> bool:
+    """Whether the glob `pattern` matches a run of whole components of `name`."""
+    return fnmatch.fnmatchcase(f"/{name}/", f"*/{pattern.strip('/')}/*")
+
+
+def is_array(leaf: object) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic)
+
+
+def is_float(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
+
+
+def unbox(tree: PyTree) -> PyTree:
+    """`tree` with each NNX Variable replaced by its value."""
+    return jax.tree.map(
+        lambda leaf: leaf.get_value() if isinstance(leaf, nnx.Variable) else leaf,
+        tree,
+        is_leaf=lambda leaf: isinstance(leaf, nnx.Variable),
+    )
+
+
+def map_weights(
+    on_weight: Callable[[str, Any], Any],
+    params: PyTree,
+    otherwise: Callable[[Any], Any] = lambda leaf: leaf,
+) -> PyTree:
+    """Maps `on_weight(name, leaf)` over the weights in `params`, and `otherwise` over the rest.
+
+    Integers are no weights, nor is anything beside the `params` collection of Linen's variables.
+    """
+    collections = isinstance(params, Mapping) and not isinstance(params, nnx.State)
+    prefix = "params/" if collections and "params" in params else ""
+
+    def visit(path: Sequence[Any], leaf: Any) -> Any:
+        name = name_of(path)
+        if is_float(leaf) and f"{name}/".startswith(prefix):
+            return on_weight(name, leaf)
+        return otherwise(leaf)
+
+    return jax.tree.map_with_path(visit, params)
+
+
+def weight_names(params: PyTree) -> list[str]:
+    return jax.tree.leaves(map_weights(lambda name, _: name, params, lambda _: None))
+
+
+def absolute_scope(name: str) -> Any:
+    """A named scope that stands for the whole path `name`, whatever scopes surround it."""
+    return jax.named_scope(_ABSOLUTE + name)
+
+
+def scope_of(name_stack: str) -> str:
+    """The path that a JAX name stack stands for, without marks such as `jvp(...)`."""
+    scopes = _TRANSFORM.sub("", name_stack).rpartition(_ABSOLUTE)[2]
+    return "/".join(filter(None, scopes.split("/")))

@@ -1,0 +1,197 @@
+"""The declarative object: how each tensor is stored and multiplied."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+import optax
+from flax import nnx
+
+from policies import gradients, modules, paths
+from policies.errors import PolicyError, unknown
+from policies.fields import Formats, Override, formats_of, from_fields, normalise_fields
+from policies.matmul.transform import transform
+from policies.optimizers import weights, wrapper
+from policies.optimizers.nnx_optimizer import Optimizer
+from policies.optimizers.state import PolicyState
+from policies.paths import PyTree
+
+Model = TypeVar("Model", bound=nnx.Module)
+
+SCALINGS = ("none", "loss")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Policy:
+    """How weights and optimizer state are stored, and how the model computes.
+
+    Attributes:
+      param_dtype: the dtype of the weights that the model holds.
+      compute_dtype: the dtype of activations, and of the operands of every matmul.
+      optimizer: a variant's name, or `Formats` with a format for each tensor.
+      scaling: how float16 is kept in range. `"loss"` is dynamic loss scaling.
+      overrides: `Override`s, or a mapping from each pattern to its fields.
+
+    >>> from policies import Policy
+    >>> Policy(param_dtype="bfloat16", compute_dtype="bfloat16", optimizer="plus").name
+    'collage_plus'
+    """
+
+    param_dtype: str = "float32"
+    compute_dtype: str = "float32"
+    optimizer: str | Formats = "plain"
+    scaling: str = "none"
+    overrides: tuple[Override, ...] = ()
+
+    def __post_init__(self) -> None:
+        normalise_fields(self)
+        object.__setattr__(self, "overrides", _as_overrides(self.overrides))
+        formats_of(self.optimizer, self.param_dtype)
+        if self.scaling not in SCALINGS:
+            raise PolicyError(unknown("scaling", self.scaling, SCALINGS))
+        for override in self.overrides:
+            self._with([override])
+
+    @property
+    def name(self) -> str:
+        """The name of the preset that equals this policy, or else its fields as JSON."""
+        from policies.presets import PRESETS  # noqa: PLC0415 (the presets are Policy objects)
+
+        return next((name for name, p in PRESETS.items() if p == self), self.to_json())
+
+    @property
+    def formats(self) -> Formats:
+        """The storage formats that `optimizer` stands for."""
+        return formats_of(self.optimizer, self.param_dtype)
+
+    def replace(self, **changes: Any) -> "Policy":
+        """A copy with other values for some fields."""
+        return from_fields(Policy, {**vars(self), **changes})
+
+    def at(self, *names: str) -> "Policy":
+        """The settings in force for something known by any of these paths."""
+        if not self.overrides:
+            return self
+        return self._with(
+            o for o in self.overrides if any(paths.matches(o.pattern, name) for name in names)
+        )
+
+    def check_patterns(self, names: Iterable[str], *, storage_only: bool = False) -> None:
+        """Refuses an override that matches none of `names`."""
+        names = set(names) - {""}
+        for override in self.overrides:
+            if storage_only and not override.affects_storage:
+                continue
+            if not any(paths.matches(override.pattern, name) for name in names):
+                parts = sorted({part for name in names for part in name.split("/")})
+                shown = ", ".join(parts[:40]) + (", ..." if len(parts) > 40 else "")
+                raise PolicyError(
+                    f"the override {override.pattern!r} matches nothing; paths are made of {shown}"
+                )
+
+    def to_dict(self) -> dict[str, Any]:
+        return json.loads(self.to_json())
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> "Policy":
+        return from_fields(cls, fields)
+
+    @classmethod
+    def from_json(cls, text: str) -> "Policy":
+        try:
+            return cls.from_dict(json.loads(text))
+        except json.JSONDecodeError as error:
+            raise PolicyError(f"a policy's JSON can't be read: {error}") from None
+
+    def prepare(
+        self,
+        model: Model,
+        tx: optax.GradientTransformation,
+        *,
+        wrt: nnx.filterlib.Filter = nnx.Param,
+        seed: int = 0,
+        example: Any = None,
+    ) -> tuple[Model, Optimizer]:
+        """A copy of an NNX `model` under this policy, and an `nnx.Optimizer` for it.
+
+        Args:
+          model: left as it is. What rounding takes from float32 weights goes to the low words.
+          tx: any Optax optimizer.
+          wrt: the variables to train. Others keep their dtype and their bits.
+          seed: for stochastic rounding.
+          example: for policies whose state is sized from a batch; the others ignore it.
+        """
+        prepared = modules.copy_under(self, model)
+        optimizer = Optimizer(prepared, self.wrap(tx, seed=seed), wrt=wrt)
+        nnx.update(prepared, self.cast(nnx.state(prepared, wrt)))
+        return prepared, optimizer
+
+    def apply(self, model: Model) -> Model:
+        """A copy of an NNX `model` under this policy, for inference."""
+        prepared = modules.copy_under(self, model)
+        nnx.update(prepared, self.cast(nnx.state(prepared, nnx.Param)))
+        return prepared
+
+    def cast(self, params: PyTree) -> PyTree:
+        """`params` with its weights rounded to the dtype that the model holds them in."""
+        return weights.cast(self, params)
+
+    def wrap(self, tx: optax.GradientTransformation, *, seed: int = 0) -> wrapper.Wrapped:
+        """`tx` with its state in this policy's formats. `tx` itself sees only float32."""
+        return wrapper.wrap(self, tx, seed)
+
+    def transform(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """`fn(params_or_model, ...)` with every matmul and activation following this policy."""
+        return transform(self, fn)
+
+    def value_and_grad(
+        self,
+        loss_fn: Callable[..., Any],
+        *,
+        has_aux: bool = False,
+        microbatches: int = 1,
+        weight_fn: Callable[..., Any] | None = None,
+    ) -> Callable[..., Any]:
+        """Turns `loss_fn(model, *batch)` into `f(model, optimizer, *batch) -> (loss, grads)`.
+
+        For pytrees that is `f(params, state, *batch)`. Hand `grads` to `update` as they are.
+
+        Args:
+          loss_fn: gives a mean loss, or `(loss, aux)` with `has_aux`.
+          has_aux: makes the result `((loss, aux), grads)`. Microbatches' `aux` are stacked.
+          microbatches: cuts the batch's leading axis into this many parts and sums their
+            gradients in float32. Keyword arguments and scalars go to every part whole.
+          weight_fn: `weight_fn(*microbatch)` is how much a part counts, such as its number of
+            tokens. By default all count the same.
+        """
+        return gradients.value_and_grad(self, loss_fn, has_aux, microbatches, weight_fn)
+
+    def update(
+        self, tx: wrapper.Wrapped, grads: PyTree, state: PolicyState, params: PyTree, **extra: Any
+    ) -> tuple[PyTree, PolicyState]:
+        """One optimizer step: the new `(params, state)`. A non-finite gradient skips it."""
+        wrapper.check_wrapped(tx, self)
+        return tx.apply(grads, state, params, **extra)
+
+    def _with(self, overrides: Iterable[Override]) -> "Policy":
+        fields = {**vars(self), "overrides": ()}
+        for override in overrides:
+            if override.param_dtype not in (None, fields["param_dtype"]):
+                fields["optimizer"] = "plain"
+            fields.update(override.changes())
+        return Policy(**fields)
+
+
+def _as_overrides(overrides: Any) -> tuple[Override, ...]:
+    if isinstance(overrides, Mapping):
+        overrides = [
+            {"pattern": pattern, **fields} if isinstance(fields, Mapping) else fields
+            for pattern, fields in overrides.items()
+        ]
+    if not isinstance(overrides, list | tuple):
+        raise PolicyError(f"overrides must be a list or a mapping, not {overrides!r}")
+    return tuple(from_fields(Override, override) for override in overrides)

@@ -1,0 +1,36 @@
+"""Rounding that a compiler can't remove.
+
+On TPU and GPU, XLA drops a cast down and back up, and keeps chains of narrow operations in
+float32. So nothing here relies on a cast: values stay float32 and are rounded by arithmetic.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+_FLOAT32_EXPONENT_BITS = 8
+
+
+def round_to(value: ArrayLike, dtype: DTypeLike) -> jax.Array:
+    """The float32 number that a cast of `value` to `dtype` stands for (nearest, ties to even)."""
+    value = jnp.asarray(value).astype(jnp.float32)
+    info = jnp.finfo(dtype)
+    if info.bits >= 32:
+        return value
+    rounded = lax.reduce_precision(value, _FLOAT32_EXPONENT_BITS, info.nmant)
+    if info.nexp == _FLOAT32_EXPONENT_BITS:
+        return rounded
+    # reduce_precision would flush subnormals and takes every format to have infinities.
+    spacing = float(info.smallest_subnormal)
+    subnormal = jnp.round(value * (1 / spacing)) * spacing
+    rounded = jnp.where(jnp.abs(value) < float(info.smallest_normal), subnormal, rounded)
+    overflow = float(jnp.dtype(dtype).type(float("inf")))  # NaN in a format without infinity
+    return jnp.where(jnp.abs(rounded) > float(info.max), jnp.sign(value) * overflow, rounded)
+
+
+def widen(word: jax.Array) -> jax.Array:
+    """A narrow word as float32, even if the compiler skipped the cast that made it."""
+    if not jnp.issubdtype(word.dtype, jnp.floating):
+        return word.astype(jnp.float32)
+    return round_to(word, word.dtype)

@@ -1,0 +1,25 @@
+"""Formats that hold a tensor between steps. The `Format` interface is experimental."""
+
+from policies.errors import PolicyError, unknown
+from policies.storage import block8, low8, pair, stochastic, word
+from policies.storage.base import Format, Stored, Words, is_stored
+
+__all__ = ["Format", "Stored", "Words", "get", "is_stored", "names", "register"]
+
+_FORMATS = {f.name: f for file in (word, pair, stochastic, low8, block8) for f in file.FORMATS}
+
+
+def names() -> list[str]:
+    return list(_FORMATS)
+
+
+def get(name: str) -> Format:
+    if not isinstance(name, str) or name not in _FORMATS:
+        raise PolicyError(unknown("storage format", name, _FORMATS))
+    return _FORMATS[name]
+
+
+def register(format: Format) -> None:
+    """Lets policies name `format`."""
+    if _FORMATS.setdefault(format.name, format) != format:
+        raise PolicyError(f"a storage format named {format.name!r} exists; choose another name")

@@ -1,0 +1,77 @@
+"""The interface of a storage format. Experimental: it may change in any release."""
+
+import dataclasses
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+
+class Words(NamedTuple):
+    """The arrays that hold one tensor. `word` and `low` have the tensor's shape."""
+
+    word: Any
+    low: Any = None
+    scale: Any = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """Encodes a float32 tensor as words and decodes it again.
+
+    `encode` may leave its words wide: `narrow` casts them to `dtypes`.
+    """
+
+    name: str
+    dtypes: Words
+    roles: ClassVar[tuple[str, ...]] = ("weights", "first_moment", "second_moment")
+
+    def encode(self, value: jax.Array, noise: jax.Array | None) -> Words:
+        """Words for `value`. `noise` has 32 random bits an element; without it, round to nearest."""
+        raise NotImplementedError
+
+    def decode(self, words: Words) -> jax.Array:
+        """The float32 value of `words`."""
+        raise NotImplementedError
+
+    def rewrite(self, old: Words, value: jax.Array, noise: jax.Array, skip: jax.Array) -> Words:
+        """Words for `value`. With `skip`, and where the value is the same, they equal `old`.
+
+        This default needs `encode` to give back the words that a value was decoded from. It is the
+        one form that TPU compilers reliably fuse; a choice among words costs v5p a temporary.
+        """
+        return self.encode(jnp.where(skip, self.decode(old), value), noise)
+
+    def store(self, value: jax.Array) -> "Stored":
+        """`value`, rounded to nearest."""
+        return self.narrow(self.encode(value.astype(jnp.float32), None))
+
+    def narrow(self, words: Words) -> "Stored":
+        cast = [w if w is None else w.astype(t) for w, t in zip(words, self.dtypes, strict=True)]
+        return Stored(cast[0], cast[1], cast[2], self)
+
+
+class Stored(struct.PyTreeNode):
+    """A tensor in a format. A weight's `word` lives in the model, and is None here."""
+
+    word: Any
+    low: Any
+    scale: Any
+    format: Format = struct.field(pytree_node=False)
+
+    @property
+    def words(self) -> Words:
+        return Words(self.word, self.low, self.scale)
+
+    def read(self) -> jax.Array:
+        """The value, as float32."""
+        return self.format.decode(self.words)
+
+    def write(self, value: jax.Array, noise: jax.Array, skip: jax.Array) -> "Stored":
+        """`value` in this format. With `skip`, and where the value is the same, the bits stay."""
+        return self.format.narrow(self.format.rewrite(self.words, value, noise, skip))
+
+
+def is_stored(node: object) -> bool:
+    return isinstance(node, Stored)

@@ -1,0 +1,34 @@
+"""Collage's pair: the nearest word, and a second word for what is left."""
+
+import jax
+import jax.numpy as jnp
+
+from policies import mcf
+from policies.rounding import round_to
+from policies.storage.base import Format, Words
+
+
+class Pair(Format):
+    def encode(self, value: jax.Array, noise: jax.Array | None) -> Words:
+        dtype = self.dtypes.word
+        high = round_to(value, dtype)
+        low = self._round_low(value - high, noise)
+        # A low word of exactly half a place makes a tie, which could split the other way later.
+        if noise is None:
+            info = jnp.finfo(dtype)
+            step = jnp.maximum(jnp.abs(low) * float(info.epsneg), float(info.smallest_subnormal))
+            tie = round_to(high + low, dtype) != high
+            return Words(value, high + jnp.where(tie, low - jnp.sign(low) * step, low) - high)
+        value = high + low
+        # The high word is cast from `value` itself: casting the rounded value costs a
+        # float32 temporary on some TPUs.
+        return Words(value, value - round_to(value, dtype))
+
+    def _round_low(self, low: jax.Array, noise: jax.Array | None) -> jax.Array:
+        return round_to(low, self.dtypes.low)
+
+    def decode(self, words: Words) -> jax.Array:
+        return mcf.merge(mcf.Pair(words.word, words.low))
+
+
+FORMATS = [Pair(f"{dtype}_pair", Words(dtype, dtype)) for dtype in ("bfloat16", "float16")]

@@ -1,0 +1,17 @@
+"""One float, rounded to nearest."""
+
+import jax
+
+from policies.rounding import widen
+from policies.storage.base import Format, Words
+
+
+class Word(Format):
+    def encode(self, value: jax.Array, noise: jax.Array | None) -> Words:
+        return Words(value)
+
+    def decode(self, words: Words) -> jax.Array:
+        return widen(words.word)
+
+
+FORMATS = [Word(dtype, Words(dtype)) for dtype in ("float32", "bfloat16", "float16")]

@@ -1,0 +1,157 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from policies import PolicyError, storage
+from policies.storage.block8 import block_axis
+from policies.storage.noise import random_bits, uniform
+from tests.excess_precision import COMPILERS, with_excess_precision
+from tests.helpers import bits, relative_error
+
+# The largest error of a tensor's norm that each format may make.
+ERRORS = {
+    "float32": 0,
+    "bfloat16": 2**-8,
+    "float16": 2**-11,
+    "bfloat16_pair": 2**-16,
+    "float16_pair": 2**-21,
+    "bfloat16_stochastic": 2**-7,
+    "bfloat16_pair_stochastic": 2**-15,
+    "bfloat16_low8": 2**-15,
+    "int8_block": 0.02,
+    "uint8_block": 0.02,
+}
+RANDOM = [name for name in ERRORS if "stochastic" in name or "8" in name]
+each_format = pytest.mark.parametrize("name", storage.names())
+
+
+def sample(name, shape, seed=0):
+    values = np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+    return jnp.asarray(values**2 if name == "uint8_block" else values)
+
+
+def write(stored, value, step=0, skip=False):
+    noise = random_bits(jnp.uint32(0), jnp.asarray(step), "w", value.shape)
+    return stored.write(value, noise, jnp.asarray(skip))
+
+
+@each_format
+def test_excess_precision_changes_no_bit(name):
+    def twice(first, second):
+        stored = storage.get(name).store(first)
+        rewritten = write(stored, stored.read() + second / 1000)
+        return stored, rewritten, rewritten.read()
+
+    inputs = sample(name, (64, 40)), sample(name, (64, 40), seed=1)
+    assert bits(with_excess_precision(twice)(*inputs)) == bits(jax.jit(twice)(*inputs))
+
+
+@each_format
+@pytest.mark.parametrize("shape", [(), (0, 3), (33,), (300, 5), (3, 3, 40, 2)])
+def test_any_shape_round_trips(name, shape):
+    value = sample(name, shape)
+
+    @jax.jit
+    def round_trips(value):
+        format = storage.get(name)
+        return format.store(value).read(), write(format.store(value * 0), value).read()
+
+    for result in round_trips(value):
+        assert result.shape == shape and result.dtype == jnp.float32
+        assert value.size == 0 or relative_error(result, value) <= ERRORS[name]
+
+
+@each_format
+@pytest.mark.parametrize("compile", COMPILERS.values(), ids=COMPILERS)
+def test_bits_stay_when_the_step_is_skipped_or_nothing_changes(name, compile):
+    value = sample(name, (512, 64))
+    rest = compile(
+        lambda s: (write(s, jnp.full(value.shape, jnp.nan), 1, True), write(s, s.read(), 2))
+    )
+    fresh = storage.get(name).store(value)
+    for stored in (fresh, jax.jit(write)(fresh, value * 1.1)):
+        skipped, idle = rest(stored)
+        assert bits(skipped) == bits(idle) == bits(stored)
+
+
+@pytest.mark.parametrize("name", RANDOM)
+def test_random_rounding_has_no_bias(name):
+    value = sample(name, (64,))
+    empty = storage.get(name).store(value * 0)
+    draws = jax.jit(jax.vmap(lambda step: write(empty, value, step).read()))(jnp.arange(20_000))
+    errors = np.asarray(draws, np.float64) - np.asarray(value, np.float64)
+    assert errors.std(axis=0).mean() > 0
+    assert np.all(
+        np.abs(errors.mean(axis=0)) <= 5 * errors.std(axis=0) / np.sqrt(len(errors)) + 1e-9
+    )
+
+
+@pytest.mark.parametrize(
+    "name", ["bfloat16_stochastic", "bfloat16_pair_stochastic", "bfloat16_low8"]
+)
+def test_steps_far_below_the_last_place_add_up(name):
+    def step(stored, index):
+        return write(stored, stored.read() - 2.0**-20, index), None
+
+    start = storage.get(name).store(jnp.ones(4096))
+    end, _ = jax.lax.scan(step, start, jnp.arange(8192))
+    assert float(1 - end.read().mean()) == pytest.approx(2**-7, rel=0.05)
+
+
+@pytest.mark.parametrize("name", [name for name in ERRORS if name.startswith("bfloat16")])
+def test_non_finite_values_stay_non_finite(name):
+    value = jnp.array([jnp.inf, -jnp.inf, jnp.nan, 0, 3e38])
+    result = write(storage.get(name).store(jnp.ones(5)), value).read()
+    assert jnp.isfinite(result).tolist() == [False, False, False, True, True]
+
+
+def test_the_8bit_low_word_leaves_the_nearest_high_word():
+    value = sample("", (100_000,))
+    format = storage.get("bfloat16_low8")
+    assert bits(format.store(value).word) == bits(value.astype(jnp.bfloat16))
+    stored = write(format.store(value * 0), value)
+    distance = jnp.abs(stored.word.astype(jnp.float32) - stored.read())
+    assert jnp.all(distance <= jnp.abs(stored.read().astype(jnp.bfloat16) - stored.read()))
+
+
+def test_a_small_second_moment_never_becomes_zero():
+    value = jnp.array([1.0, 1e-30, 0.0] + [1e-12] * 29)
+    result = write(storage.get("uint8_block").store(value * 0), value).read()
+    assert (result > 0).tolist() == (value > 0).tolist()
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [((2048, 8192), 0), ((24, 2048, 8192), 1), ((32, 4096), 1), ((2, 64, 2, 32), 1), ((7,), 0)],
+)
+def test_blocks_avoid_the_last_axis_and_a_stack_of_layers(shape, axis):
+    assert block_axis(shape) == axis
+
+
+def test_noise_is_uniform_and_differs_by_seed_step_and_name():
+    def draw(seed, step, name):
+        return np.asarray(uniform(random_bits(jnp.uint32(seed), jnp.int32(step), name, (300, 400))))
+
+    base = draw(0, 0, "a")
+    counts, _ = np.histogram(base, bins=100, range=(0, 1))
+    assert np.sum((counts - 1200) ** 2 / 1200) < 150
+    neighbours = [np.roll(base, 1, 0), np.roll(base, 1, 1)]
+    for other in [draw(1, 0, "a"), draw(0, 1, "a"), draw(0, 0, "b"), *neighbours]:
+        assert abs(np.corrcoef(base.ravel(), other.ravel())[0, 1]) < 0.015
+    np.testing.assert_array_equal(base, draw(0, 0, "a"))
+
+
+@pytest.mark.parametrize("name", RANDOM)
+@pytest.mark.parametrize("spec", [("x", None), (None, "x")])
+def test_the_mesh_changes_no_bit(name, spec):
+    value = sample(name, (304, 48))
+    encode = jax.jit(lambda value: write(storage.get(name).store(value * 0), value))
+    sharding = NamedSharding(Mesh(jax.devices(), ("x",)), PartitionSpec(*spec))
+    assert bits(encode(jax.device_put(value, sharding))) == bits(encode(value))
+
+
+def test_a_name_is_registered_once():
+    with pytest.raises(PolicyError, match="exists"):
+        storage.register(storage.Format("bfloat16", storage.Words("float16")))

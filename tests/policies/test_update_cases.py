@@ -1,0 +1,160 @@
+"""Small runs with known answers, on a CPU's rounding and on an accelerator's."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import policies
+from policies import PolicyError
+from tests.excess_precision import COMPILERS
+from tests.helpers import bits, run_steps
+
+each_compiler = pytest.mark.parametrize("compile", COMPILERS.values(), ids=COMPILERS)
+ACCURATE = ["fp32", "collage_light", "collage_plus", "collage_8bit"]
+
+
+def constant(value):
+    return lambda step, params: jax.tree.map(lambda w: jnp.full_like(w, value), params)
+
+
+@each_compiler
+@pytest.mark.parametrize("name", [*ACCURATE, "stochastic"])
+@pytest.mark.parametrize(
+    ("gradient", "rate", "decay", "expected"), [(1, 1e-4, 0, 0.9), (0, 1e-3, 0.1, 0.9048)]
+)
+def test_small_updates_add_up(compile, name, gradient, rate, decay, expected):
+    # Single bfloat16 moments stall below their limit, and only the long-run mean is promised.
+    tx = optax.adamw(rate, weight_decay=decay, **({"b2": 0.95} if name == "collage_light" else {}))
+    end = run_steps(policies.get(name), tx, jnp.ones(2048), constant(gradient), 1000, compile)
+    tolerance = 0.005 if name == "collage_light" and gradient else 0.002
+    assert float(policies.full_precision(*end).mean()) == pytest.approx(expected, abs=tolerance)
+
+
+def test_plain_bf16_stops_learning():
+    end = run_steps(policies.get("bf16"), optax.adamw(1e-4), jnp.ones(()), constant(1), 1000)
+    assert policies.full_precision(*end) == 1
+
+
+@each_compiler
+@pytest.mark.parametrize("name", ["collage_plus", "stochastic", "collage_8bit"])
+@pytest.mark.parametrize(("steps", "expected"), [(1000, 0.632), (4000, 0.0314)])
+def test_the_second_moment_rises_and_decays(compile, name, steps, expected):
+    def gradient(step, params):
+        return jnp.full_like(params, step < 1000)
+
+    _, state = run_steps(
+        policies.get(name), optax.adamw(1e-4), jnp.ones(512), gradient, steps, compile
+    )
+    assert float(policies.optax_state(state)[0].nu.mean()) == pytest.approx(expected, rel=0.02)
+
+
+@each_compiler
+@pytest.mark.parametrize("name", ACCURATE)
+def test_float32_weights_keep_their_remainder(compile, name):
+    policy = policies.get(name)
+
+    def start(params):
+        return policies.full_precision(
+            policy.cast(params), policy.wrap(optax.sgd(1.0)).init(params)
+        )
+
+    tolerance = 2e-5 if name == "collage_8bit" else 1e-5
+    assert float(compile(start)(jnp.float32(1.001))) == pytest.approx(1.001, abs=tolerance)
+
+
+def test_a_pair_follows_float32_in_every_element():
+    """A compiler that rounded the two words' shared input differently would be a last place off."""
+    weights, grads = np.random.default_rng(0).normal(size=(2, 200_000)).astype(np.float32)
+    grads = jnp.asarray(grads, jnp.bfloat16)
+    formats = {"weights": "bfloat16_pair", "first_moment": "float32", "second_moment": "float32"}
+    pair = policies.get("bf16").replace(optimizer=formats)
+    ends = [
+        policies.full_precision(*run_steps(p, optax.adamw(1e-3), weights, lambda *_: grads, 20))
+        for p in (pair, policies.get("fp32"))
+    ]
+    assert np.max(np.abs(ends[0] - ends[1]) / (np.abs(weights) + 0.02)) < 2**-12
+
+
+@pytest.mark.parametrize("name", ["stochastic", "collage_8bit"])
+def test_frozen_parameters_and_idle_steps_keep_their_bits(name):
+    policy = policies.get(name)
+    params = dict(
+        zip("ab", np.random.default_rng(0).normal(size=(2, 64, 64)).astype("f"), strict=True)
+    )
+    frozen = optax.multi_transform(
+        {"a": optax.adamw(1e-3), "b": optax.set_to_zero()}, {"a": "a", "b": "b"}
+    )
+
+    def after(tx, steps):
+        return run_steps(policy, tx, params, lambda _, params: params, steps)
+
+    (start, start_state), (end, end_state) = after(frozen, 0), after(frozen, 20)
+    assert bits((end["b"], end_state.weights["b"])) == bits((start["b"], start_state.weights["b"]))
+    assert bits(end["a"]) != bits(start["a"])
+
+    every_fourth = optax.MultiSteps(optax.adamw(1e-3), 4)
+    kept = [
+        (p, s.weights, s.inner.inner_opt_state)
+        for p, s in (after(every_fourth, n) for n in (4, 7, 8))
+    ]
+    assert bits(kept[0]) == bits(kept[1]) != bits(kept[2])
+
+
+@pytest.mark.parametrize("size", [1.0, 1e-3])
+def test_a_seldom_used_row_moves_as_in_float32(size):
+    def gradient(step, params):
+        busy = jax.random.normal(jax.random.key(step), params.shape)
+        return busy.at[7].set(jnp.where(step == 1000, size, 0)).astype(params.dtype)
+
+    tx = optax.adamw(1e-3, weight_decay=0)
+    rows = [
+        policies.full_precision(
+            *run_steps(policies.get(name), tx, jnp.zeros((256, 64)), gradient, 1050)
+        )[7]
+        for name in ("collage_8bit", "fp32")
+    ]
+    assert float(rows[0].mean()) == pytest.approx(float(rows[1].mean()), rel=0.1)
+    assert float(jnp.abs(rows[0]).max()) < 3 * float(jnp.abs(rows[1]).max())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "leaves", "norm"), [("bfloat16", [[1.0]] * 400, 20), ("float16", [[200.0] * 4], 400)]
+)
+def test_clipping_sees_the_float32_norm(dtype, leaves, norm):
+    policy = policies.Policy(param_dtype=dtype, optimizer="fp32_moments")
+    grads = [jnp.array(leaf, dtype) for leaf in leaves]
+    tx = optax.chain(optax.clip_by_global_norm(1), optax.trace(0))
+    _, state = run_steps(policy, tx, [np.zeros(len(x), "f") for x in leaves], lambda *_: grads, 1)
+    assert leaves[0][0] / policies.optax_state(state)[1].trace[0][0] == pytest.approx(norm)
+
+
+def test_the_seed_decides_the_rounding():
+    def run(seed):
+        policy, tx = policies.get("stochastic"), optax.adamw(1e-4)
+        return bits(run_steps(policy, tx, jnp.ones(999), constant(1), 5, seed=seed)[0])
+
+    assert run(1) == run(1) != run(2)
+
+
+def test_misuse_is_refused_by_name():
+    policy, params = policies.get("collage_plus"), {"w": jnp.ones(3)}
+    tx = policy.wrap(optax.adamw(1e-3))
+    state, cast = tx.init(params), policy.cast(params)
+    fp16 = policies.get("mixed_fp16")
+    scaled = fp16.wrap(optax.adamw(1e-3))
+    for call, message in [
+        (lambda: tx.update(cast, state), "params is missing"),
+        (lambda: tx.update(cast, state, params), r"'w' is float32.*policy\.cast"),
+        (lambda: tx.update({"v": cast["w"]}, state, cast), "different trees"),
+        (lambda: tx.update(cast, state, {"v": cast["w"]}), "isn't the tree"),
+        (lambda: policy.update(optax.adamw(1e-3), cast, state, cast), r"policy\.wrap"),
+        (lambda: policies.get("bf16").update(tx, cast, state, cast), "collage_plus, not bf16"),
+        (lambda: policy.wrap(tx), "already under collage_plus"),
+        (lambda: policy.wrap(optax.adamw), "expected an Optax optimizer"),
+        (lambda: scaled.update(params, scaled.init(params), params), "mixed_fp16 can't go through"),
+        (lambda: fp16.update(scaled, params, scaled.init(params), params), "from jax.grad"),
+    ]:
+        with pytest.raises(PolicyError, match=message):
+            call()
