@@ -1,0 +1,12 @@
+"""The quality benchmark's fine-tuning run, for `compare`. Give it a pretrained init_from."""
+
+from ml_collections import ConfigDict
+
+from zoo.config import load
+
+
+def get_config() -> ConfigDict:
+    config = load("quality_pretrain")
+    config.steps = 1000
+    config.optimizer.learning_rate = 2e-5
+    return config

@@ -1,0 +1,22 @@
+"""The quality benchmark's pretraining run, for `compare`. Give it a text as data.source."""
+
+from ml_collections import ConfigDict
+
+from zoo.config import defaults
+
+
+def get_config() -> ConfigDict:
+    config = defaults()
+    config.update(steps=2000, batch_size=16, seq_len=64, log_every=50, eval_every=250)
+    config.update(eval_batches=128, sample_tokens=0)
+    config.checkpoint.every = 1000
+    config.model.update(layers=2, width=64, heads=2, positions="learned")
+    config.optimizer.update(learning_rate=6e-4, b2=0.999, warmup_steps=100)
+    config.variants = {
+        f"paper_{variant}": {
+            "policy": "bf16",
+            "optimizer": {"name": "collage_adamw", "variant": variant},
+        }
+        for variant in ("light", "plus")
+    }
+    return config

@@ -1,0 +1,65 @@
+"""`python -m zoo COMMAND`: a module for each, with `define(flags)` and `run(flags, overrides)`."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+from absl import flags, logging
+
+from policies.errors import PolicyError, unknown
+from zoo.errors import UserError
+from zoo.terminal import printable
+
+COMMANDS = {
+    "train": "train a model, or resume its run",
+    "compare": "train several policies from the same weights and batches",
+}
+_HELP = {"-h", "--help", "--helpfull", "help"}
+_OVERRIDE = "--config."
+
+
+def main(argv: Sequence[str]) -> int:
+    """Runs a command, and gives its exit status."""
+    try:
+        return _dispatch(list(argv))
+    except (UserError, PolicyError, flags.Error, OSError) as error:
+        print("error:", printable(" ".join(str(error).splitlines())), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _dispatch(argv: list[str]) -> int:
+    if not argv or argv[0] in _HELP:
+        print("usage: python -m zoo COMMAND [--help]\n")
+        print(*(f"  {name:10}{summary}" for name, summary in COMMANDS.items()), sep="\n")
+        return 0 if argv else 2
+    if argv[0] not in COMMANDS:
+        raise UserError(unknown("command", argv[0], COMMANDS))
+    command = importlib.import_module(f"{__name__}.{argv[0]}")
+    values = flags.FlagValues()
+    command.define(values)
+    if _HELP & set(argv[1:]):
+        print(command.__doc__, values.get_help(include_special_flags=False).partition(":")[2])
+        return 0
+    rest, overrides = _take_overrides(argv)
+    if extra := values(rest)[1:]:
+        raise UserError(f"unexpected argument {extra[0]!r}; flags look like --name=value")
+    # Grain and Orbax read absl's global flags, and log more than a user wants.
+    flags.FLAGS.mark_as_parsed()
+    logging.set_verbosity(logging.ERROR)
+    return command.run(values, overrides) or 0
+
+
+def _take_overrides(argv: list[str]) -> tuple[list[str], dict[str, str]]:
+    rest, overrides = [], {}
+    while argv:
+        argument = argv.pop(0)
+        if not argument.startswith(_OVERRIDE):
+            rest.append(argument)
+            continue
+        key, equals, text = argument.removeprefix(_OVERRIDE).partition("=")
+        if not equals:
+            text = argv.pop(0) if argv and not argv[0].startswith("--") else "true"
+        overrides[key] = text
+    return rest, overrides

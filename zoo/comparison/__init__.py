@@ -1,0 +1,1 @@
+"""Several policies, trained side by side."""

@@ -1,0 +1,132 @@
+"""Trains each policy for each seed, and sums the runs up."""
+
+import dataclasses
+import re
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from rich.console import Console
+
+import policies
+from policies.errors import unknown
+from zoo import terminal
+from zoo.comparison import plot
+from zoo.errors import UserError
+from zoo.run import Run
+from zoo.training import loop, metrics, resume, workdir
+
+Weights = dict[str, np.ndarray[Any, Any]]
+
+_COLUMNS = {
+    "policy": ("policy", "{}"),
+    "eval_loss": ("held-out loss", "{:.4f}"),
+    "gap": ("gap", "{:+.4f}"),
+    "drift": ("drift", "{:.3f}"),
+    "bytes_per_parameter": ("bytes a parameter", "{:.2f}"),
+    "tokens_per_second": ("tokens/s", "{:,.0f}"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """One policy with one seed. A run that diverged has NaN for its figures."""
+
+    records: list[metrics.Record]
+    eval_loss: float
+    gap: float
+    drift: float
+
+
+def compare(
+    base: Run, names: Sequence[str], reference: str | None, seeds: Sequence[int], folder: str
+) -> int:
+    """Gives the exit status. Finished runs in `folder` are read, and unfinished ones resumed."""
+    names, seeds = list(dict.fromkeys(names)), list(dict.fromkeys(seeds))
+    if not names:
+        raise UserError(f"--policies is empty; list some of {', '.join(policies.names())}")
+    reference = reference or ("mixed_bf16" if "mixed_bf16" in names else names[0])
+    if reference not in names:
+        raise UserError(unknown("--reference", reference, names))
+    for seed in seeds:
+        base.updated({"seed": seed})
+    # All are set up before any trains, so that a mistake in the last costs no time.
+    order = sorted(names, key=lambda name: name != reference)
+    setups = {name: loop.set_up(_variant(base, name)) for name in order}
+
+    out, root = terminal.console(), workdir.absolute(folder)
+    results: dict[str, list[Result]] = {name: [] for name in names}
+    for seed in seeds:
+        for name, (shared, dataset) in setups.items():
+            trainer, place = shared.with_seed(seed), root / name / f"seed{seed}"
+            terminal.say(out, f"{name}, seed {seed}")
+            inner = out if out.is_terminal else terminal.console(quiet=True)
+            try:
+                outcome = loop.train_with(trainer, dataset, str(place), inner)
+            except loop.DivergedError as error:
+                if name == reference:
+                    raise
+                terminal.say(out, f"warning: {name} {error}")
+                results[name].append(Result(metrics.read(place), np.nan, np.nan, np.nan))
+                continue
+            if outcome.signal:
+                return outcome.exit_status
+            records, weights = metrics.read(place), jax.device_get(trainer.weights(outcome.state))
+            loss = records[-1].get("eval_loss") if records else None
+            loss = np.nan if loss is None else loss
+            if name == reference:
+                first = trainer.start(seed, resume.initial_weights(trainer.run, trainer.mesh))
+                reference_loss, reference_weights = loss, weights
+                travelled = _distance(weights, jax.device_get(trainer.weights(first))) or np.nan
+            drift = _distance(weights, reference_weights) / travelled
+            results[name].append(Result(records, loss, loss - reference_loss, drift))
+
+    summary = [
+        _summarise(name, results[name], setups[name][0].memory, reference, seeds) for name in names
+    ]
+    workdir.write_json(root / "summary.json", [metrics.finite(row) for row in summary])
+    curves = {name: [result.records for result in results[name]] for name in names}
+    memory = {name: setups[name][0].memory for name in names}
+    workdir.write_whole(root / "comparison.png", plot.draw(curves, memory, reference))
+    _show(out, summary)
+    terminal.say(
+        out, f"Gap and drift are from {reference}. See summary.json and comparison.png in {folder}"
+    )
+    return 0
+
+
+def _variant(base: Run, name: str) -> Run:
+    if name not in (*base.variants, *policies.names()):
+        raise UserError(unknown("policy", name, [*policies.names(), *base.variants]))
+    if not re.fullmatch(r"\w[\w.+-]*", name):
+        raise UserError(f"the variant {name!r} names a folder; use letters, digits, _ and -")
+    return base.updated({**base.variants.get(name, {"policy": name}), "sample_tokens": 0})
+
+
+def _distance(weights: Weights, other: Weights) -> float:
+    if {k: w.shape for k, w in weights.items()} != {k: w.shape for k, w in other.items()}:
+        return np.nan
+    squares = (np.sum(np.square(w - other[name]), dtype=np.float64) for name, w in weights.items())
+    return float(np.sqrt(sum(squares)))
+
+
+def _summarise(
+    name: str, results: list[Result], memory: policies.Memory, reference: str, seeds: list[int]
+) -> dict[str, Any]:
+    by_seed = [{key: getattr(r, key) for key in ("eval_loss", "gap", "drift")} for r in results]
+    speeds = [s for r in results for record in r.records if (s := record.get("tokens_per_second"))]
+    return {
+        "policy": name,
+        **{key: statistics.fmean(row[key] for row in by_seed) for key in by_seed[0]},
+        "bytes_per_parameter": memory.bytes_per_parameter,
+        "tokens_per_second": statistics.median(speeds or [np.nan]),
+        "reference": reference,
+        "seeds": dict(zip(map(str, seeds), by_seed, strict=True)),
+    }
+
+
+def _show(out: Console, summary: list[dict[str, Any]]) -> None:
+    rows = [[form.format(row[key]) for key, (_, form) in _COLUMNS.items()] for row in summary]
+    out.print(terminal.table([title for title, _ in _COLUMNS.values()], rows))

@@ -1,0 +1,136 @@
+"""Layers that the families share.
+
+Every parameter names its axes: layers, vocabulary, position, embed, heads and mlp. Sharding, weight
+decay and figures by layer all go by those names.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from zoo.models.config import ModelConfig
+
+INIT_STD = 0.02
+ROTARY_BASE = 10_000.0
+
+
+def axes(*names: str) -> dict[str, Any]:
+    """A parameter's metadata. The trainer maps the names to a mesh, so a model needs none."""
+    return {"out_sharding": names, "eager_sharding": False}
+
+
+def axes_of(param: nnx.Variable[Any]) -> tuple[str, ...]:
+    return tuple(param.get_metadata()["out_sharding"])
+
+
+def linear(
+    sizes: dict[str, int], rngs: nnx.Rngs, *, bias: bool = True, std: float = INIT_STD
+) -> nnx.Linear:
+    """A dense layer from the first axis in `sizes` to the second."""
+    (first, inputs), (second, outputs) = sizes.items()
+    return nnx.Linear(
+        inputs,
+        outputs,
+        use_bias=bias,
+        kernel_init=nnx.initializers.normal(std),
+        kernel_metadata=axes(first, second),
+        bias_metadata=axes(second),
+        rngs=rngs,
+    )
+
+
+def embedding(name: str, count: int, width: int, rngs: nnx.Rngs) -> nnx.Embed:
+    init = nnx.initializers.normal(INIT_STD)
+    return nnx.Embed(
+        count, width, embedding_init=init, embedding_metadata=axes(name, "embed"), rngs=rngs
+    )
+
+
+def layer_norm(width: int, rngs: nnx.Rngs) -> nnx.LayerNorm:
+    return nnx.LayerNorm(
+        width,
+        epsilon=1e-5,
+        use_fast_variance=False,
+        scale_metadata=axes("embed"),
+        bias_metadata=axes("embed"),
+        rngs=rngs,
+    )
+
+
+def dropout(x: jax.Array, rate: float, key: jax.Array | None, site: int) -> jax.Array:
+    """Does nothing without a key. `site` tells apart the places that share one."""
+    if key is None or not rate:
+        return x
+    keep = jax.random.bernoulli(jax.random.fold_in(key, site), 1 - rate, x.shape)
+    return jnp.where(keep, x / (1 - rate), 0)
+
+
+def rotate(x: jax.Array, positions: jax.Array) -> jax.Array:
+    """Rotary positions for `x` of shape [batch, length, heads, head width]."""
+    half = x.shape[-1] // 2
+    frequencies = jnp.asarray([ROTARY_BASE ** (-i / half) for i in range(half)], jnp.float32)
+    angles = positions.astype(jnp.float32)[..., None, None] * frequencies
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    first, second = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(
+        x.dtype
+    )
+
+
+class Attention(nnx.Module):
+    """Causal self-attention."""
+
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs, *, out_std: float) -> None:
+        self.config = config
+        inward = {"embed": config.width, "heads": config.width}
+        self.query, self.key, self.value = (linear(inward, rngs) for _ in range(3))
+        self.out = linear({"heads": config.width, "embed": config.width}, rngs, std=out_std)
+
+    def __call__(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+        shape = (*x.shape[:-1], self.config.heads, self.config.head_width)
+        query, key, value = (
+            layer(x).reshape(shape) for layer in (self.query, self.key, self.value)
+        )
+        if self.config.positions == "rotary":
+            query, key = rotate(query, positions), rotate(key, positions)
+        scores = jnp.einsum("bqhd,bkhd->bhqk", query * shape[-1] ** -0.5, key).astype(jnp.float32)
+        visible = positions[:, None] >= positions
+        weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf)).astype(value.dtype)
+        return self.out(jnp.einsum("bhqk,bkhd->bqhd", weights, value).reshape(x.shape))
+
+
+class MLP(nnx.Module):
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs, *, out_std: float) -> None:
+        self.up = linear({"embed": config.width, "mlp": config.mlp_width}, rngs)
+        self.down = linear({"mlp": config.mlp_width, "embed": config.width}, rngs, std=out_std)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.down(jax.nn.gelu(self.up(x)))
+
+
+def stack(make: Callable[[nnx.Rngs], nnx.Module], count: int, rngs: nnx.Rngs) -> Any:
+    """One block whose parameters hold `count` layers along a leading axis."""
+    blocks = nnx.vmap(lambda key: make(nnx.Rngs(key)))(jax.random.split(rngs.params(), count))
+    for _, param in nnx.iter_graph(blocks):
+        if isinstance(param, nnx.Param):
+            param.set_metadata(out_sharding=("layers", *axes_of(param)))
+    return blocks
+
+
+def scan(
+    blocks: nnx.Module, config: ModelConfig, x: jax.Array, key: jax.Array | None, *shared: Any
+) -> jax.Array:
+    """Runs `x = block(x, key, *shared)` for each layer of a stack."""
+    graphdef, layers = nnx.split(blocks)
+    keys = None if key is None else jax.random.split(key, config.layers)
+
+    def run(x: jax.Array, layer: Any) -> tuple[jax.Array, None]:
+        state, key = layer
+        return nnx.merge(graphdef, state)(x, key, *shared), None
+
+    # A scan already keeps the compiler from sharing the recomputed work.
+    body = jax.checkpoint(run, prevent_cse=False) if config.remat == "full" else run
+    return jax.lax.scan(body, x, (layers, keys))[0]

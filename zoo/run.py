@@ -1,0 +1,75 @@
+"""Everything that a run can be told, with its defaults."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import policies
+from zoo.data.config import DataConfig
+from zoo.models.config import ModelConfig
+from zoo.settings import Section
+from zoo.training.checkpoints import CheckpointConfig
+from zoo.training.optimizers import OptimizerConfig
+from zoo.training.sharding import MeshConfig
+
+
+@dataclasses.dataclass(frozen=True)
+class Run(Section):
+    """docs/configuration.md describes each key."""
+
+    policy: Any = "collage_plus"  # a Policy once made; given as a preset's name, or as its fields
+    seed: int = 0
+    steps: int = 400
+    batch_size: int = 16
+    seq_len: int = 128
+    microbatches: int = 1
+    init_from: str = ""
+    log_every: int = 25
+    eval_every: int = 200
+    eval_batches: int = 16
+    max_skipped: int = 40
+    sample_tokens: int = 200
+    model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
+    optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
+    data: DataConfig = dataclasses.field(default_factory=DataConfig)
+    mesh: MeshConfig = dataclasses.field(default_factory=MeshConfig)
+    checkpoint: CheckpointConfig = dataclasses.field(default_factory=CheckpointConfig)
+    variants: Any = dataclasses.field(default_factory=dict)
+
+    def check(self) -> None:
+        object.__setattr__(self, "policy", as_policy(self.policy))
+        self.require_at_least(1, "steps", "batch_size", "seq_len", "microbatches")
+        self.require_at_least(1, "log_every", "eval_batches", "max_skipped")
+        self.require_at_least(0, "seed", "eval_every", "sample_tokens")
+        if self.seed >= 2**31:
+            raise self.error("seed", "must be less than 2**31")
+        if self.batch_size % self.microbatches:
+            raise self.error("microbatches", f"must divide batch_size={self.batch_size}")
+        if self.seq_len > self.model.max_length > 0:
+            raise self.error("seq_len", f"must be at most model.max_length={self.model.max_length}")
+        if not isinstance(self.variants, Mapping) or not all(
+            isinstance(changes, Mapping) for changes in self.variants.values()
+        ):
+            raise self.error("variants", "must map each name to the keys that it changes")
+
+    def to_dict(self) -> dict[str, Any]:
+        """As JSON holds it, and as `from_dict` takes it."""
+        name = self.policy.name
+        policy = name if name in policies.names() else self.policy.to_dict()
+        return {**dataclasses.asdict(self), "policy": policy}
+
+    def updated(self, changes: Mapping[str, Any]) -> "Run":
+        """A copy with `changes`, which may give only some keys of a section."""
+        values = self.to_dict()
+        for key, value in changes.items():
+            partial = isinstance(getattr(self, key, None), Section) and isinstance(value, Mapping)
+            values[key] = {**values[key], **value} if partial else value
+        return Run.from_dict(values)
+
+
+def as_policy(policy: Any) -> policies.Policy:
+    """A policy from a preset's name, or from its fields as a mapping or as JSON."""
+    if isinstance(policy, str):
+        is_json = policy.lstrip().startswith("{")
+        return policies.Policy.from_json(policy) if is_json else policies.get(policy)
+    return policies.Policy.from_dict(policy)

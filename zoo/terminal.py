@@ -1,0 +1,37 @@
+"""Printing that treats users' text as text."""
+
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelled out, so that it can't drive a terminal."""
+    return "".join(
+        char.encode("unicode_escape").decode()
+        if unicodedata.category(char) in ("Cc", "Cs") and char not in "\n\t"
+        else char
+        for char in text
+    )
+
+
+def console(*, quiet: bool = False) -> Console:
+    return Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet)
+
+
+def say(out: Console, text: str) -> None:
+    out.print(printable(text).encode(out.encoding, "backslashreplace").decode(out.encoding))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> Table:
+    """The first `labels` columns hold names, and the others numbers."""
+    result = Table(box=box.SIMPLE_HEAD)
+    for index, title in enumerate(header):
+        result.add_column(title, justify="left" if index < labels else "right", overflow="fold")
+    for row in rows:
+        result.add_row(*(Text(printable(cell)) for cell in row))
+    return result

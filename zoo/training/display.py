@@ -1,0 +1,62 @@
+"""What a run shows: a bar on a terminal, and plain lines elsewhere."""
+
+import datetime
+
+from rich import progress
+from rich.console import Console
+
+import policies
+from zoo import terminal
+from zoo.training.metrics import Record
+
+
+def show_memory(out: Console, policy: policies.Policy, memory: policies.Memory) -> None:
+    rows = [
+        (role.replace("_", " "), ", ".join(memory.dtypes[role]), f"{size:.2f}")
+        for role, size in memory.by_role.items()
+    ]
+    rows.append(("total", "", f"{memory.bytes_per_parameter:.2f}"))
+    terminal.say(out, f"{memory.parameters:,} parameters under {policy.name}")
+    out.print(terminal.table(("role", "dtype", "bytes a parameter"), rows, labels=2))
+
+
+class Progress:
+    def __init__(self, out: Console, start: int, steps: int, tokens_per_step: int) -> None:
+        self._out, self._steps, self._tokens_per_step = out, steps, tokens_per_step
+        self._bar = progress.Progress(
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TextColumn("{task.description}", markup=False),
+            console=out,
+            auto_refresh=False,
+            disable=not out.is_terminal,
+        )
+        self._task = self._bar.add_task("compiling", total=steps, completed=start)
+
+    def __enter__(self) -> "Progress":
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._out.is_terminal:
+            self._bar.stop()
+
+    def show(self, record: Record) -> None:
+        step = record["step"]
+        if speed := record.get("tokens_per_second"):
+            left = datetime.timedelta(
+                seconds=round((self._steps - step) * self._tokens_per_step / speed)
+            )
+            status = f"loss {record['loss']:.4f}  {speed:,.0f} tokens/s  {left} left"
+            if record["skipped"]:
+                status += f"  {record['skipped']} skipped"
+            if self._out.is_terminal:
+                self._bar.update(self._task, completed=step, description=status, refresh=True)
+            else:
+                figures = f"EDQ ratio {record['edq_ratio']:.3f}  lost {record['lost_updates']:.1%}"
+                terminal.say(self._out, f"step {step}/{self._steps}  {status}  {figures}")
+        if "eval_loss" in record:
+            held_out = (
+                f"held-out loss {record['eval_loss']:.4f}  perplexity {record['perplexity']:.2f}"
+            )
+            terminal.say(self._out, f"step {step}/{self._steps}  {held_out}")

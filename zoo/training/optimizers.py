@@ -1,0 +1,113 @@
+"""A run's optimizer and schedule."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import optax
+from flax import nnx
+
+import policies
+from zoo.models.layers import axes_of
+from zoo.settings import Section
+
+NAMES = ("adamw", "collage_adamw", "lion", "sgd", "muon")
+
+
+@dataclasses.dataclass(frozen=True)
+class OptimizerConfig(Section):
+    prefix = "optimizer."
+
+    name: str = "adamw"
+    variant: str = "plus"  # of collage_adamw
+    learning_rate: float = 3e-3
+    b1: float = 0.9
+    b2: float = 0.99
+    eps: float = 1e-8
+    weight_decay: float = 0.1
+    warmup_steps: int = 40
+    decay_steps: int = 0  # where the cosine ends; 0: the run's last step
+    final_fraction: float = 0.1
+    clip_norm: float = 1.0  # 0: no clipping
+
+    def check(self) -> None:
+        self.require_one_of("name", NAMES)
+        self.require_one_of("variant", ["light", "plus"])
+        self.require_fraction("b1", "b2")
+        self.require_at_least(0, "learning_rate", "eps", "weight_decay", "final_fraction")
+        self.require_at_least(0, "warmup_steps", "decay_steps", "clip_norm")
+
+
+def schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
+    """A linear warm-up from 0, then a cosine."""
+    return optax.warmup_cosine_decay_schedule(
+        init_value=0.0,
+        peak_value=config.learning_rate,
+        warmup_steps=config.warmup_steps,
+        decay_steps=max(config.decay_steps or steps, config.warmup_steps + 1),
+        end_value=config.learning_rate * config.final_fraction,
+    )
+
+
+def build(config: OptimizerConfig, steps: int, model: nnx.Module) -> optax.GradientTransformation:
+    """The optimizer for `model`'s parameters. Only matrices decay."""
+    rate = schedule(config, steps)
+    decays = _by_axes(model, lambda axes: len(axes) > 1)
+    moments: dict[str, Any] = {"b1": config.b1, "b2": config.b2}
+    decay: dict[str, Any] = {"weight_decay": config.weight_decay, "mask": decays}
+    match config.name:
+        case "adamw":
+            tx = optax.adamw(rate, eps=config.eps, **moments, **decay)
+        case "collage_adamw":
+            tx = policies.collage_adamw(
+                rate, eps=config.eps, variant=config.variant, **moments, **decay
+            )
+        case "lion":
+            tx = optax.lion(rate, **moments, **decay)
+        case "sgd":
+            tx = optax.chain(
+                optax.trace(config.b1),
+                optax.add_decayed_weights(**decay),
+                optax.scale_by_learning_rate(rate),
+            )
+        case _:
+            tx = _muon(config, rate, model, decay)
+    clip = optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
+    return optax.chain(clip, tx)
+
+
+def _muon(
+    config: OptimizerConfig, rate: optax.Schedule, model: nnx.Module, decay: dict[str, Any]
+) -> optax.GradientTransformation:
+    """Muon for each layer's hidden matrices, at the size of Adam's updates; Adam for the rest."""
+
+    def label(axes: list[str]) -> str:
+        return "muon" if len(axes) > 1 and set(axes) <= {"embed", "heads", "mlp"} else "adam"
+
+    def last_two(params: Any) -> Any:
+        return jax.tree.map(
+            lambda w: optax.contrib.MuonDimensionNumbers(w.ndim - 2, w.ndim - 1), params
+        )
+
+    def like_adam(update: jax.Array, _: Any) -> jax.Array:
+        return update * 0.2 * max(update.shape[-2:]) ** 0.5
+
+    muon = optax.chain(
+        optax.contrib.scale_by_muon(beta=config.b1, weight_dimension_numbers=last_two),
+        optax.stateless_with_tree_map(like_adam),
+    )
+    adam = optax.scale_by_adam(config.b1, config.b2, config.eps)
+    return optax.chain(
+        optax.multi_transform({"muon": muon, "adam": adam}, _by_axes(model, label)),
+        optax.add_decayed_weights(**decay),
+        optax.scale_by_learning_rate(rate),
+    )
+
+
+def _by_axes(model: nnx.Module, fn: Any) -> Any:
+    """`fn` of each parameter's axes in one layer: a stack of vectors is no matrix."""
+    return jax.tree.map(
+        lambda param: fn([axis for axis in axes_of(param) if axis != "layers"]),
+        nnx.state(model, nnx.Param),
+        is_leaf=lambda node: isinstance(node, nnx.Variable),
+    )

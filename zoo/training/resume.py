@@ -1,0 +1,128 @@
+"""Where a run starts from: its own newest checkpoint, another run's weights, or nothing."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from etils import epath
+
+import policies
+from zoo.errors import UserError
+from zoo.models.config import TRAINING_KEYS
+from zoo.run import Run
+from zoo.training import checkpoints, sharding, workdir
+from zoo.training.checkpoints import DamagedCheckpointError, Manifest
+from zoo.training.step import State, Trainer
+
+# With another value for any of these, the saved state or data position would mean something else.
+_FIXED = ("seed", "seq_len", "optimizer.name", "optimizer.variant")
+
+
+@dataclasses.dataclass(frozen=True)
+class Start:
+    state: State
+    step: int = 0
+    examples: int = 0
+    damaged: tuple[epath.Path, ...] = ()  # newer checkpoints that were passed over
+
+
+def start(
+    trainer: Trainer, folder: epath.Path, fingerprint: str, say: Callable[[str], None]
+) -> Start:
+    """Reads the checkpoints in `folder`, and changes nothing there."""
+    run, errors = trainer.run, {}
+    for step in reversed(checkpoints.steps(folder)):
+        path = folder / str(step)
+        try:
+            manifest = checkpoints.read_manifest(path)
+            changes = _check_same_run(run, fingerprint, manifest, folder.parent)
+            state = checkpoints.restore(path, manifest, trainer.shapes)
+        except DamagedCheckpointError as error:
+            errors[path] = error
+            continue
+        for damage in errors.values():
+            say(f"warning: {damage}")
+        say(f"Resuming from step {step}" + (f", with {', '.join(changes)}" if changes else ""))
+        return Start(state, step, manifest.data["examples"], tuple(errors))
+    if errors:
+        raise UserError(
+            f"{next(iter(errors.values()))}, and no whole one is left; "
+            "restore it from a copy, or use a new --workdir"
+        )
+    return Start(trainer.start(run.seed, initial_weights(run, trainer.mesh)))
+
+
+def initial_weights(run: Run, mesh: jax.sharding.Mesh) -> dict[str, jax.Array] | None:
+    """The float32 weights that `init_from` names, if it is set."""
+    if not run.init_from:
+        return None
+    trainer, state = load(run.init_from, mesh)
+    return trainer.weights(state)
+
+
+def with_initial_model(run: Run) -> Run:
+    """`run` with the model's shape taken from `init_from`, if that is set."""
+    if not run.init_from:
+        return run
+    shape = checkpoints.read_manifest(locate(run.init_from)).config["model"]
+    return run.updated({"model": {k: v for k, v in shape.items() if k not in TRAINING_KEYS}})
+
+
+def locate(name: str) -> epath.Path:
+    """The checkpoint `name`, or the newest one in the workdir `name`."""
+    path = workdir.absolute(name)
+    if (path / "manifest").is_dir():
+        return path
+    for folder in (path / workdir.CHECKPOINTS, path):
+        if found := checkpoints.steps(folder):
+            return folder / str(found[-1])
+    raise UserError(f"{name} holds no checkpoint; give a run's workdir, or one of its checkpoints")
+
+
+def load(name: str, mesh: jax.sharding.Mesh | None = None) -> tuple[Trainer, State]:
+    """A checkpoint or a workdir's newest, under the policy that wrote it."""
+    path = locate(name)
+    manifest = checkpoints.read_manifest(path)
+    mesh = mesh or sharding.make_mesh(sharding.MeshConfig(), 1, jax.local_devices()[:1])
+    trainer = Trainer(_saved_run(manifest), mesh)
+    return trainer, checkpoints.restore(path, manifest, trainer.shapes)
+
+
+def _saved_run(manifest: Manifest) -> Run:
+    return Run.from_dict({**manifest.config, "policy": policies.Policy.from_dict(manifest.policy)})
+
+
+def _check_same_run(run: Run, fingerprint: str, manifest: Manifest, root: epath.Path) -> list[str]:
+    """Refuses another run's checkpoint. Gives the changes that a resume may make."""
+    saved = _saved_run(manifest)
+    if saved.policy != run.policy:
+        raise UserError(
+            f"{root} was trained under {saved.policy.name} and can't resume under "
+            f"{run.policy.name}; use a new --workdir, with --config.init_from={root} to keep the weights"
+        )
+    before, now = _flatten(saved.to_dict()), _flatten(run.to_dict())
+    changed = [key for key in now if now[key] != before.get(key) and key != "variants"]
+    for key in sorted(changed, key=lambda key: key in ("model.max_length", "model.mlp_width")):
+        section, _, name = key.partition(".")
+        if key in _FIXED or (section == "model" and name not in TRAINING_KEYS):
+            raise UserError(
+                f"{root} was trained with {key}={before[key]} and can't resume with {now[key]}; "
+                "set it back, or use a new --workdir"
+            )
+    if manifest.data["fingerprint"] != fingerprint:
+        raise UserError(
+            f"{root} was trained on other tokens than data.source={run.data.source} gives now; "
+            f"use a new --workdir, with --config.init_from={root} to keep the weights"
+        )
+    if manifest.step > run.steps:
+        raise UserError(f"{root} is at step {manifest.step}, past steps={run.steps}; raise steps")
+    return [f"{key}={now[key]} (was {before[key]})" for key in changed]
+
+
+def _flatten(config: dict[str, Any]) -> dict[str, Any]:
+    flat = {}
+    for key, value in config.items():
+        is_section = isinstance(value, dict) and key not in ("policy", "variants")
+        flat.update({f"{key}.{k}": v for k, v in value.items()} if is_section else {key: value})
+    return flat

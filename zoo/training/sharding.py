@@ -1,0 +1,84 @@
+"""The device mesh, and where each array lies on it."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from flax import nnx
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+import policies
+from policies import paths
+from zoo.errors import UserError
+from zoo.models.layers import axes_of
+from zoo.settings import Section
+
+BATCH = ("data", "fsdp")
+# The mesh axis that each logical axis is split over. The others are never split.
+RULES = {"embed": "fsdp", "heads": "tensor", "mlp": "tensor", "vocabulary": "tensor"}
+
+
+@dataclasses.dataclass(frozen=True)
+class MeshConfig(Section):
+    prefix = "mesh."
+
+    data: int = -1  # -1: the devices that the other axes leave
+    fsdp: int = 1
+    tensor: int = 1
+
+    def check(self) -> None:
+        for axis, size in dataclasses.asdict(self).items():
+            if size < 1 and size != -1:
+                raise self.error(axis, "must be at least 1, or -1 for the remaining devices")
+        if dataclasses.astuple(self).count(-1) > 1:
+            raise UserError(
+                "only one of mesh.data, mesh.fsdp and mesh.tensor may be -1; set the others"
+            )
+
+
+def make_mesh(config: MeshConfig, microbatch: int, devices: Sequence[Any] | None = None) -> Mesh:
+    devices = jax.devices() if devices is None else devices
+    given = dataclasses.asdict(config)
+    rest = len(devices) // abs(math.prod(given.values()))
+    sizes = {axis: rest if size == -1 else size for axis, size in given.items()}
+    if math.prod(sizes.values()) != len(devices):
+        shape = " x ".join(f"{axis}={size}" for axis, size in given.items())
+        raise UserError(f"the mesh {shape} doesn't fit {len(devices)} devices; change mesh.*")
+    ways = math.prod(sizes[axis] for axis in BATCH)
+    if microbatch % ways:
+        raise UserError(
+            f"a microbatch of {microbatch} can't be split over {ways} devices; "
+            f"make batch_size / microbatches a multiple of {ways}"
+        )
+    auto = (AxisType.Auto,) * len(sizes)
+    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), auto, devices=devices)
+
+
+def batch_sharding(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec(BATCH))
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec())
+
+
+def state_shardings(mesh: Mesh, model: nnx.Module, state: policies.PolicyState) -> tuple[Any, Any]:
+    """Shardings for a model's parameters and for its optimizer's state."""
+
+    def place(path: Sequence[Any], param: nnx.Variable[Any]) -> jax.ShapeDtypeStruct:
+        spec = [RULES.get(axis) for axis in axes_of(param)]
+        for axis, length, over in zip(axes_of(param), param.shape, spec, strict=True):
+            if over and length % mesh.shape[over]:
+                raise UserError(
+                    f"mesh.{over}={mesh.shape[over]} doesn't divide the {axis} axis of "
+                    f"{paths.name_of(path)}, which is {length} long; change the mesh or the model"
+                )
+        sharding = NamedSharding(mesh, PartitionSpec(*spec))
+        return jax.ShapeDtypeStruct(param.shape, param.dtype, sharding=sharding)
+
+    params = jax.tree.map_with_path(
+        place, nnx.state(model, nnx.Param), is_leaf=lambda node: isinstance(node, nnx.Variable)
+    )
+    return jax.tree.map(lambda p: p.sharding, params), policies.state_shardings(state, params)

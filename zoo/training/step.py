@@ -1,0 +1,127 @@
+"""A run's compiled programs: its first state, its step and its evaluation."""
+
+import copy
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+
+import policies
+from policies import paths
+from zoo import models
+from zoo.data import Batch
+from zoo.run import Run
+from zoo.training import losses, optimizers, sharding
+
+# All that training changes, by name. Flat, since that is the cheapest thing to hand to `jit` at
+# every step, and it is what a checkpoint holds.
+State = dict[str, jax.Array]
+
+
+class Trainer:
+    """Making one allocates nothing. `run.model` must be completed."""
+
+    def __init__(self, run: Run, mesh: Mesh) -> None:
+        self.run, self.mesh = run, mesh
+        fresh = nnx.eval_shape(lambda: models.build(run.model, nnx.Rngs(0)))
+        self._tx = optimizers.build(run.optimizer, run.steps, fresh)
+        model, optimizer = nnx.eval_shape(lambda m: run.policy.prepare(m, self._tx), fresh)
+        self._fresh = nnx.split(fresh)
+        self._model, self._optimizer = model, optimizer
+        self._structure = jax.tree.structure(_variables(model, optimizer))
+
+        everywhere, by_example = sharding.replicated(mesh), sharding.batch_sharding(mesh)
+        params, inner = sharding.state_shardings(mesh, model, paths.unbox(optimizer.opt_state))
+        placed = _by_name({"model": params, "optimizer": inner, "step": everywhere})
+        self.shapes = {
+            name: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=placed[name])
+            for name, leaf in _by_name(_variables(model, optimizer)).items()
+        }
+        self._start = jax.jit(self._first_state, out_shardings=placed)
+        self.step = jax.jit(
+            self._step,
+            in_shardings=(placed, by_example, everywhere),
+            out_shardings=(placed, everywhere, everywhere),
+            donate_argnums=0,
+        )
+        self._merged = jax.jit(
+            lambda state: _by_name(policies.full_precision(*self.objects(state)))
+        )
+        self._eval = jax.jit(self._loss_sum, in_shardings=(placed, by_example))
+
+    @property
+    def memory(self) -> policies.Memory:
+        return self.memory_of(self.shapes)
+
+    def memory_of(self, state: Mapping[str, Any]) -> policies.Memory:
+        return policies.memory(*self.objects(state), microbatches=self.run.microbatches)
+
+    def with_seed(self, seed: int) -> "Trainer":
+        """The same programs, which take the seed as data, for another run."""
+        other = copy.copy(self)
+        other.run = dataclasses.replace(self.run, seed=seed)
+        return other
+
+    def start(self, seed: int, weights: dict[str, Any] | None = None) -> State:
+        """The state before the first step, from float32 `weights` by name or from fresh ones."""
+        return self._start(np.uint32(seed), weights)
+
+    def objects(self, state: Mapping[str, Any]) -> tuple[Any, policies.Optimizer]:
+        """The model and the optimizer that `state` stands for."""
+        model, optimizer = nnx.clone((self._model, self._optimizer))
+        values = self._structure.unflatten(state[name] for name in self.shapes)
+        nnx.update(model, values["model"])
+        optimizer.opt_state, optimizer.step = nnx.data(values["optimizer"]), values["step"]
+        return model, optimizer
+
+    def weights(self, state: State) -> dict[str, jax.Array]:
+        """The float32 weights by name, low words included."""
+        return self._merged(state)
+
+    def evaluate(self, state: State, batches: Iterable[Batch]) -> float:
+        """The mean loss over all targets of `batches`."""
+        sums = jax.device_get([self._eval(state, batch) for batch in batches])
+        total, weight = np.sum(sums, axis=0, dtype=np.float64)
+        return float(total / max(weight, 1))
+
+    def _first_state(self, seed: jax.Array, weights: dict[str, Any] | None) -> State:
+        if weights is None:
+            model = models.build(self.run.model, nnx.Rngs(jax.random.key(seed)))
+        else:
+            graphdef, shapes = self._fresh
+            given = jax.tree.map_with_path(lambda path, _: weights[paths.name_of(path)], shapes)
+            model = nnx.merge(graphdef, given)
+        return _by_name(_variables(*self.run.policy.prepare(model, self._tx, seed=seed)))
+
+    def _step(self, state: State, batch: Batch, measure: jax.Array) -> tuple[State, Any, Any]:
+        """The next state, the loss, and the `Descent`: zeros unless `measure` is set."""
+        model, optimizer = self.objects(state)
+        key = jax.random.fold_in(jax.random.key(state["optimizer/seed"]), state["step"])
+        loss, grads = self.run.policy.value_and_grad(
+            losses.loss, microbatches=self.run.microbatches, weight_fn=losses.weight
+        )(model, optimizer, batch, key if self.run.model.dropout else None)
+
+        # A branch, not a second program: the update's bits can't depend on when we log.
+        measured = jax.jit(lambda: policies.descent(model, optimizer, grads))
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(measured))
+        figures = jax.lax.cond(measure, measured, lambda: zeros)
+        optimizer.update(model, grads)
+        return _by_name(_variables(model, optimizer)), loss, figures
+
+    def _loss_sum(self, state: State, batch: Batch) -> tuple[jax.Array, jax.Array]:
+        model, _ = self.objects(state)
+        weight = losses.weight(batch)
+        return self.run.policy.transform(losses.loss)(model, batch) * weight, weight
+
+
+def _variables(model: nnx.Module, optimizer: policies.Optimizer) -> dict[str, Any]:
+    return {"model": nnx.state(model), "optimizer": optimizer.opt_state, "step": optimizer.step}
+
+
+def _by_name(tree: Any) -> dict[str, Any]:
+    return {paths.name_of(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
