@@ -19,13 +19,13 @@ class Run(Section):
 
     policy: Any = "collage_plus"  # a Policy once made; given as a preset's name, or as its fields
     seed: int = 0
-    steps: int = 400
+    steps: int = 250
     batch_size: int = 16
     seq_len: int = 128
     microbatches: int = 1
     init_from: str = ""
     log_every: int = 25
-    eval_every: int = 200
+    eval_every: int = 125
     eval_batches: int = 16
     max_skipped: int = 40
     sample_tokens: int = 200

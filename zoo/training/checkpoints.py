@@ -25,7 +25,7 @@ FORMAT_VERSION = 1
 class CheckpointConfig(Section):
     prefix = "checkpoint."
 
-    every: int = 200  # 0: only the last step
+    every: int = 125  # 0: only the last step
     keep: int = 3  # 0: all
 
     def check(self) -> None:

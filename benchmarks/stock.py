@@ -1,0 +1,79 @@
+"""The zoo's GPT as it is usually written: stock Flax layers, float32 weights, `optax.adamw`."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+
+from zoo.models.config import ModelConfig
+from zoo.models.layers import rotate
+from zoo.run import Run
+from zoo.training.optimizers import schedule
+
+
+class Block(nnx.Module):
+    def __init__(self, config: ModelConfig, dtype: str, rngs: nnx.Rngs) -> None:
+        def attention(query: jax.Array, key: jax.Array, value: jax.Array, **options) -> jax.Array:
+            if config.positions == "rotary":
+                query, key = (rotate(x, jnp.arange(x.shape[1])) for x in (query, key))
+            return nnx.dot_product_attention(query, key, value, **options)
+
+        width, common = config.width, {"dtype": dtype, "rngs": rngs}
+        self.attention_norm, self.mlp_norm = (nnx.LayerNorm(width, **common) for _ in range(2))
+        self.attention = nnx.MultiHeadAttention(
+            config.heads, width, attention_fn=attention, decode=False, keep_rngs=False, **common
+        )
+        self.up = nnx.Linear(width, config.mlp_width, **common)
+        self.down = nnx.Linear(config.mlp_width, width, **common)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x += self.attention(self.attention_norm(x), is_causal=True)
+        return x + self.down(nnx.gelu(self.up(self.mlp_norm(x))))
+
+
+class GPT(nnx.Module):
+    def __init__(self, config: ModelConfig, dtype: str, scanned: bool, rngs: nnx.Rngs) -> None:
+        self.embed = nnx.Embed(config.vocabulary, config.width, dtype=dtype, rngs=rngs)
+        self.positions = None
+        if config.positions == "learned":
+            self.positions = nnx.data(
+                nnx.Embed(config.max_length, config.width, dtype=dtype, rngs=rngs)
+            )
+        keys = jax.random.split(rngs(), config.layers)
+
+        def block(key: jax.Array) -> Block:
+            return Block(config, dtype, nnx.Rngs(key))
+
+        self.blocks = nnx.vmap(block)(keys) if scanned else nnx.Sequential(*map(block, keys))
+        self.norm = nnx.LayerNorm(config.width, dtype=dtype, rngs=rngs)
+
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        x = self.embed(tokens)
+        if self.positions is not None:
+            x += self.positions(jnp.arange(tokens.shape[1]))
+        if isinstance(self.blocks, nnx.Sequential):
+            x = self.blocks(x)
+        else:
+            x = nnx.scan(lambda x, block: block(x), out_axes=nnx.Carry)(x, self.blocks)
+        return self.embed.attend(self.norm(x))
+
+
+def make_step(run: Run, *, dtype: str = "bfloat16", scanned: bool = True) -> tuple[Callable, list]:
+    """`step(state, batch) -> (state, loss)`, jitted with its state donated, and the first state."""
+    graphdef, params = nnx.split(GPT(run.model, dtype, scanned, nnx.Rngs(0)))
+    tx = optax.chain(optax.clip_by_global_norm(1), optax.adamw(schedule(run.optimizer, run.steps)))
+    leaves, structure = jax.tree.flatten((params, tx.init(params)))
+
+    def loss_fn(params: nnx.State, batch: dict) -> jax.Array:
+        logits = nnx.merge(graphdef, params)(batch["inputs"]).astype(jnp.float32)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch["targets"]).mean()
+
+    def step(leaves: list, batch: dict) -> tuple[list, jax.Array]:
+        params, state = structure.unflatten(leaves)
+        loss, grads = jax.value_and_grad(loss_fn)(params, batch)
+        updates, state = tx.update(grads, state, params)
+        return jax.tree.leaves((optax.apply_updates(params, updates), state)), loss
+
+    return jax.jit(step, donate_argnums=0), leaves
