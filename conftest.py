@@ -12,6 +12,8 @@ os.environ.update(
     TPU_WORKER_HOSTNAMES="localhost",
     ALLOW_MULTIPLE_LIBTPU_LOAD="1",
     NO_GCE_CHECK="true",
+    # Tests spend their time compiling. This spares LLVM its work, and leaves XLA's passes on.
+    XLA_FLAGS="--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true",
 )
 
 

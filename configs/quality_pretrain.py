@@ -2,6 +2,8 @@
 
 from ml_collections import ConfigDict
 
+import policies
+from policies import Fp8
 from zoo.config import defaults
 
 
@@ -12,11 +14,22 @@ def get_config() -> ConfigDict:
     config.checkpoint.every = 1000
     config.model.update(layers=2, width=64, heads=2, positions="learned")
     config.optimizer.update(learning_rate=6e-4, b2=0.999, warmup_steps=100)
-    config.variants = {
+    variants: dict[str, dict[str, object]] = {
         f"paper_{variant}": {
             "policy": "bf16",
             "optimizer": {"name": "collage_adamw", "variant": variant},
         }
         for variant in ("light", "plus")
     }
+    plus = policies.get("collage_plus")
+    recipes = {
+        "row": Fp8(granularity="row", attention=False),
+        **{name: Fp8(scaling=name, attention=False) for name in ("delayed", "block", "propagate")},
+        "everywhere": Fp8(),
+    }
+    for name, recipe in recipes.items():
+        variants[f"collage_fp8_{name}"] = {"policy": plus.replace(fp8=recipe)}
+    everywhere = policies.get("collage_scalify").replace(fp8=Fp8(scaling="propagate"))
+    variants["collage_scalify_everywhere"] = {"policy": everywhere}
+    config.variants = variants
     return config

@@ -15,12 +15,13 @@ import os
 
 from jax.extend import source_info_util
 
-from policies import mcf, storage
+from policies import mcf, scaling, storage
 from policies.diagnostics.descent import Descent, descent
+from policies.diagnostics.fp8_rates import Fp8Rates, fp8_rates
 from policies.diagnostics.memory import Memory, memory
 from policies.diagnostics.report import Matmul, Report, report
 from policies.errors import EscapedMatmulWarning, PolicyError
-from policies.fields import Formats, Override
+from policies.fields import Formats, Fp8, Override
 from policies.optimizers.collage import collage_adamw
 from policies.optimizers.nnx_optimizer import Optimizer
 from policies.optimizers.sharding import state_shardings
@@ -33,6 +34,8 @@ __all__ = [
     "Descent",
     "EscapedMatmulWarning",
     "Formats",
+    "Fp8",
+    "Fp8Rates",
     "Matmul",
     "Memory",
     "Optimizer",
@@ -43,6 +46,7 @@ __all__ = [
     "Report",
     "collage_adamw",
     "descent",
+    "fp8_rates",
     "full_precision",
     "get",
     "mcf",
@@ -50,6 +54,7 @@ __all__ = [
     "names",
     "optax_state",
     "report",
+    "scaling",
     "state_shardings",
     "storage",
 ]

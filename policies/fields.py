@@ -1,4 +1,4 @@
-"""The parts of a policy: formats for the optimizer's tensors, and overrides by path."""
+"""The parts of a policy: formats for the optimizer's tensors, fp8 recipes, and overrides by path."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -19,7 +19,12 @@ VARIANTS = {
     "plus": ("{}_pair", "bfloat16", "bfloat16_pair"),
     "stochastic": ("{}_stochastic", "bfloat16_stochastic", "bfloat16_stochastic"),
     "8bit": ("{}_low8", "int8_block", "uint8_block"),
+    "scaled": ("{}_scaled", "float32", "float32"),
+    "scaled_state": ("{}_scaled", "float16_scaled", "float16_peak_scaled"),
+    "scaled_pair": ("{}_pair_scaled", "float16_scaled", "float16_peak_scaled"),
 }
+
+RECIPES = ("current", "delayed", "block", "propagate")
 
 T = TypeVar("T")
 
@@ -40,8 +45,42 @@ class Formats:
         if self.second_moment in ("float16", "float16_pair"):
             raise PolicyError(
                 f"second_moment={self.second_moment!r} would underflow to zero; "
-                "use optimizer='fp32_moments', or a bfloat16 format"
+                "use optimizer='fp32_moments' or 'scaled_state'"
             )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Fp8:
+    """Matmuls on fp8 operands: e4m3 for values, e5m2 for gradients, float32 accumulation.
+
+    Attributes:
+      scaling: where scales come from. "current": each tensor's maximum. "delayed": its maxima in
+        past steps. "block": MXFP8, an e8m0 scale for each 32 elements. "propagate": Scalify.
+      granularity: for "current", a scale for each "tensor" or for each "row".
+      attention: whether matmuls that read no weight are in fp8 too, as attention's two.
+      history: for "delayed", how many steps' maxima are kept.
+      capacity: for "delayed", how many matmuls a step may run. By default it is sized from
+        `prepare`'s example, and is 1,024 without one.
+    """
+
+    scaling: str = "current"
+    granularity: str = "tensor"
+    attention: bool = True
+    history: int = 16
+    capacity: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.scaling not in RECIPES:
+            raise PolicyError(unknown("fp8 scaling", self.scaling, RECIPES))
+        if self.granularity not in ("tensor", "row"):
+            raise PolicyError(unknown("fp8 granularity", self.granularity, ("tensor", "row")))
+        if self.granularity == "row" and self.scaling != "current":
+            raise PolicyError(f"granularity='row' needs scaling='current', not {self.scaling!r}")
+        if not isinstance(self.attention, bool):
+            raise PolicyError(f"attention={self.attention!r} must be True or False")
+        for field, value in (("history", self.history), ("capacity", self.capacity)):
+            if (field, value) != ("capacity", None) and (type(value) is not int or value < 1):
+                raise PolicyError(f"{field}={value!r} must be a whole number from 1")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +97,7 @@ class Override:
     param_dtype: str | None = None
     compute_dtype: str | None = None
     optimizer: str | Formats | None = None
+    fp8: Fp8 | str | None = "inherit"  # None turns it off
 
     def __post_init__(self) -> None:
         if not isinstance(self.pattern, str) or not self.pattern.strip("/"):
@@ -91,7 +131,8 @@ def formats_of(optimizer: str | Formats, param_dtype: str) -> Formats:
     if weights not in storage.names():
         raise PolicyError(
             f"optimizer={optimizer!r} can't hold {param_dtype} weights; "
-            "use param_dtype='bfloat16', or optimizer='plain'"
+            f"use param_dtype={'float16' if 'scaled' in optimizer else 'bfloat16'!r}, "
+            "or optimizer='plain'"
         )
     return Formats(weights=weights, first_moment=first, second_moment=second)
 
@@ -117,16 +158,20 @@ def normalise_fields(settings: Any) -> None:
     for field in ("param_dtype", "compute_dtype"):
         value = getattr(settings, field)
         if value is not None or not isinstance(settings, Override):
-            object.__setattr__(settings, field, _dtype_name(field, value))
+            object.__setattr__(settings, field, dtype_name(field, value, DTYPES))
     if isinstance(settings.optimizer, Mapping):
         object.__setattr__(settings, "optimizer", from_fields(Formats, settings.optimizer))
+    if settings.fp8 is not None and not (
+        isinstance(settings, Override) and settings.fp8 == "inherit"
+    ):
+        object.__setattr__(settings, "fp8", from_fields(Fp8, settings.fp8))
 
 
-def _dtype_name(field: str, dtype: Any) -> str:
+def dtype_name(field: str, dtype: Any, choices: tuple[str, ...]) -> str:
     try:
         name = dtype if dtype is None or isinstance(dtype, str) else jnp.dtype(dtype).name
     except TypeError:
         name = dtype
-    if name not in DTYPES:
-        raise PolicyError(unknown(field, name, DTYPES))
+    if name not in choices:
+        raise PolicyError(unknown(field, name, choices))
     return str(name)

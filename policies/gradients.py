@@ -1,16 +1,20 @@
-"""`policy.value_and_grad`: the backward pass, with loss scaling and accumulation."""
+"""`policy.value_and_grad`: the backward pass, with loss scaling, propagation and accumulation."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx, struct
 
-from policies import calls, paths
+from policies import calls, paths, scaling
 from policies.errors import PolicyError
+from policies.matmul.slots import Slots
+from policies.matmul.transform import autocast
 from policies.microbatches import accumulate
+from policies.optimizers.history import Maxima, delayed_recipes
 from policies.optimizers.state import state_of
 from policies.paths import PyTree
 
@@ -22,22 +26,33 @@ class Gradients(struct.PyTreeNode):
     """Gradients under a policy whose backward pass `jax.grad` can't stand in for."""
 
     tree: PyTree
+    maxima: Any = None  # this step's `Maxima`, under delayed scaling
 
     @staticmethod
     def needed_by(policy: "Policy") -> bool:
-        return policy.scaling != "none"
+        return policy.scaling != "none" or policy.propagates or bool(delayed_recipes(policy))
 
     @staticmethod
-    def open(grads: Any, policy: "Policy") -> PyTree:
-        """The tree of gradients, once it is known to come from the right backward pass."""
+    def checked(grads: Any, policy: "Policy") -> "Gradients":
+        """`grads`, once they are known to come from the right backward pass."""
         if isinstance(grads, Gradients):
-            return grads.tree
+            return grads
         if Gradients.needed_by(policy):
             raise PolicyError(
                 f"{policy.name} can't take gradients from jax.grad or nnx.grad; "
                 "get them from policy.value_and_grad"
             )
-        return grads
+        return Gradients(grads)
+
+
+class Passes(NamedTuple):
+    """What the forward and backward passes give. `figures` is a `Slots` table for each microbatch."""
+
+    loss: jax.Array
+    aux: Any
+    grads: PyTree
+    changes: calls.State
+    figures: Any
 
 
 def value_and_grad(
@@ -49,51 +64,116 @@ def value_and_grad(
 ) -> Callable[..., Any]:
     if not isinstance(microbatches, int) or microbatches < 1:
         raise PolicyError(f"microbatches must be a whole number from 1, not {microbatches!r}")
-    forward = policy.transform(loss_fn)
 
     @functools.wraps(loss_fn)
     def loss_and_grads(model: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        loss_scale = state_of(optimizer, policy).loss_scale
-        is_nnx = isinstance(model, nnx.Module) and isinstance(optimizer, nnx.Optimizer)
-        params = nnx.state(model, optimizer.wrt) if is_nnx else model
-        call = calls.Call((model if is_nnx else None, *args), kwargs)
-        batch_length = len(jax.tree.leaves((model if is_nnx else None, args), calls.is_object))
-        batch, whole = call.arrays[:batch_length], call.arrays[batch_length:]
-
-        def objective(params: PyTree, state: Any, batch: list[Any]) -> Any:
-            objects, (copy, *rest), keywords = call.rebuild(call.params, state, batch + whole)
-            if is_nnx:
-                nnx.update(copy, params)
-            output = forward(copy if is_nnx else params, *rest, **keywords)
-            loss, aux = _loss_and_aux(output, has_aux)
-            scaled = loss if loss_scale is None else loss * loss_scale.scale
-            return scaled, (loss, aux, calls.changed_state(objects, state))
-
-        def differentiate(state: Any, batch: list[Any]) -> Any:
-            backward = jax.grad(objective, has_aux=True, allow_int=True)
-            grads, (loss, aux, changes) = backward(params, state, batch)
-            if microbatches > 1:
-                changes = _overwrite(state, changes)
-            return loss, aux, grads, changes
-
-        def weigh(batch: list[Any]) -> Any:
-            _, (_, *rest), _ = call.rebuild(call.params, call.state, batch + whole)
-            return 1 if weight_fn is None else weight_fn(*rest)
-
-        if microbatches == 1:
-            loss, aux, grads, changes = differentiate(call.state, batch)
-        else:
-            loss, aux, grads, changes = accumulate(
-                differentiate, weigh, params, call.state, batch, microbatches
-            )
-        call.commit(changes)
-        if loss_scale is not None:
-            grads = jax.tree.map(lambda g: g / loss_scale.scale if paths.is_float(g) else g, grads)
+        history = state_of(optimizer, policy).history
+        slots = None if history is None else Slots(history.table(), made_for=history.matmuls)
+        step = Differentiation(loss_fn, has_aux, model, optimizer, args, kwargs, slots)
+        passes = step.run(microbatches, weight_fn)
+        step.call.commit(passes.changes)
+        grads, maxima = passes.grads, None
+        if slots is not None:
+            maxima = Maxima(passes.figures[..., 0].max(axis=0), jnp.int32(slots.matmuls))
         if Gradients.needed_by(policy):
-            grads = Gradients(grads)
-        return ((loss, aux) if has_aux else loss), grads
+            grads = Gradients(grads, maxima)
+        return ((passes.loss, passes.aux) if has_aux else passes.loss), grads
 
     return loss_and_grads
+
+
+class Differentiation:
+    """One call of a loss function, ready to be differentiated. It changes none of its arguments."""
+
+    def __init__(
+        self,
+        loss_fn: Callable[..., Any],
+        has_aux: bool,
+        model: Any,
+        optimizer: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        slots: Slots | None,
+    ) -> None:
+        self.loss_fn, self.has_aux, self.slots = loss_fn, has_aux, slots
+        state = state_of(optimizer)
+        self.policy, self.loss_scale = state.policy, state.loss_scale
+        self.is_nnx = isinstance(model, nnx.Module) and isinstance(optimizer, nnx.Optimizer)
+        self.params = nnx.state(model, optimizer.wrt) if self.is_nnx else model
+        args = (model if self.is_nnx else None, *args)
+        self.call = calls.Call(args, kwargs)
+        count = len(jax.tree.leaves(args, is_leaf=calls.is_argument))
+        self.batch, self.keywords = self.call.arrays[:count], self.call.arrays[count:]
+
+    def run(self, microbatches: int = 1, weight_fn: Callable[..., Any] | None = None) -> Passes:
+        if microbatches == 1:
+            passes = self._passes(self.call.state, self.batch)
+            return passes._replace(figures=jax.tree.map(lambda table: table[None], passes.figures))
+
+        def part(state: calls.State, batch: list[Any]) -> Any:
+            loss, aux, grads, changes, figures = self._passes(state, batch)
+            return loss, (aux, figures), scaling.unscale(grads), _overwrite(state, changes)
+
+        def weigh(batch: list[Any]) -> Any:
+            _, (_, *args), _ = self.call.rebuild(
+                self.call.params, self.call.state, batch + self.keywords
+            )
+            return 1 if weight_fn is None else weight_fn(*args)
+
+        params = scaling.unscale(self.params)
+        loss, (aux, figures), grads, changes = accumulate(
+            part, weigh, params, self.call.state, self.batch, microbatches
+        )
+        return Passes(loss, aux, grads, changes, figures)
+
+    def _passes(self, state: calls.State, batch: list[Any]) -> Passes:
+        table = None if self.slots is None else self.slots.table
+        if not self.policy.propagates:
+            return self._plain_passes(self.params, table, state, batch)
+
+        def narrowed(name: str, grad: jax.Array) -> jax.Array:
+            settings = self.policy.at(name)
+            dtype = jnp.dtype(settings.gradient_dtype or settings.param_dtype)
+            # Fp8 has too little range to spare for the rules' guess.
+            return scaling.cast(scaling.rescale(grad) if dtype.itemsize == 1 else grad, dtype)
+
+        def scaled_passes(*inputs: Any) -> Passes:
+            passes = self._plain_passes(*inputs)
+            return passes._replace(grads=paths.map_weights(narrowed, passes.grads))
+
+        propagated = scaling.scalify(scaled_passes, strict=self.policy.strict)
+        passes = propagated(self.params, table, state, batch)
+        return scaling.unscale(passes._replace(grads=None))._replace(grads=passes.grads)
+
+    def _plain_passes(
+        self, params: PyTree, table: Any, state: calls.State, batch: list[Any]
+    ) -> Passes:
+        backward = jax.grad(self._objective, argnums=(0, 1), has_aux=True, allow_int=True)
+        (grads, figures), (loss, aux, changes) = backward(params, table, state, batch)
+
+        def finish(grad: Any) -> jax.Array:
+            if grad.dtype == jax.dtypes.float0:
+                return jnp.zeros(grad.shape)
+            return grad if self.loss_scale is None else grad / self.loss_scale.scale
+
+        return Passes(loss, aux, jax.tree.map(finish, grads), changes, figures)
+
+    def _objective(self, params: PyTree, table: Any, state: calls.State, batch: list[Any]) -> Any:
+        objects, (model, *args), kwargs = self.call.rebuild(
+            self.call.params, state, batch + self.keywords
+        )
+        if self.is_nnx:
+            nnx.update(model, params)
+        # A copy, so that the caller's keeps no tracer.
+        slots = None if self.slots is None else dataclasses.replace(self.slots, table=table)
+        output = autocast(self.policy, self.loss_fn, slots)(
+            model if self.is_nnx else params, *args, **kwargs
+        )
+        if self.slots is not None and slots is not None:
+            self.slots.matmuls = slots.matmuls
+        loss, aux = _loss_and_aux(output, self.has_aux)
+        scaled = loss if self.loss_scale is None else loss * self.loss_scale.scale
+        return scaled, (loss, aux, calls.changed_state(objects, state))
 
 
 def _loss_and_aux(output: Any, has_aux: bool) -> tuple[jax.Array, Any]:

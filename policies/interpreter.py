@@ -16,7 +16,7 @@ from jax.sharding import NamedSharding
 V = TypeVar("V")
 Equation = core.JaxprEqn
 
-MATMULS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general"})
+MATMULS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general", "scaled_dot"})
 CALLS = frozenset({"jit", "closed_call", "core_call", "call", "eval_jaxpr"})
 CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 
@@ -25,6 +25,7 @@ class Rules(Generic[V]):
     """What a walk does with values of type `V`. The defaults run arrays as they were traced."""
 
     name_stack = ""  # of the equations around the jaxpr being walked
+    counts_iterations = False
 
     def lift(self, array: Any) -> V:
         """A constant as a value."""
@@ -36,8 +37,8 @@ class Rules(Generic[V]):
             return call(self, eqn, values)
         return bind(eqn, values)
 
-    def enter(self, eqn: Equation, jaxpr: Any) -> Self:
-        """The rules for `jaxpr`, a body of `eqn`."""
+    def enter(self, eqn: Equation, jaxpr: Any, iteration: jax.Array | None = None) -> Self:
+        """The rules for `jaxpr`, a body of `eqn`; in a scan, for one iteration of it."""
         inner = copy.copy(self)
         inner.name_stack = self.stack_at(eqn)
         return inner
@@ -115,14 +116,19 @@ def body_of(eqn: Equation) -> Any:
     return eqn.params["call_jaxpr" if "call_jaxpr" in eqn.params else "jaxpr"]
 
 
+def bodies(eqn: Equation) -> Iterator[Any]:
+    """The jaxprs among an equation's parameters."""
+    for param in eqn.params.values():
+        items = param if isinstance(param, tuple | list) else [param]
+        yield from (item for item in items if hasattr(opened(item), "eqns"))
+
+
 def matmuls_inside(eqn: Equation) -> Iterator[Equation]:
     """The matmuls in an equation's bodies, at any depth."""
-    for param in eqn.params.values():
-        for item in param if isinstance(param, tuple | list) else [param]:
-            for inner in getattr(opened(item), "eqns", ()):
-                if inner.primitive.name in MATMULS:
-                    yield inner
-                yield from matmuls_inside(inner)
+    for inner in (inner for body in bodies(eqn) for inner in opened(body).eqns):
+        if inner.primitive.name in MATMULS:
+            yield inner
+        yield from matmuls_inside(inner)
 
 
 def user_line(eqn: Equation) -> str:
@@ -168,15 +174,17 @@ def _scan(rules: Rules[V], eqn: Equation, values: list[V]) -> list[V]:
     first_x = len(values) - count_stacked(eqn.invars, opened(body).invars)
     consts = [rules.share(value) for value in values[: first_x - carries]]
 
-    def step(carry: list[V], xs: list[V]) -> tuple[list[V], list[V]]:
-        results = _run(rules, eqn, body, [*consts, *carry, *xs])
+    def step(carry: list[V], sliced: Any) -> tuple[list[V], list[V]]:
+        iteration, xs = sliced
+        results = evaluate(rules.enter(eqn, body, iteration), body, [*consts, *carry, *xs])
         ys = [rules.settle(y) for y in results[carries:]]
         return _carried(rules, results[:carries], eqn.outvars, carry), ys
 
+    iterations = lax.iota("int32", eqn.params["length"]) if rules.counts_iterations else None
     carry, ys = lax.scan(
         step,
         _carried(rules, values[first_x - carries : first_x], eqn.outvars),
-        [rules.unstack(rules.settle(x)) for x in values[first_x:]],
+        (iterations, [rules.unstack(rules.settle(x)) for x in values[first_x:]]),
         **{key: eqn.params[key] for key in ("length", "reverse", "unroll")},
     )
     return [*carry, *map(rules.stacked, ys)]

@@ -51,8 +51,6 @@ def accumulate(
         loss, aux, grads, state = part_fn(state, fill(part))
 
         def add(total: jax.Array, value: jax.Array) -> jax.Array:
-            if value.dtype == jax.dtypes.float0:
-                return total
             # A part that counts for nothing may have a mean of 0/0.
             return total + jnp.where(share == 0, 0, share * value.astype(total.dtype))
 

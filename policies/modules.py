@@ -4,16 +4,18 @@ Python looks `__call__` up on the class, so each module gets a subclass of its o
 policy is a static attribute, which makes it part of `jit`'s cache key.
 """
 
+import contextlib
 import dataclasses
 import functools
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
+from flax import linen, nnx
 
 from policies import paths
 from policies.errors import PolicyError
+from policies.scaling import normalisation
 
 if TYPE_CHECKING:
     from policies.policy import Policy
@@ -25,10 +27,9 @@ _ATTRIBUTE = "_precision"
 
 @dataclasses.dataclass(frozen=True)
 class Binding:
-    """A module's path, and its policy; no policy inside a function that a policy is tracing."""
-
-    path: str
-    policy: "Policy | None"
+    path: str = ""
+    policy: "Policy | None" = None
+    traced: bool = False  # the module is inside a function that the policy is tracing
 
 
 def copy_under(policy: "Policy", model: Model) -> Model:
@@ -47,7 +48,7 @@ def copy_under(policy: "Policy", model: Model) -> Model:
     return copy
 
 
-def bind(model: Any, policy: "Policy | None", prefix: str) -> list[str]:
+def bind(model: Any, policy: "Policy", prefix: str, *, traced: bool = False) -> list[str]:
     """Binds every module of `model` in place, and gives their paths."""
     names = []
     for path, module in list(nnx.iter_graph(model, graph=True)):
@@ -55,7 +56,7 @@ def bind(model: Any, policy: "Policy | None", prefix: str) -> list[str]:
             names.append("/".join(filter(None, [prefix, *map(str, path)])))
             if _ATTRIBUTE not in vars(module):
                 object.__setattr__(module, "__class__", _following(type(module)))
-            setattr(module, _ATTRIBUTE, Binding(names[-1], policy))
+            setattr(module, _ATTRIBUTE, Binding(names[-1], policy, traced))
     return names
 
 
@@ -69,8 +70,24 @@ def is_bound(module: Any, policy: "Policy") -> bool:
     return _binding(module).policy == policy
 
 
+def linen_norms(policy: "Policy") -> contextlib.AbstractContextManager[Any]:
+    """While entered, Linen's norms get the scale rule that NNX's get when they are bound."""
+
+    def intercept(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        is_norm = context.method_name == "__call__" and _is_norm(context.module)
+        return (normalisation(method) if is_norm else method)(*args, **kwargs)
+
+    return linen.intercept_methods(intercept) if policy.propagates else contextlib.nullcontext()
+
+
+def _is_norm(module: Any) -> bool:
+    """By name, so that a user's own RMSNorm counts too."""
+    name = type(module).__name__
+    return name.endswith("Norm") and name not in ("WeightNorm", "SpectralNorm")
+
+
 def _binding(module: Any) -> Binding:
-    return vars(module).get(_ATTRIBUTE, Binding("", None))
+    return vars(module).get(_ATTRIBUTE, Binding())
 
 
 @functools.cache
@@ -78,10 +95,13 @@ def _following(base: Any) -> type:
     @functools.wraps(base.__call__)
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:  # noqa: N807
         binding = _binding(self)
-        if binding.policy is not None:
+        if binding.policy is not None and not binding.traced:
             return binding.policy.transform(__call__)(self, *args, **kwargs)
+        call = functools.partial(base.__call__, self)
+        if binding.policy is not None and binding.policy.propagates and _is_norm(self):
+            call = normalisation(call)
         with paths.absolute_scope(binding.path):
-            return base.__call__(self, *args, **kwargs)
+            return call(*args, **kwargs)
 
     namespace = {"__call__": __call__, "__module__": base.__module__, "__doc__": base.__doc__}
     options = {} if getattr(base, "_pytree__is_pytree", True) else {"pytree": False}

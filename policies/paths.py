@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from policies.scaled_array import is_scaled
+
 PyTree = Any
 
 _BOX = jax.tree_util.GetAttrKey("value")  # NNX Variables and Linen's Partitioned
@@ -63,7 +65,12 @@ def map_weights(
             return on_weight(name, leaf)
         return otherwise(leaf)
 
-    return jax.tree.map_with_path(visit, params)
+    return jax.tree.map_with_path(visit, params, is_leaf=is_scaled)
+
+
+def by_name(tree: PyTree) -> dict[str, Any]:
+    """The leaves of `tree` by path. A `ScaledArray` is one leaf."""
+    return {name_of(path): x for path, x in jax.tree.leaves_with_path(tree, is_leaf=is_scaled)}
 
 
 def weight_names(params: PyTree) -> list[str]:

@@ -8,18 +8,28 @@ from typing import Any, TypeVar
 import optax
 from flax import nnx
 
-from policies import gradients, modules, paths
+from policies import gradients, modules, paths, storage
 from policies.errors import PolicyError, unknown
-from policies.fields import Formats, Override, formats_of, from_fields, normalise_fields
+from policies.fields import (
+    DTYPES,
+    Formats,
+    Fp8,
+    Override,
+    dtype_name,
+    formats_of,
+    from_fields,
+    normalise_fields,
+)
 from policies.matmul.transform import transform
-from policies.optimizers import weights, wrapper
+from policies.optimizers import history, weights, wrapper
 from policies.optimizers.nnx_optimizer import Optimizer
 from policies.optimizers.state import PolicyState
 from policies.paths import PyTree
 
 Model = TypeVar("Model", bound=nnx.Module)
 
-SCALINGS = ("none", "loss")
+SCALINGS = ("none", "loss", "propagate")
+GRADIENT_DTYPES = (*DTYPES, "float8_e5m2")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,8 +39,12 @@ class Policy:
     Attributes:
       param_dtype: the dtype of the weights that the model holds.
       compute_dtype: the dtype of activations, and of the operands of every matmul.
+      fp8: a recipe that puts matmuls in fp8, or None.
       optimizer: a variant's name, or `Formats` with a format for each tensor.
-      scaling: how float16 is kept in range. `"loss"` is dynamic loss scaling.
+      scaling: how float16 is kept in range. `"loss"` is dynamic loss scaling, and
+        `"propagate"` is Scalify, which `Fp8(scaling="propagate")` turns on too.
+      gradient_dtype: of the gradients' data when scales propagate; by default `param_dtype`.
+      strict: refuses a matmul that escapes, and a primitive that has no scale rule.
       overrides: `Override`s, or a mapping from each pattern to its fields.
 
     >>> from policies import Policy
@@ -40,8 +54,11 @@ class Policy:
 
     param_dtype: str = "float32"
     compute_dtype: str = "float32"
+    fp8: Fp8 | None = None
     optimizer: str | Formats = "plain"
     scaling: str = "none"
+    gradient_dtype: str | None = None
+    strict: bool = False
     overrides: tuple[Override, ...] = ()
 
     def __post_init__(self) -> None:
@@ -50,8 +67,34 @@ class Policy:
         formats_of(self.optimizer, self.param_dtype)
         if self.scaling not in SCALINGS:
             raise PolicyError(unknown("scaling", self.scaling, SCALINGS))
+        if not isinstance(self.strict, bool):
+            raise PolicyError(f"strict={self.strict!r} must be True or False")
+        self._check_scaling()
         for override in self.overrides:
             self._with([override])
+
+    def _check_scaling(self) -> None:
+        if self.gradient_dtype is not None:
+            name = dtype_name("gradient_dtype", self.gradient_dtype, GRADIENT_DTYPES)
+            object.__setattr__(self, "gradient_dtype", name)
+        if self.scaling == "loss" and self.propagates:
+            raise PolicyError("scaling='loss' and propagated scales exclude each other; choose one")
+        if self.propagates:
+            return
+        if self.gradient_dtype is not None:
+            raise PolicyError(f"gradient_dtype={self.gradient_dtype!r} needs scaling='propagate'")
+        if storage.get(self.formats.weights).dtypes.scale:
+            raise PolicyError(f"weights in {self.formats.weights!r} need scaling='propagate'")
+
+    @property
+    def recipes(self) -> list[Fp8]:
+        """The fp8 recipes of the policy and of its overrides."""
+        return [x.fp8 for x in (self, *self.overrides) if isinstance(x.fp8, Fp8)]
+
+    @property
+    def propagates(self) -> bool:
+        """Whether the model runs under `scalify`."""
+        return self.scaling == "propagate" or any(r.scaling == "propagate" for r in self.recipes)
 
     @property
     def name(self) -> str:
@@ -123,10 +166,12 @@ class Policy:
           tx: any Optax optimizer.
           wrt: the variables to train. Others keep their dtype and their bits.
           seed: for stochastic rounding.
-          example: for policies whose state is sized from a batch; the others ignore it.
+          example: the model's argument, or a tuple of them, to size delayed scaling's histories.
         """
         prepared = modules.copy_under(self, model)
-        optimizer = Optimizer(prepared, self.wrap(tx, seed=seed), wrt=wrt)
+        optimizer = Optimizer(
+            prepared, wrapper.wrap(self, tx, seed, history.capacity(self, model, example)), wrt=wrt
+        )
         nnx.update(prepared, self.cast(nnx.state(prepared, wrt)))
         return prepared, optimizer
 
@@ -142,7 +187,7 @@ class Policy:
 
     def wrap(self, tx: optax.GradientTransformation, *, seed: int = 0) -> wrapper.Wrapped:
         """`tx` with its state in this policy's formats. `tx` itself sees only float32."""
-        return wrapper.wrap(self, tx, seed)
+        return wrapper.wrap(self, tx, seed, history.capacity(self))
 
     def transform(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """`fn(params_or_model, ...)` with every matmul and activation following this policy."""
@@ -179,6 +224,8 @@ class Policy:
 
     def _with(self, overrides: Iterable[Override]) -> "Policy":
         fields = {**vars(self), "overrides": ()}
+        if self.propagates:
+            fields["scaling"] = "propagate"
         for override in overrides:
             if override.param_dtype not in (None, fields["param_dtype"]):
                 fields["optimizer"] = "plain"

@@ -1,9 +1,16 @@
 """The named policies."""
 
 from policies.errors import PolicyError, unknown
+from policies.fields import Fp8
 from policies.policy import Policy
 
 _BF16 = Policy(param_dtype="bfloat16", compute_dtype="bfloat16")
+_SCALED_FP16 = Policy(
+    param_dtype="float16", compute_dtype="float16", optimizer="scaled", scaling="propagate"
+)
+_SCALED_FP8 = _SCALED_FP16.replace(
+    fp8=Fp8(scaling="propagate", attention=False), gradient_dtype="float8_e5m2"
+)
 
 PRESETS = {
     "fp32": Policy(),
@@ -15,6 +22,12 @@ PRESETS = {
     "collage_plus": _BF16.replace(optimizer="plus"),
     "stochastic": _BF16.replace(optimizer="stochastic"),
     "collage_8bit": _BF16.replace(optimizer="8bit"),
+    "collage_fp8": _BF16.replace(optimizer="plus", fp8=Fp8(scaling="current", attention=False)),
+    "scalify_fp16": Policy(compute_dtype="float16", scaling="propagate", gradient_dtype="float16"),
+    "scalify_fp16_master": _SCALED_FP16,
+    "scalify_fp8": _SCALED_FP8,
+    "scalify_fp8_state": _SCALED_FP8.replace(optimizer="scaled_state"),
+    "collage_scalify": _SCALED_FP8.replace(optimizer="scaled_pair"),
 }
 
 

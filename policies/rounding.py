@@ -34,3 +34,14 @@ def widen(word: jax.Array) -> jax.Array:
     if not jnp.issubdtype(word.dtype, jnp.floating):
         return word.astype(jnp.float32)
     return round_to(word, word.dtype)
+
+
+def saturate(value: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """A cast that stops at the largest number. Infinity gives NaN, so that the step is skipped."""
+    largest = float(jnp.finfo(dtype).max)
+    return jnp.where(jnp.isfinite(value), jnp.clip(value, -largest, largest), jnp.nan).astype(dtype)
+
+
+def narrow(value: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """A cast, which saturates if it is to fp8."""
+    return saturate(value, dtype) if jnp.dtype(dtype).itemsize == 1 else value.astype(dtype)

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from policies.gradients import Gradients
+
 
 def bits(tree):
     """Each leaf as its dtype, shape and bytes, for comparing bit for bit."""
@@ -40,15 +42,9 @@ def operand_dtypes(jaxpr, primitives=("dot_general", "conv_general_dilated")):
     ]
 
 
-def as_gradients(policy, tree, state):
-    """`tree` as `policy.value_and_grad` would hand it over: the gradient of a linear loss."""
-
-    def loss(params):
-        return sum(
-            jnp.sum(w * g) for w, g in zip(*map(jax.tree.leaves, (params, tree)), strict=True)
-        )
-
-    return policy.value_and_grad(loss)(policy.cast(jax.tree.map(jnp.zeros_like, tree)), state)[1]
+def as_gradients(policy, tree):
+    """`tree`, as `policy.value_and_grad` would hand it over."""
+    return Gradients(tree) if Gradients.needed_by(policy) else policy.cast(tree)
 
 
 def run_steps(policy, tx, params, gradient, steps, compile=jax.jit, seed=0):

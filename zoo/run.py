@@ -1,6 +1,7 @@
 """Everything that a run can be told, with its defaults."""
 
 import dataclasses
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,6 +26,7 @@ class Run(Section):
     microbatches: int = 1
     init_from: str = ""
     log_every: int = 25
+    log_fp8: bool = False
     eval_every: int = 125
     eval_batches: int = 16
     max_skipped: int = 40
@@ -41,6 +43,8 @@ class Run(Section):
         self.require_at_least(1, "steps", "batch_size", "seq_len", "microbatches")
         self.require_at_least(1, "log_every", "eval_batches", "max_skipped")
         self.require_at_least(0, "seed", "eval_every", "sample_tokens")
+        if self.log_fp8 and not self.policy.recipes:
+            raise self.error("log_fp8", f"needs a policy with fp8, and {self.policy.name} has none")
         if self.seed >= 2**31:
             raise self.error("seed", "must be less than 2**31")
         if self.batch_size % self.microbatches:
@@ -55,8 +59,8 @@ class Run(Section):
     def to_dict(self) -> dict[str, Any]:
         """As JSON holds it, and as `from_dict` takes it."""
         name = self.policy.name
-        policy = name if name in policies.names() else self.policy.to_dict()
-        return {**dataclasses.asdict(self), "policy": policy}
+        values: dict[str, Any] = json.loads(json.dumps(dataclasses.asdict(self)))
+        return {**values, "policy": name} if name in policies.names() else values
 
     def updated(self, changes: Mapping[str, Any]) -> "Run":
         """A copy with `changes`, which may give only some keys of a section."""

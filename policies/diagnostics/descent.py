@@ -14,6 +14,7 @@ from policies.optimizers import weights
 from policies.optimizers.state import params_of, state_of
 from policies.optimizers.wrapper import Wrapped
 from policies.rounding import widen
+from policies.scaled_array import unscale
 
 LAYER_AXIS = "layers"
 
@@ -75,7 +76,7 @@ def descent(
 
     layers: dict[str, jax.Array] = {}
     names = paths.map_weights(lambda name, _: name, params, lambda _: False)
-    trees = (names, step.intended, before, after, params, step.params)
+    trees = (names, step.intended, before, after, unscale(params), unscale(step.params))
     for name, update, old, new, old_high, new_high in zip(
         *map(jax.tree.leaves, trees), strict=True
     ):

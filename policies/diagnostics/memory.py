@@ -43,8 +43,8 @@ class Memory:
 def memory(model: Any, optimizer: Any, *, microbatches: int = 1) -> Memory:
     """Counts the bytes of `(model, optimizer)` or `(params, state)`: arrays, or only their shapes."""
     params, state = params_of(model, optimizer), state_of(optimizer)
-    trained = jax.tree.leaves(paths.map_weights(lambda _, w: w, params, lambda _: None))
-    parameters = sum(math.prod(weight.shape) for weight in trained)
+    trained = paths.by_name(paths.map_weights(lambda _, w: w, params, lambda _: None))
+    parameters = sum(math.prod(weight.shape) for weight in trained.values())
     roles: dict[str, list[Any]] = collections.defaultdict(list)
 
     def take(role: str, tree: PyTree) -> None:
@@ -60,7 +60,9 @@ def memory(model: Any, optimizer: Any, *, microbatches: int = 1) -> Memory:
 
     take("weights", trained)
     take("low_words", state.weights)
-    take("gradients", trained)  # a gradient has its weight's dtype
+    for name, weight in trained.items():
+        dtype = state.policy.at(name).gradient_dtype or weight.dtype
+        take("gradients", jax.ShapeDtypeStruct(weight.shape, dtype))
     if microbatches > 1:
         take("accumulator", jax.ShapeDtypeStruct((parameters,), "float32"))
     rest = jax.tree.map(
@@ -73,7 +75,7 @@ def memory(model: Any, optimizer: Any, *, microbatches: int = 1) -> Memory:
         for path, leaf in jax.tree.leaves_with_path(rest)
         if paths.is_float(leaf) and leaf.shape
     }
-    take("other_state", list(tensors.values()))
+    take("other_state", (tensors, state.history))
 
     held = {role: leaves for role, leaves in roles.items() if leaves}
     return Memory(

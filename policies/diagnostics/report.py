@@ -13,6 +13,7 @@ from policies.errors import EscapedMatmulWarning
 from policies.interpreter import Equation
 from policies.matmul.autocast import FOLLOWED
 from policies.optimizers.state import state_of
+from policies.scaling.transform import FALLBACK
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,11 +37,12 @@ class Matmul:
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """Print it for tables."""
+    """Print it for tables. `fallbacks` lists each use of `scalify`'s: the primitive and its line."""
 
     policy: str
     matmuls: tuple[Matmul, ...]
     memory: Memory
+    fallbacks: tuple[tuple[str, str], ...]
 
     @property
     def escaped(self) -> tuple[Matmul, ...]:
@@ -63,6 +65,9 @@ class Report:
             f"Escaped matmuls: {len(escaped)}",
             *escaped,
         ]
+        if self.fallbacks:
+            lines.append("Without a scale rule, run in float32 and measured:")
+            lines += [f"  {primitive}, {source}" for primitive, source in self.fallbacks]
         if self.memory.unrecognised:
             lines.append("Unrecognised optimizer state, kept in float32:")
             lines += [f"  {name}" for name in self.memory.unrecognised]
@@ -90,7 +95,7 @@ def report(
         _, args, keywords = call.rebuild(*inputs)
         return step(*args, **keywords)
 
-    inputs = (call.params, call.state, call.arrays)
+    inputs = call.inputs
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", EscapedMatmulWarning)
         jaxpr = jax.make_jaxpr(flat)(*inputs)
@@ -99,16 +104,19 @@ def report(
         lambda leaves: interpreter.evaluate(rules, jaxpr, leaves), jax.tree.leaves(inputs)
     )
     held = memory(model, optimizer, microbatches=microbatches)
-    return Report(policy.name, tuple(rules.matmuls.values()), held)
+    return Report(policy.name, tuple(rules.matmuls.values()), held, tuple(rules.fallbacks))
 
 
 class _Recorder(interpreter.Rules[Any]):
     def __init__(self) -> None:
         # Keyed by the equation, since JAX may trace a loop's body twice.
         self.matmuls: dict[tuple[int, str], Matmul] = {}
+        self.fallbacks: dict[tuple[str, str], None] = {}
 
     def apply(self, eqn: Equation, values: list[Any]) -> list[Any]:
         stack = self.stack_at(eqn)
+        if paths.scope_of(stack).endswith(FALLBACK + eqn.primitive.name):
+            self.fallbacks[eqn.primitive.name, interpreter.user_line(eqn)] = None
         if eqn.primitive.name in interpreter.MATMULS:
             self._record(eqn, stack)
         elif eqn.primitive.name not in interpreter.CUSTOM_DERIVATIVES:

@@ -13,9 +13,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from policies import interpreter, paths
-from policies.errors import EscapedMatmulWarning
+from policies.errors import EscapedMatmulWarning, PolicyError
 from policies.interpreter import Equation, bind
-from policies.matmul import custom_derivatives, operations
+from policies.matmul import custom_derivatives, fp8, operations
+from policies.matmul.slots import TENSORS, Slots
 from policies.matmul.value import Value
 
 if TYPE_CHECKING:
@@ -26,13 +27,16 @@ FOLLOWED = "policy_matmul"
 
 
 class Autocast(interpreter.Rules[Value]):
-    def __init__(self, policy: "Policy", jaxpr: Any) -> None:
+    def __init__(self, policy: "Policy", jaxpr: Any, slots: Slots | None) -> None:
         self.policy = policy
+        self.counts_iterations = slots is not None
+        self._cursor = slots.begin(jaxpr) if slots else None
         self.scopes: set[str] = set()  # all that the walk has met, for checking overrides
         self._narrow = operations.narrow_uses(jaxpr, [True] * len(jaxpr.out_avals))
 
-    def enter(self, eqn: Equation, jaxpr: Any) -> Self:
+    def enter(self, eqn: Equation, jaxpr: Any, iteration: jax.Array | None = None) -> Self:
         inner = super().enter(eqn, jaxpr)
+        inner._cursor = self._cursor.enter(eqn, jaxpr, iteration) if self._cursor else None
         wanted = [True] * len(interpreter.opened(jaxpr).outvars)
         if eqn.primitive.name in interpreter.CALLS:
             wanted = [out in self._narrow for out in eqn.outvars]
@@ -68,13 +72,8 @@ class Autocast(interpreter.Rules[Value]):
                 return _move(eqn, values)
             if operations.is_elementwise(eqn):
                 return self._elementwise(eqn, values)
-        if any(interpreter.matmuls_inside(eqn)) and self.policy.compute_dtype != "float32":
-            warnings.warn(
-                f"the matmuls inside {name} at {interpreter.user_line(eqn)} don't follow "
-                f"{self.policy.name}; cast their operands yourself, or transform the inner function",
-                EscapedMatmulWarning,
-                stacklevel=2,
-            )
+        if any(interpreter.matmuls_inside(eqn)):
+            self._escapes(eqn)
         keeps_identity = name in operations.MOVEMENT or name == "convert_element_type"
         weight = values[0].weight if keeps_identity and name != "gather" else None
         logarithmic = name in operations.LOGARITHMS or (keeps_identity and values[0].logarithmic)
@@ -88,21 +87,45 @@ class Autocast(interpreter.Rules[Value]):
         self.scopes.add(scope)
         return self.policy.at(scope, *weights)
 
+    def _escapes(self, eqn: Equation) -> None:
+        message = (
+            f"the matmuls inside {eqn.primitive.name} at {interpreter.user_line(eqn)} don't follow "
+            f"{self.policy.name}; cast their operands yourself, or transform the inner function"
+        )
+        if self.policy.strict:
+            raise PolicyError(message)
+        if self.policy.compute_dtype != "float32" or self.policy.recipes:
+            warnings.warn(message, EscapedMatmulWarning, stacklevel=2)
+
     def _matmul(self, eqn: Equation, values: list[Value]) -> Value:
         stack = self.stack_at(eqn)
-        if FOLLOWED in stack:  # a policy further in has been here
-            return Value.of(_as_traced(eqn, values)[0])
-        if not (paths.is_float(values[0]) and paths.is_float(values[1])):
+        # A policy further in has been here, or the user has quantised the operands.
+        if FOLLOWED in stack or not all(_is_ordinary(value) for value in values[:2]):
             return Value.of(_as_traced(eqn, values)[0])
         weights = [value.weight for value in values if value.weight is not None]
-        dtype = jnp.dtype(self._settings(eqn, *weights).compute_dtype)
-        # Unless told, accelerators round a float32 matmul's operands to bfloat16 or TF32.
-        precision = (lax.Precision.HIGHEST,) * 2 if dtype == jnp.float32 else None
+        settings = self._settings(eqn, *weights)
+        dtype, recipe = jnp.dtype(settings.compute_dtype), settings.fp8
         label = weights[0] if weights else paths.scope_of(stack)
         with paths.absolute_scope(label), jax.named_scope(FOLLOWED):
             operands = [v.astype(dtype) if paths.is_float(v) else v.array for v in values]
-            result = bind(eqn, operands, precision=precision, preferred_element_type=dtype)
-        return Value.of(result[0])
+            if recipe is None or not (weights or recipe.attention):
+                # Unless told, accelerators round float32 operands to bfloat16 or TF32.
+                precision = (lax.Precision.HIGHEST,) * 2 if dtype == jnp.float32 else None
+                (result,) = bind(eqn, operands, precision=precision, preferred_element_type=dtype)
+                return Value.of(result)
+
+            left, right = (
+                fp8.store_gradient_as(
+                    array, None if value.weight is None else settings.gradient_dtype
+                )
+                for array, value in zip(operands[:2], values, strict=False)
+            )
+            row, rates = None, False
+            if self._cursor is not None:
+                sides = ["input" if value.weight is None else "weight" for value in values[:2]]
+                tensors = (*sides, TENSORS[2]) if len(set(sides)) == 2 else TENSORS
+                row, rates = self._cursor.row(eqn, label, tensors), self._cursor.slots.rates
+            return Value.of(fp8.matmul(recipe, eqn, left, right, row, rates))
 
     def _elementwise(self, eqn: Equation, values: list[Value]) -> list[Value]:
         floats = [value for value in values if paths.is_float(value)]
@@ -124,6 +147,10 @@ class Autocast(interpreter.Rules[Value]):
         else:
             results = _as_traced(eqn, values)
         return [Value(result, dtype, weight, logarithmic) for result in results]
+
+
+def _is_ordinary(value: Value) -> bool:
+    return paths.is_float(value) and value.dtype.itemsize > 1
 
 
 def _as_traced(eqn: Equation, values: list[Value]) -> list[Any]:

@@ -12,7 +12,7 @@ from policies.interpreter import Equation
 MOVEMENT = frozenset(
     "reshape transpose squeeze expand_dims slice dynamic_slice gather rev split unstack copy "
     "broadcast_in_dim tile stop_gradient name sharding_constraint reshard pvary device_put "
-    "reduce_window_max reduce_window_min".split()
+    "reduce_window_max reduce_window_min set_scale rescale cast_data".split()
 )
 
 # These lose no more than the rounding of their result.

@@ -10,7 +10,10 @@ from flax import nnx
 
 from policies import calls, interpreter, modules, paths
 from policies.matmul.autocast import Autocast
+from policies.matmul.slots import Slots
 from policies.matmul.value import Value
+from policies.scaled_array import is_scaled, unscale
+from policies.scaling import scalify
 
 if TYPE_CHECKING:
     from policies.policy import Policy
@@ -19,54 +22,51 @@ if TYPE_CHECKING:
 def transform(policy: "Policy", fn: Callable[..., Any]) -> Callable[..., Any]:
     if isinstance(fn, nnx.Module):
         return functools.partial(transform(policy, lambda model, *a, **k: model(*a, **k)), fn)
+    forward = autocast(policy, fn)
+    if not policy.propagates:
+        return forward
+
+    @functools.wraps(fn)
+    def propagated(*args: Any, **kwargs: Any) -> Any:
+        return unscale(scalify(forward, strict=policy.strict)(*args, **kwargs))
+
+    return propagated
+
+
+def autocast(
+    policy: "Policy", fn: Callable[..., Any], slots: Slots | None = None
+) -> Callable[..., Any]:
+    """`fn` in the policy's dtypes, without scale propagation."""
 
     @functools.wraps(fn)
     def transformed(*args: Any, **kwargs: Any) -> Any:
         call = calls.Call(args, kwargs)
-        inputs = (call.params, call.state, call.arrays)
+        leaves, structure = jax.tree.flatten(unscale(call.inputs))
         names = _weight_names(call, args)
         known = [name for name in names if name is not None]
-        output_leaves: list[Any] = []
 
-        def flat(params: Any, state: Any, arrays: list[Any]) -> Any:
-            objects, new_args, new_kwargs = call.rebuild(params, state, arrays)
+        def show_paths(objects: list[Any]) -> None:
             for model in objects:
-                known.extend(modules.bind(model, None, modules.path_of(model)))
-            output = fn(*new_args, **new_kwargs)
-            output_leaves[:] = jax.tree.leaves(output)
-            arrays_out = jax.tree.map(lambda x: x if paths.is_array(x) else False, output)
-            return arrays_out, calls.changed_state(objects, state)
+                known.extend(modules.bind(model, policy, modules.path_of(model), traced=True))
 
-        leaves, structure = jax.tree.flatten(inputs)
-        traced, values = [], []
+        avals, values = [], []
         for leaf, name in zip(leaves, names, strict=True):
-            if name is None:
-                traced.append(leaf)
-                values.append(Value.of(leaf))
-            else:
-                traced.append(jax.typeof(leaf).update(dtype=jnp.dtype("float32"), weak_type=False))
-                weight = jnp.asarray(leaf, policy.at(name).compute_dtype)
-                values.append(Value.of(weight, weight=name))
+            avals.append(leaf if name is None else calls.as_float32(leaf))
+            array = leaf if name is None else jnp.asarray(leaf, policy.at(name).compute_dtype)
+            values.append(Value.of(array, weight=name))
 
-        jaxpr, shapes = jax.make_jaxpr(flat, return_shape=True)(*structure.unflatten(traced))
-        rules = Autocast(policy, jaxpr)
-        results = interpreter.evaluate(rules, jaxpr, values)
+        with modules.linen_norms(policy):
+            traced = call.trace(fn, structure.unflatten(avals), show_paths)
+        rules = Autocast(policy, traced.jaxpr, slots)
+        results = interpreter.evaluate(rules, traced.jaxpr, values)
         if not (args and calls.is_object(args[0]) and modules.is_bound(args[0], policy)):
             policy.check_patterns([*known, *rules.scopes])
-
-        count = len(output_leaves)
-        outputs = [
-            jnp.asarray(result.rounded()) if paths.is_array(leaf) else leaf
-            for result, leaf in zip(results, output_leaves, strict=False)
-        ]
         # Statistics and caches keep the dtype that the model gave them.
-        changes = [
-            jnp.asarray(result.astype(aval.dtype))
-            for result, aval in zip(results[count:], jaxpr.out_avals[count:], strict=True)
-        ]
-        output, changed = jax.tree.structure(shapes).unflatten([*outputs, *changes])
-        call.commit(changed)
-        return output
+        return traced.finish(
+            results,
+            output=lambda result: jnp.asarray(result.rounded()),
+            change=lambda result, aval: jnp.asarray(result.astype(aval.dtype)),
+        )
 
     return transformed
 
@@ -77,11 +77,11 @@ def _weight_names(call: calls.Call, args: tuple[Any, ...]) -> list[str | None]:
     The weights are every `nnx.Param`, and the first argument if that is a plain pytree.
     """
     names: list[str | None] = []
-    for (index, *path), leaf in jax.tree.leaves_with_path(call.params):
+    for (index, *path), leaf in jax.tree.leaves_with_path(call.params, is_leaf=is_scaled):
         prefix = modules.path_of(call.objects[int(paths.name_of([index]))])
         name = "/".join(filter(None, [prefix, paths.name_of(path)]))
         names.append(name if paths.is_float(leaf) else None)
-    names += [None] * len(jax.tree.leaves(call.state))
+    names += [None] * len(jax.tree.leaves(call.state, is_leaf=is_scaled))
 
     first: list[str | None] = []
     if args and not any(map(calls.is_object, jax.tree.leaves(args[0], is_leaf=calls.is_object))):

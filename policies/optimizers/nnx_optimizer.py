@@ -23,7 +23,7 @@ class Optimizer(nnx.Optimizer[Any]):
             paths.name_of(path): variable.get_metadata()
             for path, variable in jax.tree.leaves_with_path(params, is_leaf=_is_variable)
         }
-        shapes = {paths.name_of(path): x.shape for path, x in jax.tree.leaves_with_path(params)}
+        shapes = {name: leaf.shape for name, leaf in paths.by_name(params).items()}
 
         def annotate(leaf: jax.Array, name: str | None) -> nnx.Variable[Any]:
             if name is None:

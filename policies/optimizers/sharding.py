@@ -9,6 +9,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from policies import paths
 from policies.paths import PyTree
+from policies.scaled_array import is_scaled
 from policies.storage import is_stored
 
 
@@ -17,7 +18,7 @@ def map_with_owner(fn: Callable[[Any, Any], Any], state: PyTree, params: PyTree)
 
     Optax keeps trees shaped like the parameters, so a leaf's path ends in its parameter's.
     """
-    shapes = {paths.name_of(path): leaf.shape for path, leaf in jax.tree.leaves_with_path(params)}
+    shapes = {name: leaf.shape for name, leaf in paths.by_name(params).items()}
 
     def visit(path: Sequence[Any], node: Any) -> Any:
         endings = (paths.name_of(path[start:]) for start in range(len(path) + 1))
@@ -55,9 +56,10 @@ def state_shardings(state: PyTree, params: PyTree) -> PyTree:
 
 def named_shardings(params: PyTree) -> dict[str, NamedSharding]:
     """The parameters that are known to lie on a mesh, by name."""
+    arrays = {name: x.data if is_scaled(x) else x for name, x in paths.by_name(params).items()}
     return {
-        paths.name_of(path): leaf.sharding
-        for path, leaf in jax.tree.leaves_with_path(params)
+        name: leaf.sharding
+        for name, leaf in arrays.items()
         if not isinstance(leaf, jax.core.Tracer)
         and isinstance(getattr(leaf, "sharding", None), NamedSharding)
     }

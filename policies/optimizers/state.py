@@ -7,6 +7,7 @@ from flax import nnx, struct
 
 from policies import paths
 from policies.errors import PolicyError
+from policies.optimizers.history import Maxima
 from policies.optimizers.loss_scale import LossScale
 from policies.paths import PyTree
 
@@ -25,6 +26,7 @@ class PolicyState(struct.PyTreeNode):
       skipped_in_a_row: those of them since the last good step.
       seed: of stochastic rounding.
       loss_scale: under dynamic loss scaling; otherwise None.
+      history: under delayed fp8 scaling; otherwise None.
     """
 
     weights: PyTree
@@ -34,6 +36,7 @@ class PolicyState(struct.PyTreeNode):
     skipped_in_a_row: jax.Array
     seed: jax.Array
     loss_scale: LossScale | None
+    history: Maxima | None
     policy: "Policy" = struct.field(pytree_node=False)
 
 

@@ -13,6 +13,7 @@ from policies.optimizers import collage
 from policies.optimizers.state import PolicyState, params_of, state_of
 from policies.paths import PyTree
 from policies.rounding import widen
+from policies.scaled_array import is_scaled, unscale
 from policies.storage import Stored, is_stored
 
 if TYPE_CHECKING:
@@ -24,17 +25,27 @@ def cast(policy: "Policy", params: PyTree) -> PyTree:
     if isinstance(params, nnx.Module):
         raise PolicyError("cast takes a pytree of parameters; for an NNX model use policy.apply")
     policy.check_patterns(paths.weight_names(params), storage_only=True)
-    return paths.map_weights(lambda name, w: jnp.asarray(w, policy.at(name).param_dtype), params)
+
+    def held(name: str, weight: Any) -> Any:
+        format = _format(policy, name)
+        if format.dtypes.scale:
+            return format.store(unscale(weight)).held()
+        return jnp.asarray(unscale(weight), format.dtypes.word)
+
+    return paths.map_weights(held, params)
 
 
 def remainders(policy: "Policy", params: PyTree) -> PyTree:
-    """For each weight a `Stored` without its word, and None for what is no weight."""
+    """For each weight the words that the model doesn't hold, and None for what is no weight."""
+    return paths.map_weights(
+        lambda name, weight: _format(policy, name).store(widen(weight)).rest(),
+        params,
+        lambda _: None,
+    )
 
-    def remainder(name: str, weight: jax.Array) -> Stored:
-        format = storage.get(policy.at(name).formats.weights)
-        return format.store(widen(weight)).replace(word=None)
 
-    return paths.map_weights(remainder, params, lambda _: None)
+def _format(policy: "Policy", name: str) -> storage.Format:
+    return storage.get(policy.at(name).formats.weights)
 
 
 def join(params: PyTree, state: PolicyState) -> PyTree:
@@ -43,24 +54,25 @@ def join(params: PyTree, state: PolicyState) -> PyTree:
     def whole(path: Sequence[Any], word: Any, rest: Stored | None) -> Any:
         if rest is None:
             return word
-        expected = rest.format.dtypes.word
-        if word.dtype != expected:
+        found = f"{'scaled ' * is_scaled(word)}{word.dtype}"
+        expected = f"{'scaled ' * bool(rest.format.dtypes.scale)}{rest.format.dtypes.word}"
+        if found != expected:
             raise PolicyError(
-                f"the parameter {paths.name_of(path)!r} is {word.dtype}, and {state.policy.name} "
+                f"the parameter {paths.name_of(path)!r} is {found}, and {state.policy.name} "
                 f"holds it in {expected}; use policy.cast(params), or the model from policy.prepare"
             )
-        return rest.replace(word=word)
+        return rest.joined(word)
 
     if params is None:
         raise PolicyError("params is missing: a policy's update needs the current parameters")
-    found = jax.tree.structure(params)
+    found = jax.tree.structure(params, is_leaf=is_scaled)
     try:
         found.flatten_up_to(state.weights)
     except (ValueError, TypeError):
         raise PolicyError(
             f"params isn't the tree that the optimizer's state was made for: {found}"
         ) from None
-    return jax.tree.map_with_path(whole, params, state.weights)
+    return jax.tree.map_with_path(whole, params, state.weights, is_leaf=is_scaled)
 
 
 def read(joined: PyTree) -> PyTree:
@@ -78,7 +90,7 @@ def full_precision(model: Any, optimizer: Any) -> PyTree:
     merged = read(join(params_of(model, optimizer), state))
     lows = collage.low_words(state.inner)
     merged = paths.map_weights(lambda n, w: w + widen(lows[n]) if n in lows else w, merged)
-    by_name = {paths.name_of(path): leaf for path, leaf in jax.tree.leaves_with_path(merged)}
+    by_name = paths.by_name(merged)
     if isinstance(model, nnx.Module) and isinstance(optimizer, nnx.Optimizer):
         model = nnx.state(model, nnx.Any(nnx.Param, optimizer.wrt))
     # A copy, since a float32 weight would otherwise be lost when the step donates its buffer.

@@ -16,11 +16,12 @@ import optax
 from policies import paths
 from policies.errors import PolicyError
 from policies.gradients import Gradients
-from policies.optimizers import collage, moments, sharding, weights
+from policies.optimizers import collage, history, moments, sharding, weights
 from policies.optimizers.loss_scale import LossScale
 from policies.optimizers.state import PolicyState, state_of
 from policies.paths import PyTree
 from policies.rounding import widen
+from policies.scaled_array import unscale
 from policies.storage import is_stored
 from policies.storage.noise import random_bits
 
@@ -57,7 +58,7 @@ class Wrapped(optax.GradientTransformationExtraArgs):
         return params, state.replace(weights=rest)
 
 
-def wrap(policy: "Policy", tx: optax.GradientTransformation, seed: int) -> Wrapped:
+def wrap(policy: "Policy", tx: optax.GradientTransformation, seed: int, capacity: int) -> Wrapped:
     if isinstance(tx, Wrapped):
         raise PolicyError(f"this optimizer is already under {tx.policy.name}; pass the plain one")
     if not (hasattr(tx, "init") and hasattr(tx, "update")):
@@ -68,9 +69,9 @@ def wrap(policy: "Policy", tx: optax.GradientTransformation, seed: int) -> Wrapp
 
     def init(params: PyTree) -> PolicyState:
         # State left in a Variable would inherit sharding names that don't fit its shape.
-        params = paths.unbox(params)
+        params = unscale(paths.unbox(params))
         policy.check_patterns(paths.weight_names(params), storage_only=True)
-        build = functools.partial(_init, policy, inner, seed)
+        build = functools.partial(_init, policy, inner, seed, capacity)
         placement = None
         if sharding.named_shardings(params):
             placement = sharding.state_shardings(jax.eval_shape(build, params), params)
@@ -104,7 +105,7 @@ def check_wrapped(tx: object, policy: "Policy") -> None:
 
 
 def _init(
-    policy: "Policy", inner: optax.GradientTransformation, seed: int, params: PyTree
+    policy: "Policy", inner: optax.GradientTransformation, seed: int, capacity: int, params: PyTree
 ) -> PolicyState:
     state = inner.init(jax.tree.map(_as_float32, params))
     for name in collage.low_words(state):
@@ -121,6 +122,7 @@ def _init(
         skipped_in_a_row=jnp.int32(0),
         seed=jnp.asarray(seed % 2**32 if isinstance(seed, int) else seed, jnp.uint32),
         loss_scale=LossScale.initial() if policy.scaling == "loss" else None,
+        history=history.empty(policy, capacity),
         policy=policy,
     )
 
@@ -134,8 +136,10 @@ def _step(
 ) -> Step:
     params = paths.unbox(boxed_params)
     stored = weights.join(params, state)
-    grads = jax.tree.map(_as_float32, paths.unbox(Gradients.open(grads, state.policy)))
-    if jax.tree.structure(grads) != jax.tree.structure(params):
+    old = jax.tree.map(_as_float32, weights.read(stored))
+    given = Gradients.checked(grads, state.policy)
+    grads = jax.tree.map(_as_float32, unscale(paths.unbox(given.tree)))
+    if jax.tree.structure(grads) != jax.tree.structure(old):
         raise PolicyError(
             "the gradients and the parameters are different trees; "
             "differentiate the variables that the optimizer trains"
@@ -143,7 +147,6 @@ def _step(
     # The sum that clipping by the global norm takes too, so one read of the gradient serves both.
     finite = jnp.isfinite(optax.tree.norm(grads, squared=True))
 
-    old = jax.tree.map(_as_float32, weights.read(stored))
     own_pairs = collage.low_words(state.inner)
     seen = paths.map_weights(lambda n, w: w.astype(jnp.bfloat16) if n in own_pairs else w, old)
     run = functools.partial(
@@ -165,16 +168,17 @@ def _step(
     stored, new_inner = jax.tree.map_with_path(
         write, (stored, state.inner), (new, new_inner), is_leaf=is_stored
     )
-    words = jax.tree.map(lambda x: x.word if is_stored(x) else x, stored, is_leaf=is_stored)
+    words = jax.tree.map(lambda x: x.held() if is_stored(x) else x, stored, is_leaf=is_stored)
     state = state.replace(
         weights=jax.tree.map(
-            lambda x: x.replace(word=None) if is_stored(x) else None, stored, is_leaf=is_stored
+            lambda x: x.rest() if is_stored(x) else None, stored, is_leaf=is_stored
         ),
         inner=new_inner,
         count=state.count + finite,
         skipped=state.skipped + ~finite,
         skipped_in_a_row=jnp.where(finite, 0, state.skipped_in_a_row + 1),
         loss_scale=None if state.loss_scale is None else state.loss_scale.after(finite),
+        history=None if state.history is None else state.history.after(given.maxima, finite),
     )
     new_params = jax.tree.unflatten(jax.tree.structure(boxed_params), jax.tree.leaves(words))
     return Step(new_params, state, intended)

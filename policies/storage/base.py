@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from policies.scaled_array import ScaledArray, is_scaled
+
 
 class Words(NamedTuple):
     """The arrays that hold one tensor. `word` and `low` have the tensor's shape."""
@@ -53,7 +55,7 @@ class Format:
 
 
 class Stored(struct.PyTreeNode):
-    """A tensor in a format. A weight's `word` lives in the model, and is None here."""
+    """A tensor in a format. A weight's `word` and `scale` live in the model."""
 
     word: Any
     low: Any
@@ -63,6 +65,21 @@ class Stored(struct.PyTreeNode):
     @property
     def words(self) -> Words:
         return Words(self.word, self.low, self.scale)
+
+    def held(self) -> Any:
+        """The part of a weight that the model holds."""
+        return self.word if self.scale is None else ScaledArray(self.word, self.scale)
+
+    def rest(self) -> "Stored":
+        """The part of a weight that the optimizer holds."""
+        return self.replace(word=None, scale=None)
+
+    def joined(self, held: Any) -> "Stored":
+        return (
+            self.replace(word=held.data, scale=held.scale)
+            if is_scaled(held)
+            else self.replace(word=held)
+        )
 
     def read(self) -> jax.Array:
         """The value, as float32."""

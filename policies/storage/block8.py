@@ -78,7 +78,7 @@ class Block8(Format):
 
 class SignedBlock8(Block8):
     roles = ("first_moment",)
-    squarings = 1
+    squarings = 2
 
     def _finish(self, code: jax.Array, value: jax.Array) -> jax.Array:
         return jnp.sign(value) * code
@@ -86,7 +86,7 @@ class SignedBlock8(Block8):
 
 class UnsignedBlock8(Block8):
     roles = ("second_moment",)
-    squarings = 2
+    squarings = 3
 
     def _finish(self, code: jax.Array, value: jax.Array) -> jax.Array:
         # The update divides by this moment, so one that isn't zero must not become zero.

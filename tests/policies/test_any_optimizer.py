@@ -8,6 +8,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import policies
+from policies.gradients import Gradients
 from tests.helpers import as_gradients, bits, flat
 
 
@@ -69,7 +70,13 @@ def types(tree):
     ]
 
 
-@pytest.mark.parametrize("name", policies.names())
+# The update sees only a preset's storage, so one preset stands for all that share it.
+STORAGE = {
+    (policies.get(n).formats, policies.get(n).scaling == "loss"): n for n in policies.names()[::-1]
+}
+
+
+@pytest.mark.parametrize("name", sorted(STORAGE.values()))
 def test_invariants(optimizer, name):
     policy, (plain, reference) = policies.get(name), optimizer
     tx = policy.wrap(plain)
@@ -85,7 +92,7 @@ def test_invariants(optimizer, name):
 
     @jax.jit
     def step(params, state, grads):
-        return policy.update(tx, as_gradients(policy, grads, state), state, params, value=0.5)
+        return policy.update(tx, as_gradients(policy, grads), state, params, value=0.5)
 
     params, state = jax.device_get((params, state))
     for index, grads in enumerate(GRADS):
@@ -109,7 +116,9 @@ def test_invariants(optimizer, name):
     assert drift < (1e-5 if exact else 0.25 if single_word else 0.1)
 
 
-@pytest.mark.parametrize("name", [n for n in policies.names() if policies.get(n).scaling == "none"])
+@pytest.mark.parametrize(
+    "name", [n for n in policies.names() if not Gradients.needed_by(policies.get(n))]
+)
 def test_the_drop_in_route_gives_the_same_weights(name):
     policy = policies.get(name)
     tx = policy.wrap(optax.adamw(1e-3))

@@ -70,6 +70,12 @@ BYTES = {
     "collage_plus": 12,
     "stochastic": 8,
     "collage_8bit": 7.0625,
+    "collage_fp8": 12,
+    "scalify_fp16": 14,
+    "scalify_fp16_master": 12,
+    "scalify_fp8": 11,
+    "scalify_fp8_state": 7,
+    "collage_scalify": 9,
 }
 
 

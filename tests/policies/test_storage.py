@@ -20,8 +20,11 @@ ERRORS = {
     "bfloat16_stochastic": 2**-7,
     "bfloat16_pair_stochastic": 2**-15,
     "bfloat16_low8": 2**-15,
-    "int8_block": 0.02,
-    "uint8_block": 0.02,
+    "int8_block": 0.03,
+    "uint8_block": 0.03,
+    "float16_scaled": 2**-11,
+    "float16_pair_scaled": 2**-21,
+    "float16_peak_scaled": 2**-11,
 }
 RANDOM = [name for name in ERRORS if "stochastic" in name or "8" in name]
 each_format = pytest.mark.parametrize("name", storage.names())
@@ -29,7 +32,7 @@ each_format = pytest.mark.parametrize("name", storage.names())
 
 def sample(name, shape, seed=0):
     values = np.random.default_rng(seed).normal(size=shape).astype(np.float32)
-    return jnp.asarray(values**2 if name == "uint8_block" else values)
+    return jnp.asarray(values**2 if name in ("uint8_block", "float16_peak_scaled") else values)
 
 
 def write(stored, value, step=0, skip=False):
@@ -116,9 +119,10 @@ def test_the_8bit_low_word_leaves_the_nearest_high_word():
     assert jnp.all(distance <= jnp.abs(stored.read().astype(jnp.bfloat16) - stored.read()))
 
 
-def test_a_small_second_moment_never_becomes_zero():
+@pytest.mark.parametrize("name", ["uint8_block", "float16_peak_scaled"])
+def test_a_small_second_moment_never_becomes_zero(name):
     value = jnp.array([1.0, 1e-30, 0.0] + [1e-12] * 29)
-    result = write(storage.get("uint8_block").store(value * 0), value).read()
+    result = write(storage.get(name).store(value * 0), value).read()
     assert (result > 0).tolist() == (value > 0).tolist()
 
 

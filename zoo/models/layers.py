@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from policies import scaling
 from zoo.models.config import ModelConfig
 
 INIT_STD = 0.02
@@ -108,7 +109,7 @@ class MLP(nnx.Module):
         self.down = linear({"mlp": config.mlp_width, "embed": config.width}, rngs, std=out_std)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.down(jax.nn.gelu(self.up(x)))
+        return self.down(scaling.activation(jax.nn.gelu)(self.up(x)))
 
 
 def stack(make: Callable[[nnx.Rngs], nnx.Module], count: int, rngs: nnx.Rngs) -> Any:

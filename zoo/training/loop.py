@@ -117,7 +117,8 @@ class _Loop:
                 step == run.steps or (every > 0 and step % every == 0)
                 for every in (run.log_every, run.eval_every, run.checkpoint.every)
             )
-            inputs = (state, next(batches), np.bool_(logs))
+            batch = next(batches)
+            inputs = (state, batch, np.bool_(logs))
             if train_step is None:  # compiled first, so that the speed is the steps' alone
                 train_step, began = self.trainer.step.lower(*inputs).compile(), time.perf_counter()
             state, loss, descent = train_step(*inputs)
@@ -130,6 +131,8 @@ class _Loop:
             if logs:
                 speed = len(losses) * self.tokens_per_step / (time.perf_counter() - began)
                 records[-1].update(tokens_per_second=speed, **self._figures(state, descent))
+                if run.log_fp8:
+                    records[-1]["fp8"] = self.trainer.fp8_rates(state, batch).by_tensor()
             if evaluates:
                 records[-1].update(self._evaluate(state))
             self._record(records)

@@ -67,7 +67,7 @@ def replicated(mesh: Mesh) -> NamedSharding:
 def state_shardings(mesh: Mesh, model: nnx.Module, state: policies.PolicyState) -> tuple[Any, Any]:
     """Shardings for a model's parameters and for its optimizer's state."""
 
-    def place(path: Sequence[Any], param: nnx.Variable[Any]) -> jax.ShapeDtypeStruct:
+    def place(path: Sequence[Any], param: nnx.Variable[Any]) -> Any:
         spec = [RULES.get(axis) for axis in axes_of(param)]
         for axis, length, over in zip(axes_of(param), param.shape, spec, strict=True):
             if over and length % mesh.shape[over]:
@@ -75,8 +75,12 @@ def state_shardings(mesh: Mesh, model: nnx.Module, state: policies.PolicyState) 
                     f"mesh.{over}={mesh.shape[over]} doesn't divide the {axis} axis of "
                     f"{paths.name_of(path)}, which is {length} long; change the mesh or the model"
                 )
-        sharding = NamedSharding(mesh, PartitionSpec(*spec))
-        return jax.ShapeDtypeStruct(param.shape, param.dtype, sharding=sharding)
+        # A scaled weight has a scalar beside its data.
+        shardings = (replicated(mesh), NamedSharding(mesh, PartitionSpec(*spec)))
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=shardings[x.ndim > 0]),
+            param.get_value(),
+        )
 
     params = jax.tree.map_with_path(
         place, nnx.state(model, nnx.Param), is_leaf=lambda node: isinstance(node, nnx.Variable)

@@ -30,7 +30,7 @@ class Trainer:
         self.run, self.mesh = run, mesh
         fresh = nnx.eval_shape(lambda: models.build(run.model, nnx.Rngs(0)))
         self._tx = optimizers.build(run.optimizer, run.steps, fresh)
-        model, optimizer = nnx.eval_shape(lambda m: run.policy.prepare(m, self._tx), fresh)
+        model, optimizer = nnx.eval_shape(self._prepare, fresh)
         self._fresh = nnx.split(fresh)
         self._model, self._optimizer = model, optimizer
         self._structure = jax.tree.structure(_variables(model, optimizer))
@@ -52,6 +52,7 @@ class Trainer:
         self._merged = jax.jit(
             lambda state: _by_name(policies.full_precision(*self.objects(state)))
         )
+        self.fp8_rates = jax.jit(self._rates, in_shardings=(placed, by_example))
         self._eval = jax.jit(self._loss_sum, in_shardings=(placed, by_example))
 
     @property
@@ -89,6 +90,15 @@ class Trainer:
         total, weight = np.sum(sums, axis=0, dtype=np.float64)
         return float(total / max(weight, 1))
 
+    def _prepare(self, model: nnx.Module, seed: Any = 0) -> tuple[Any, policies.Optimizer]:
+        example = np.zeros((1, self.run.seq_len), np.int32)
+        return self.run.policy.prepare(model, self._tx, seed=seed, example=example)
+
+    def _rates(self, state: State, batch: Batch) -> policies.Fp8Rates:
+        size = self.run.batch_size // self.run.microbatches
+        microbatch = jax.tree.map(lambda array: array[:size], batch)
+        return policies.fp8_rates(losses.loss, *self.objects(state), microbatch)
+
     def _first_state(self, seed: jax.Array, weights: dict[str, Any] | None) -> State:
         if weights is None:
             model = models.build(self.run.model, nnx.Rngs(jax.random.key(seed)))
@@ -96,7 +106,7 @@ class Trainer:
             graphdef, shapes = self._fresh
             given = jax.tree.map_with_path(lambda path, _: weights[paths.name_of(path)], shapes)
             model = nnx.merge(graphdef, given)
-        return _by_name(_variables(*self.run.policy.prepare(model, self._tx, seed=seed)))
+        return _by_name(_variables(*self._prepare(model, seed)))
 
     def _step(self, state: State, batch: Batch, measure: jax.Array) -> tuple[State, Any, Any]:
         """The next state, the loss, and the `Descent`: zeros unless `measure` is set."""

@@ -1,0 +1,64 @@
+"""How much of each fp8 tensor underflows or saturates."""
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from policies.errors import PolicyError
+from policies.gradients import Differentiation
+from policies.matmul.slots import FIGURES, TENSORS, Slots
+from policies.optimizers.state import state_of
+
+_CAPACITY = 2**14
+
+
+class Fp8Rates(struct.PyTreeNode):
+    """Return it from `jit`, then read it on the host."""
+
+    figures: jax.Array
+    tensors: tuple[str, ...] = struct.field(pytree_node=False)
+
+    def by_tensor(self) -> dict[str, dict[str, float]]:
+        """`maximum`, and `underflow` and `saturation` as shares of the non-zero elements.
+
+        Keys are like `blocks/mlp/up/kernel/3/input`: the matmul, its layer in a scan, the tensor.
+        """
+        rows = np.asarray(self.figures).tolist()
+        return {
+            n: dict(zip(FIGURES, row, strict=True))
+            for n, row in zip(self.tensors, rows, strict=True)
+        }
+
+
+def fp8_rates(
+    loss_fn: Callable[..., Any],
+    model: Any,
+    optimizer: Any,
+    *batch: Any,
+    has_aux: bool = False,
+    **kwargs: Any,
+) -> Fp8Rates:
+    """Runs both passes on `batch` and measures each fp8 tensor. It changes nothing."""
+    state = state_of(optimizer)
+    if not state.policy.recipes:
+        raise PolicyError(f"{state.policy.name} has no fp8 matmuls to measure")
+    if state.history is None:
+        slots = Slots(jnp.zeros((_CAPACITY, len(TENSORS), len(FIGURES))), rates=True)
+    else:
+        slots = Slots(state.history.table(), rates=True, made_for=state.history.matmuls)
+    (table,) = (
+        Differentiation(loss_fn, has_aux, model, optimizer, batch, kwargs, slots).run().figures
+    )
+
+    rows, names = sorted(slots.labels), []
+    uses: collections.Counter[str] = collections.Counter()
+    for label, tensors in (slots.labels[row] for row in rows):
+        uses[label] += 1
+        matmul = (label or "matmul") + (f"#{uses[label]}" if uses[label] > 1 else "")
+        names += [f"{matmul}/{tensor}" for tensor in tensors]
+    return Fp8Rates(table[np.array(rows, int)].reshape(-1, len(FIGURES)), tuple(names))

@@ -1,0 +1,76 @@
+"""Powers of two, as integer exponents. Multiplying by one is exact."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from policies.errors import PolicyError, unknown
+
+# A Python int where it is known while tracing, and an int32 array where it isn't.
+Exponent = Any
+
+# Both 2 ** e and 2 ** -e are normal float32 numbers. A tensor of zeros gets the lowest.
+LOWEST, HIGHEST = -126, 126
+NORMS = ("l1", "l2", "max")
+
+
+def exponent_of(value: Any) -> Exponent:
+    """floor(log2(|value|)), within bounds."""
+    if isinstance(value, jax.Array):
+        return _exponent_of(value)
+    magnitude = abs(float(value))
+    return bounded(math.frexp(magnitude)[1] - 1) if 0 < magnitude < math.inf else LOWEST
+
+
+def power_of_two(exponent: Exponent) -> Any:
+    if isinstance(exponent, int):
+        return np.float32(2.0 ** bounded(exponent))
+    return _power_of_two(exponent)
+
+
+def bounded(exponent: Exponent) -> Exponent:
+    if isinstance(exponent, int):
+        return min(max(exponent, LOWEST), HIGHEST)
+    return lax.clamp(np.int32(LOWEST), exponent, np.int32(HIGHEST))
+
+
+def measure(value: jax.Array, norm: str = "l2", near: Exponent | None = None) -> jax.Array:
+    """The exponent of a tensor's mean magnitude, root mean square or maximum.
+
+    Infinities and NaN don't count. `near`, a guess within about 2^50, saves a pass.
+    """
+    check_norm(norm)
+    magnitude = jnp.abs(value.astype(jnp.float32))
+    magnitude = jnp.where(jnp.isfinite(magnitude), magnitude, 0)
+    if norm == "max" or near is None:
+        peak = _exponent_of(jnp.max(magnitude, initial=0))
+        if norm == "max":
+            return peak
+        near = peak
+    # Near 1, squares neither overflow nor vanish.
+    unit = magnitude * power_of_two(-near)
+    count = max(value.size, 1)
+    size = jnp.sum(unit) / count if norm == "l1" else jnp.sqrt(jnp.sum(unit * unit) / count)
+    return jnp.where(size == 0, LOWEST, bounded(_exponent_of(size) + near))
+
+
+def check_norm(norm: str) -> None:
+    if norm not in NORMS:
+        raise PolicyError(unknown("norm", norm, NORMS))
+
+
+# Jitted, so that each is one cached equation to a trace that makes thousands of them.
+@jax.jit
+def _exponent_of(value: jax.Array) -> jax.Array:
+    bits = lax.bitcast_convert_type(lax.stop_gradient(value).astype(jnp.float32), jnp.int32)
+    biased = (bits >> 23) & 0xFF
+    return jnp.where(biased == 0xFF, LOWEST, bounded(biased - 127))
+
+
+@jax.jit
+def _power_of_two(exponent: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type((bounded(exponent) + 127) << 23, jnp.float32)

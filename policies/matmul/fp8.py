@@ -1,0 +1,149 @@
+"""A matmul on fp8 operands: e4m3 for values, and e5m2 for gradients."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from policies import interpreter
+from policies.errors import PolicyError
+from policies.fields import Fp8
+from policies.interpreter import Equation
+from policies.matmul import recipes
+from policies.matmul.recipes import Quantised
+from policies.matmul.slots import FIGURES, TENSORS
+from policies.scaling import hints
+
+DTYPES = (jnp.float8_e4m3fn, jnp.float8_e4m3fn, jnp.float8_e5m2)  # of each of TENSORS
+
+
+def matmul(
+    recipe: Fp8,
+    eqn: Equation,
+    left: jax.Array,
+    right: jax.Array,
+    row: jax.Array | None,
+    rates: bool,
+) -> jax.Array:
+    """Runs `eqn` in fp8, on both passes. `row` is the matmul's row of the `Slots` table."""
+    name = eqn.primitive.name
+    if name != "dot_general" and (
+        name != "conv_general_dilated" or recipes.depends_on_axes(recipe)
+    ):
+        raise PolicyError(
+            f"{name} at {interpreter.user_line(eqn)} can't run under {recipe}; "
+            "scale by tensor if it is a convolution, or give it an Override with fp8=None"
+        )
+    product = (_Dot if name == "dot_general" else _Convolution)(recipe, eqn, left.dtype)
+    if row is None:
+        row = jnp.zeros((len(TENSORS), len(FIGURES)))
+
+    def measure(tensor: int, x: jax.Array, row: jax.Array) -> jax.Array:
+        peak = jnp.max(jnp.abs(x), initial=0).astype(jnp.float32)
+        axes = product.contracted[tensor]
+        shares = recipes.rates(recipe, x, DTYPES[tensor], axes, row[tensor, 0]) if rates else [0, 0]
+        return jnp.stack([peak, *map(jnp.float32, shares)])
+
+    @jax.custom_vjp
+    def run(left: jax.Array, right: jax.Array, row: jax.Array) -> jax.Array:
+        return forward(left, right, row)[0]
+
+    def forward(left: jax.Array, right: jax.Array, row: jax.Array) -> Any:
+        operands = [product.quantise(i, x, row[i, 0]) for i, x in enumerate((left, right))]
+        saved = (left, right) if recipes.depends_on_axes(recipe) else operands
+        figures = [measure(0, left, row), measure(1, right, row)]
+        return product.forward(*operands), (saved, row, figures)
+
+    def backward(residuals: Any, gradient: jax.Array) -> Any:
+        saved, row, figures = residuals
+        grads = product.backward(saved, gradient, row[2, 0])
+        return *grads, jnp.stack([*figures, measure(2, gradient, row)])
+
+    run.defvjp(forward, backward)
+    return run(left, right, row)
+
+
+@dataclasses.dataclass
+class _Product:
+    recipe: Fp8
+    eqn: Equation
+    dtype: Any  # of the operands before they are quantised, and of all results
+
+    @property
+    def contracted(self) -> tuple[Any, Any, Any]:
+        """For each of TENSORS, the axes of the first product that reads it."""
+        return (), (), ()
+
+    def quantise(self, tensor: int, x: jax.Array, past: jax.Array, axes: Any = None) -> Quantised:
+        axes = self.contracted[tensor] if axes is None else axes
+        return recipes.quantise(self.recipe, x, DTYPES[tensor], axes, past)
+
+
+class _Dot(_Product):
+    @property
+    def contracted(self) -> tuple[Any, Any, Any]:
+        return *self.eqn.params["dimension_numbers"][0], self._places(1)
+
+    def forward(self, left: Quantised, right: Quantised) -> jax.Array:
+        numbers = self.eqn.params["dimension_numbers"]
+        return recipes.dot(self.recipe, left, right, numbers).astype(self.dtype)
+
+    def backward(self, saved: Any, gradient: jax.Array, past: jax.Array) -> list[jax.Array]:
+        contracted, batch = self.eqn.params["dimension_numbers"]
+        anew = recipes.depends_on_axes(self.recipe)
+        shared = None if anew else self.quantise(2, gradient, past)
+        grads = []
+        for side, other in ((0, 1), (1, 0)):
+            axes = (self._places(other), self._free(other))
+            narrow = shared or self.quantise(2, gradient, past, axes[0])
+            partner = self.quantise(other, saved[other], past, axes[1]) if anew else saved[other]
+            numbers = (axes, (tuple(range(len(batch[side]))), batch[other]))
+            grad = recipes.dot(self.recipe, narrow, partner, numbers)
+            # Its axes are the batch, this side's free ones, then the contracted in the other's order.
+            summed = [contracted[side][i] for i in np.argsort(contracted[other])]
+            order = np.argsort([*batch[side], *self._free(side), *summed])
+            grads.append(jnp.transpose(grad.astype(self.dtype), order.tolist()))
+        return grads
+
+    def _free(self, side: int) -> tuple[int, ...]:
+        contracted, batch = self.eqn.params["dimension_numbers"]
+        used = (*contracted[side], *batch[side])
+        return tuple(axis for axis in range(self.eqn.invars[side].aval.ndim) if axis not in used)
+
+    def _places(self, side: int) -> tuple[int, ...]:
+        """Where an operand's free axes lie in the result."""
+        first = len(self.eqn.params["dimension_numbers"][1][0]) + side * len(self._free(0))
+        return tuple(range(first, first + len(self._free(side))))
+
+
+class _Convolution(_Product):
+    """XLA convolves operands of one dtype only, so the backward pass widens its fp8 values."""
+
+    def forward(self, left: Quantised, right: Quantised) -> jax.Array:
+        return self._scale(self._run(left.data, right.data), left, right)
+
+    def backward(self, saved: Any, gradient: jax.Array, past: jax.Array) -> list[jax.Array]:
+        narrow = self.quantise(2, gradient, past)
+        dtype = self.dtype if self.recipe.scaling == "propagate" else jnp.bfloat16
+        left, right, gradient = (q.data.astype(dtype) for q in (*saved, narrow))
+        grads = jax.vjp(lambda *x: self._run(*x, dtype), left, right)[1](gradient)
+        return [
+            self._scale(grad, narrow, other) for grad, other in zip(grads, saved[::-1], strict=True)
+        ]
+
+    def _run(self, left: jax.Array, right: jax.Array, result: Any = None) -> jax.Array:
+        result = result or (self.dtype if self.recipe.scaling == "propagate" else jnp.float32)
+        options = {"precision": None, "preferred_element_type": jnp.dtype(result)}
+        return interpreter.bind(self.eqn, [left, right], **options)[0]
+
+    def _scale(self, total: jax.Array, a: Quantised, b: Quantised) -> jax.Array:
+        if self.recipe.scaling == "propagate":
+            return total
+        return (total.astype(jnp.float32) * a.scale * b.scale).astype(self.dtype)
+
+
+def store_gradient_as(weight: jax.Array, dtype: str | None) -> jax.Array:
+    """Narrows a weight's gradient where it is made, so that a scan stacks it narrow."""
+    return weight if dtype is None else hints.cast(weight, gradient=dtype)

@@ -1,0 +1,98 @@
+"""Gives each run of a matmul a row of a table, to read its history from and report through.
+
+A matmul inside a scan runs once for each layer, and gets a row for each. The table is an input
+of the loss; its "gradient" is what the matmuls measured. That is how figures leave the backward
+pass, and why neither evaluation nor rematerialisation can move them.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from policies import interpreter
+from policies.errors import PolicyError
+from policies.interpreter import Equation
+
+TENSORS = ("left", "right", "gradient")
+FIGURES = ("maximum", "underflow", "saturation")
+
+
+@dataclasses.dataclass
+class Slots:
+    """One trace's table.
+
+    Attributes:
+      table: [rows, tensors, figures]. On the way in, each tensor's past maximum; 0 if it has none.
+      rates: whether to measure underflow and saturation as well.
+      made_for: how many matmuls the loss ran that the past maxima are of.
+      matmuls: filled by the trace: how many this loss runs.
+      labels: filled by the trace: for each row in use, the matmul's name and its tensors'.
+    """
+
+    table: jax.Array
+    rates: bool = False
+    made_for: jax.Array | int = 0
+    matmuls: int = 0
+    labels: dict[int, tuple[str, tuple[str, ...]]] = dataclasses.field(default_factory=dict)
+
+    def begin(self, jaxpr: Any) -> "Cursor":
+        self.matmuls = count_rows(jaxpr)
+        # Another loss's past is cleared in a way that leaves the gradient's path open.
+        self.table -= jax.lax.stop_gradient(self.table * (self.made_for != self.matmuls))
+        return Cursor(self, jaxpr)
+
+
+class Cursor:
+    """The rows of one jaxpr's matmuls. Inside a scan, `first` is traced and `all_firsts` lists it."""
+
+    def __init__(self, slots: Slots, jaxpr: Any, first: Any = 0, all_firsts: Any = 0) -> None:
+        self.slots, self._first, self._all_firsts = slots, first, np.asarray(all_firsts)
+        eqns = interpreter.opened(jaxpr).eqns
+        offsets = np.cumsum([0, *map(_rows, eqns)]).tolist()
+        self._offsets = dict(zip(map(id, eqns), offsets, strict=False))
+
+    def enter(self, eqn: Equation, jaxpr: Any, iteration: jax.Array | None) -> "Cursor | None":
+        """The cursor for a body of `eqn`; None where a gradient can't carry figures out."""
+        if eqn.primitive.name not in _ENTERED:
+            return None
+        offset = self._offsets[id(eqn)]
+        if eqn.primitive.name == "cond":
+            branches = list(map(id, eqn.params["branches"]))
+            offset += sum(map(count_rows, eqn.params["branches"][: branches.index(id(jaxpr))]))
+        first, all_firsts = self._first + offset, self._all_firsts + offset
+        if iteration is not None:
+            stride = count_rows(jaxpr)
+            first = first + stride * iteration
+            all_firsts = all_firsts[..., None] + stride * np.arange(eqn.params["length"])
+        return Cursor(self.slots, jaxpr, first, all_firsts)
+
+    def row(self, eqn: Equation, label: str, tensors: tuple[str, ...]) -> jax.Array:
+        offset = self._offsets[id(eqn)]
+        for iterations, first in np.ndenumerate(self._all_firsts):
+            if first + offset >= len(self.slots.table):
+                raise PolicyError(
+                    f"{eqn.primitive.name} at {interpreter.user_line(eqn)} has no room among the "
+                    f"{len(self.slots.table)} histories of delayed scaling; "
+                    f"set Fp8(capacity={self.slots.matmuls})"
+                )
+            name = "/".join([label, *map(str, iterations)])
+            self.slots.labels[int(first + offset)] = (name, tensors)
+        return jax.lax.dynamic_index_in_dim(self.slots.table, self._first + offset, keepdims=False)
+
+
+_ENTERED = interpreter.CALLS | {"scan", "cond", "remat2"}
+
+
+def count_rows(jaxpr: Any) -> int:
+    """How many matmuls one run of `jaxpr` may do."""
+    return sum(map(_rows, interpreter.opened(jaxpr).eqns))
+
+
+def _rows(eqn: Equation) -> int:
+    if eqn.primitive.name in interpreter.MATMULS:
+        return 1
+    if eqn.primitive.name not in _ENTERED:
+        return 0
+    return int(eqn.params.get("length", 1) * sum(map(count_rows, interpreter.bodies(eqn))))

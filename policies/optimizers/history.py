@@ -1,0 +1,67 @@
+"""Delayed scaling's state: the recent maxima of each fp8 matmul's three tensors."""
+
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from policies import calls
+from policies.errors import PolicyError
+from policies.fields import Fp8
+from policies.matmul.slots import FIGURES, TENSORS, count_rows
+
+if TYPE_CHECKING:
+    from policies.policy import Policy
+
+_DEFAULT_CAPACITY = 1024
+
+
+class Maxima(struct.PyTreeNode):
+    """`values` is [matmuls, tensors] for one step, and [steps, matmuls, tensors] for a history.
+
+    `matmuls` is how many the measured loss runs. A loss with another number has other matmuls in
+    the same rows, and starts without a past.
+    """
+
+    values: jax.Array
+    matmuls: jax.Array
+
+    def table(self) -> jax.Array:
+        """The history as a `Slots` table."""
+        return jnp.pad(self.values.max(axis=0)[..., None], [(0, 0), (0, 0), (0, len(FIGURES) - 1)])
+
+    def after(self, step: "Maxima", finite: jax.Array) -> "Maxima":
+        """The history with one more step, unless that step is skipped."""
+        past = jnp.where(self.matmuls == step.matmuls, self.values[:-1], 0)
+        newest = jnp.where(jnp.isfinite(step.values), step.values, 0)
+        longer = Maxima(jnp.concatenate([newest[None], past]), step.matmuls)
+        return jax.tree.map(lambda new, old: jnp.where(finite, new, old), longer, self)
+
+
+def delayed_recipes(policy: "Policy") -> list[Fp8]:
+    return [recipe for recipe in policy.recipes if recipe.scaling == "delayed"]
+
+
+def empty(policy: "Policy", capacity: int) -> Maxima | None:
+    if not (recipes := delayed_recipes(policy)):
+        return None
+    steps = max(recipe.history for recipe in recipes)
+    return Maxima(jnp.zeros((steps, capacity, len(TENSORS))), jnp.int32(0))
+
+
+def capacity(policy: "Policy", model: Any = None, example: Any = None) -> int:
+    """How many matmuls the history has room for."""
+    recipes = delayed_recipes(policy)
+    if asked := max((recipe.capacity or 0 for recipe in recipes), default=0):
+        return asked
+    if not recipes or example is None:
+        return _DEFAULT_CAPACITY
+    call = calls.Call((model, *(example if isinstance(example, tuple) else (example,))), {})
+    try:
+        traced = call.trace(lambda model, *args: model(*args), call.inputs)
+    except (TypeError, AttributeError) as error:
+        raise PolicyError(
+            f"the model can't be called on example= ({error}); give its argument, or a tuple of them"
+        ) from error
+    return 2 * count_rows(traced.jaxpr) + 8  # a loss may call the model twice, and multiply too

@@ -1,0 +1,89 @@
+"""A tensor as narrow data and a power-of-two scale."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax.typing import DTypeLike
+
+from policies import exponents
+from policies.errors import PolicyError
+from policies.rounding import narrow, widen
+
+
+class ScaledArray(struct.PyTreeNode):
+    """The value `data * scale`.
+
+    Attributes:
+      data: any floating dtype. Its mean square is about 1.
+      scale: a float32 power of two; a scalar, or an array that broadcasts to the data.
+    """
+
+    data: Any
+    scale: Any
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.data.shape)
+
+    @property
+    def dtype(self) -> Any:
+        return self.data.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return int(self.data.size)
+
+    def __getitem__(self, index: Any) -> jax.Array:
+        """Part of the value, as float32. This is how `param[...]` reads a scaled weight."""
+        return unscale(self)[index]
+
+
+def is_scaled(node: object) -> bool:
+    return isinstance(node, ScaledArray)
+
+
+def as_scaled(tree: Any, dtype: DTypeLike | None = None, *, norm: str = "l2") -> Any:
+    """`tree` with each floating-point array as a `ScaledArray`.
+
+    Args:
+      tree: arrays or `ScaledArray`s. Other leaves stay as they are.
+      dtype: of the data; by default each array's own.
+      norm: the scale is this norm of the array, rounded down: "l1", "l2" or "max".
+
+    >>> import jax.numpy as jnp
+    >>> from policies.scaling import as_scaled
+    >>> scaled = as_scaled(jnp.array([3e-9, -5e-9]), "float16")
+    >>> scaled.data.tolist(), float(scaled.scale) == 2**-28
+    ([0.80517578125, -1.341796875], True)
+    """
+    if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
+        raise PolicyError(f"scaled data must have a floating dtype, not {jnp.dtype(dtype).name}")
+
+    def convert(leaf: Any) -> Any:
+        leaf = jnp.float32(leaf) if isinstance(leaf, float) else leaf
+        if not (hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)):
+            return leaf
+        value = unscale(leaf) if is_scaled(leaf) else widen(jnp.asarray(leaf))
+        exponent = exponents.measure(value, norm)
+        target = jax.dtypes.canonicalize_dtype(leaf.dtype if dtype is None else dtype)
+        data = narrow(value * exponents.power_of_two(-exponent), target)
+        return ScaledArray(data, exponents.power_of_two(exponent))
+
+    return jax.tree.map(convert, tree, is_leaf=is_scaled)
+
+
+def unscale(tree: Any) -> Any:
+    """`tree` with each `ScaledArray` as the float32 array that it means."""
+
+    def convert(leaf: Any) -> Any:
+        if not is_scaled(leaf):
+            return leaf
+        return widen(jnp.asarray(leaf.data)) * jnp.asarray(leaf.scale, jnp.float32)
+
+    return jax.tree.map(convert, tree, is_leaf=is_scaled)

@@ -1,0 +1,48 @@
+"""Rules for the operations in `scaling.hints`."""
+
+from typing import Any
+
+import jax.numpy as jnp
+
+from policies import exponents, interpreter
+from policies.errors import PolicyError
+from policies.interpreter import Equation
+from policies.scaling.rules.registry import rule
+from policies.scaling.tensor import Tensor
+
+
+@rule("set_scale", "The one given", takes_many_scales=True)
+def _set_scale(eqn: Equation, values: list[Any]) -> list[Any]:
+    value, scale = values
+    if jnp.ndim(scale.array):
+        raise PolicyError(
+            f"set_scale at {interpreter.user_line(eqn)} takes one scale, "
+            f"not an array of shape {jnp.shape(scale.array)}"
+        )
+    if not isinstance(value, Tensor):
+        return [value]
+    exponent = exponents.exponent_of(scale.value())
+    return [value.unrounded().replace(exponent=exponent, stacked=False)]
+
+
+@rule("get_scale", "The operand's, as a number")
+def _get_scale(eqn: Equation, values: list[Any]) -> list[Any]:
+    exponent = getattr(values[0], "exponent", None)
+    exponent = 0 if exponent is None else exponents.bounded(exponent)
+    return [Tensor(exponents.power_of_two(exponent), exponent, None)]
+
+
+@rule("rescale", "Measured by the norm given", takes_many_scales=True)
+def _rescale(eqn: Equation, values: list[Any]) -> list[Any]:
+    (value,), norm = values, eqn.params["forward"]
+    if norm is None or not isinstance(value, Tensor):
+        return values
+    return [value.measured(norm)]
+
+
+@rule("cast_data", "The operand's; only the data is rounded", takes_many_scales=True)
+def _cast(eqn: Equation, values: list[Any]) -> list[Any]:
+    (value,), dtype = values, eqn.params["forward"]
+    if dtype is None or not isinstance(value, Tensor):
+        return values
+    return [value.rounded_to(dtype)]

@@ -1,0 +1,52 @@
+"""Rules for matmuls and convolutions: narrow data in, float32 accumulation."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from policies import interpreter
+from policies.interpreter import Equation
+from policies.scaling.rules.reductions import log2
+from policies.scaling.rules.registry import rule, run_on_values, shifted, tensors_in
+from policies.scaling.tensor import FLOAT32, Tensor, common_dtype, times
+
+
+@rule("dot_general conv_general_dilated", "a · b · √K, for K contracted elements")
+def _product(eqn: Equation, values: list[Any]) -> list[Any]:
+    traced = eqn.outvars[0].aval.dtype
+    if len(tensors_in(values)) < 2:
+        (array,) = run_on_values(eqn, values)
+        return [Tensor(array, None, traced).measured("l2") if traced.kind in "fV" else array]
+
+    both_fp8 = all(value.dtype is not None and value.dtype.itemsize == 1 for value in values)
+    operand_dtype = common_dtype(values, max((v.aval.dtype for v in eqn.invars), key=_itemsize))
+    keeps_fp8 = both_fp8 and (
+        eqn.primitive.name == "dot_general" or values[0].dtype == values[1].dtype
+    )
+    left, right = (
+        value.rounded_to(value.dtype if keeps_fp8 else operand_dtype) for value in values
+    )
+
+    arrays = [value.array if value.rounded else value.value() for value in (left, right)]
+    changes = {"precision": None} if left.rounded else {}
+    (total,) = interpreter.bind(eqn, arrays, preferred_element_type=FLOAT32, **changes)
+    if left.rounded:  # one at a time: the product of the two scales could leave float32's range
+        total = times(times(total, left.exponent), right.exponent)
+    exponent = shifted(shifted(left.exponent, right.exponent), log2(_contracted(eqn)) // 2)
+    # Operands traced narrow with a float32 result ask for that result.
+    wide = traced == FLOAT32 and eqn.invars[0].aval.dtype.itemsize < 4
+    dtype = FLOAT32 if wide else common_dtype(values, traced)
+    masked = left.masked or right.masked
+    return [Tensor(total, exponent, dtype, masked=masked).settled()]
+
+
+def _itemsize(dtype: np.dtype[Any]) -> int:
+    return dtype.itemsize
+
+
+def _contracted(eqn: Equation) -> int:
+    numbers, (left, right) = eqn.params["dimension_numbers"], (var.aval for var in eqn.invars)
+    if eqn.primitive.name == "dot_general":
+        return math.prod(left.shape[axis] for axis in numbers[0][0])
+    return math.prod(right.shape[axis] for axis in numbers.rhs_spec[1:])

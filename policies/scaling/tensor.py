@@ -1,0 +1,118 @@
+"""A tensor as the scale rules see it."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from policies import exponents
+from policies.exponents import Exponent, power_of_two
+from policies.rounding import narrow
+
+FLOAT32 = np.dtype("float32")
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclasses.dataclass(frozen=True)
+class Tensor:
+    """A value with the exponent of its scale, in one of two forms.
+
+    Rounded, `array` is the narrow data, and the value is `array * 2 ** exponent`. Unrounded, `array`
+    is the float32 value itself: elementwise work is done in that form, and is exact whatever the
+    scale. The exponent matters only when the value is rounded.
+
+    Attributes:
+      exponent: None for a tensor that takes any scale: zeros, infinities and masks.
+      dtype: of the data; None for a constant, which takes the dtype of what it meets.
+      masked: holds a mask's huge constant, and so can't be narrowed at the others' scale.
+      squares: is made of squares, whose sum grows as N and not as √N.
+      stacked: has a scale for each iteration of a scan.
+    """
+
+    array: Any
+    exponent: Exponent | None
+    dtype: Any
+    rounded: bool = False
+    masked: bool = False
+    squares: bool = False
+    stacked: bool = False
+
+    def tree_flatten(self) -> tuple[Any, Any]:
+        static = self.exponent is None or isinstance(self.exponent, int)
+        tags = (self.dtype, self.rounded, self.masked, self.squares, self.stacked)
+        return (self.array, None if static else self.exponent), (
+            self.exponent if static else None,
+            tags,
+        )
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, leaves: Any) -> "Tensor":
+        return cls(leaves[0], static[0] if leaves[1] is None else leaves[1], *static[1])
+
+    def replace(self, **changes: Any) -> "Tensor":
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def has_many_scales(self) -> bool:
+        return bool(getattr(self.exponent, "ndim", 0))
+
+    def value(self) -> Any:
+        """As float32."""
+        if jax.typeof(self.array).dtype != FLOAT32:
+            wide = lax.convert_element_type(self.array, FLOAT32)
+            return times(wide, self.exponent) if self.rounded else wide
+        return self.array
+
+    def unrounded(self) -> "Tensor":
+        return self.replace(array=self.value(), rounded=False) if self.rounded else self
+
+    def with_one_scale(self) -> "Tensor":
+        if not self.has_many_scales:
+            return self
+        return self.unrounded().replace(exponent=jnp.max(self.exponent), stacked=False)
+
+    def measured(self, norm: str, near: Exponent | None = None) -> "Tensor":
+        value = jnp.asarray(self.value())
+        exponent = exponents.measure(value, norm, near)
+        return Tensor(value, exponent, self.dtype, squares=self.squares)
+
+    def rounded_to(self, dtype: Any) -> "Tensor":
+        """With real data of `dtype`. Float32 needs no scale, so it stays unrounded."""
+        if dtype is None or dtype.itemsize >= 4:
+            return self.unrounded().replace(dtype=dtype)
+        if self.rounded and self.array.dtype == dtype:
+            return self.replace(dtype=dtype)
+        source = self.measured("max") if self.masked else self
+        exponent = exponents.LOWEST if source.exponent is None else source.exponent
+        data = narrow(jnp.asarray(times(source.value(), -exponent)), dtype)
+        return source.replace(array=data, exponent=exponent, dtype=dtype, rounded=True)
+
+    def settled(self) -> "Tensor":
+        """As it is kept in memory."""
+        if self.masked or self.exponent is None or jnp.ndim(self.array) == 0:
+            return self
+        if self.rounded and self.array.dtype.itemsize < self.dtype.itemsize:
+            return self  # widening can wait
+        return self.rounded_to(self.dtype)
+
+
+def times(value: Any, exponent: Exponent) -> Any:
+    """`value * 2 ** exponent`."""
+    if isinstance(exponent, int) and exponent == 0:
+        return value
+    return lax.mul(value, power_of_two(exponent))
+
+
+def common_dtype(tensors: list[Tensor], traced: Any) -> Any:
+    """The dtype of a result's data: a narrow dtype that it was traced in, or its operands' widest."""
+    if traced.itemsize < 4:
+        return traced
+    typed = [t for t in tensors if t.dtype is not None]
+    dtypes = {t.dtype for t in [t for t in typed if jnp.ndim(t.array)] or typed}
+    wide = {dtype for dtype in dtypes if dtype.itemsize > 1}
+    if not wide:
+        return np.dtype("float16") if dtypes else None  # fp8 is for operands, not for results
+    return wide.pop() if len(wide) == 1 else FLOAT32

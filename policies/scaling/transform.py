@@ -1,0 +1,196 @@
+"""`scalify`: runs a traced function on scaled tensors."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import NamedSharding
+
+from policies import calls, exponents, interpreter, paths
+from policies.errors import PolicyError
+from policies.interpreter import Equation
+from policies.scaled_array import ScaledArray, is_scaled
+from policies.scaling import rules
+from policies.scaling.tensor import FLOAT32, Tensor, times
+
+# The scope around each use of the fallback, followed by the primitive's name.
+FALLBACK = "scaling_fallback."
+_MASK = -1e4  # a constant at or below this hides an element, and says nothing of the others' size
+_SLACK = 12  # how many powers of two a result's peak may lie from the scale that the rules gave it
+
+
+def scalify(fn: Callable[..., Any], *, strict: bool = False) -> Callable[..., Any]:
+    """`fn` on `ScaledArray`s. Each floating-point result is a `ScaledArray`.
+
+    `fn` is traced as if its scaled arguments were float32, so its constants keep their range. Put
+    `jax.grad` and `jax.vmap` inside, and `jax.jit` on either side.
+
+    Args:
+      fn: a function of pytrees or NNX objects. Plain arrays are welcome among its arguments.
+      strict: refuses a primitive that has no rule, where it would otherwise run in float32 and
+        have its result measured.
+    """
+
+    @functools.wraps(fn)
+    def scalified(*args: Any, **kwargs: Any) -> Any:
+        call = calls.Call(args, kwargs)
+        leaves, structure = jax.tree.flatten(call.inputs, is_leaf=is_scaled)
+        avals = [calls.as_float32(leaf) if is_scaled(leaf) else leaf for leaf in leaves]
+        traced = call.trace(fn, structure.unflatten(avals))
+        walk = Scalify(strict)
+        results = interpreter.evaluate(walk, traced.jaxpr, [walk.lift(leaf) for leaf in leaves])
+        return traced.finish(results, _export, _as_traced)
+
+    return scalified
+
+
+class Scalify(interpreter.Rules[Any]):
+    """Floating-point values are `Tensor`s, and the others plain arrays."""
+
+    def __init__(self, strict: bool) -> None:
+        self.strict = strict
+
+    def lift(self, array: Any) -> Any:
+        if is_scaled(array):
+            return _import(array)
+        if not jnp.issubdtype(jax.typeof(array).dtype, jnp.floating):
+            return array
+        if isinstance(array, jax.Array):
+            # Measuring is free unless the scale comes to be used.
+            return Tensor(array, None, array.dtype).measured("l2")
+        return _constant(np.asarray(array, np.float32))
+
+    def apply(self, eqn: Equation, values: list[Any]) -> list[Any]:
+        name = eqn.primitive.name
+        if name in interpreter.CUSTOM_DERIVATIVES:
+            return interpreter.call(self, eqn, values)
+        if not any(paths.is_float(var.aval) for var in eqn.outvars) and name not in rules.REGISTRY:
+            return rules.run_on_values(eqn, values)
+        rule = rules.REGISTRY.get(name)
+        if rule is None:
+            return self._fall_back(eqn, values)
+        if not rule.takes_many_scales:
+            values = [_one_scale(eqn, value) for value in values]
+        return rule.run(eqn, values)
+
+    def _fall_back(self, eqn: Equation, values: list[Any]) -> list[Any]:
+        if self.strict:
+            raise PolicyError(
+                f"scalify has no rule for {eqn.primitive.name}, at {interpreter.user_line(eqn)}; "
+                "drop strict=True to run it in float32 and measure its result"
+            )
+        with jax.named_scope(FALLBACK + eqn.primitive.name):
+            return rules.fall_back(eqn, values)
+
+    def settle(self, value: Any) -> Any:
+        return value.settled() if isinstance(value, Tensor) else value
+
+    def carry(self, value: Any, aval: Any, like: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        dtype = (value if like is None else like).dtype or aval.dtype
+        if like is None and (value.masked or aval.ndim == 0):
+            dtype = FLOAT32
+        value = value.with_one_scale().rounded_to(dtype)
+        exponent = exponents.LOWEST if value.exponent is None else value.exponent
+        return Tensor(jnp.asarray(value.array), jnp.int32(exponent), dtype, value.rounded)
+
+    def unify(self, value: Any, aval: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        # Unrounded, and of no dtype of its own where the trace names none, so that branches agree.
+        plain = self.carry(value.unrounded().replace(dtype=FLOAT32), aval, None)
+        return plain.replace(dtype=aval.dtype if aval.dtype.itemsize < 4 else None)
+
+    def unstack(self, value: Any) -> Any:
+        if (
+            not isinstance(value, Tensor)
+            or value.exponent is None
+            or isinstance(value.exponent, int)
+        ):
+            return value
+        length, rest = len(value.array), value.exponent.shape[1:]
+        exponent = jnp.broadcast_to(value.exponent, (length, *rest))
+        return value.replace(
+            exponent=exponent.reshape(length) if math.prod(rest) == 1 else exponent
+        )
+
+    def stacked(self, value: Any) -> Any:
+        if not isinstance(value, Tensor) or not value.has_many_scales:
+            return value
+        axes = range(value.exponent.ndim, value.array.ndim)
+        return value.replace(exponent=jnp.expand_dims(value.exponent, tuple(axes)), stacked=True)
+
+    def constrain(self, value: Any, sharding: NamedSharding) -> Any:
+        if not isinstance(value, Tensor):
+            return super().constrain(value, sharding)
+        return value.replace(array=lax.with_sharding_constraint(value.array, sharding))
+
+
+def _constant(array: np.ndarray[Any, Any]) -> Tensor:
+    masks = np.isfinite(array) & (array <= _MASK)
+    sizes = array[np.isfinite(array) & ~masks].astype(np.float64)
+    exponent = exponents.exponent_of(np.sqrt(np.mean(sizes**2))) if sizes.any() else None
+    return Tensor(array, exponent, None, masked=bool(masks.any()))
+
+
+def _import(scaled: ScaledArray) -> Tensor:
+    data, scale = jnp.asarray(scaled.data), jnp.asarray(scaled.scale, jnp.float32)
+    fits = scale.ndim <= data.ndim and all(
+        length in (1, full)
+        for length, full in zip(scale.shape[::-1], data.shape[::-1], strict=False)
+    )
+    if not fits:
+        raise PolicyError(
+            f"a scale of shape {scale.shape} doesn't broadcast to data of {data.shape}"
+        )
+    scale = scale.reshape(() if scale.size == 1 else (1,) * (data.ndim - scale.ndim) + scale.shape)
+    exponent = exponents.exponent_of(scale)
+    if data.dtype == FLOAT32:
+        return Tensor(data * scale, exponent, FLOAT32)
+    # Exact for a power of two. Any other scale costs one rounding, and is never ignored.
+    data = (data.astype(jnp.float32) * times(scale, -exponent)).astype(data.dtype)
+    return Tensor(data, exponent, data.dtype, rounded=True)
+
+
+def _one_scale(eqn: Equation, value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    if value.has_many_scales and not value.stacked:
+        raise PolicyError(
+            f"{eqn.primitive.name} at {interpreter.user_line(eqn)} needs one scale for the whole "
+            f"tensor, and got scales of shape {value.exponent.shape}; call scaling.rescale on it first"
+        )
+    return value.with_one_scale()
+
+
+def _export(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return jnp.asarray(value)
+    dtype = FLOAT32 if value.masked or value.dtype is None else value.dtype
+    value = value.with_one_scale() if value.stacked else value
+    if not (value.rounded and value.array.dtype == dtype):
+        value = _kept_in_range(value.unrounded()).rounded_to(dtype)
+    exponent = exponents.bounded(value.exponent)
+    data = value.array if value.rounded else times(jnp.asarray(value.array), -exponent)
+    return ScaledArray(data, jnp.asarray(exponents.power_of_two(exponent)))
+
+
+def _kept_in_range(value: Tensor) -> Tensor:
+    """The rules only guess. A result keeps their scale unless it would lose its range by it."""
+    if value.has_many_scales:
+        return value
+    peak = exponents.measure(jnp.asarray(value.array), "max")
+    guess = peak if value.exponent is None else value.exponent
+    return value.replace(exponent=jnp.where(jnp.abs(peak - guess) > _SLACK, peak, guess))
+
+
+def _as_traced(value: Any, aval: Any) -> jax.Array:
+    return (
+        jnp.asarray(value.value(), aval.dtype) if isinstance(value, Tensor) else jnp.asarray(value)
+    )
