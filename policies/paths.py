@@ -15,14 +15,18 @@ from policies.scaled_array import is_scaled
 PyTree = Any
 
 _BOX = jax.tree_util.GetAttrKey("value")  # NNX Variables and Linen's Partitioned
+_SCALED_FIELDS = (jax.tree_util.GetAttrKey("data"), jax.tree_util.GetAttrKey("scale"))
 _ABSOLUTE = "path:"
 _TRANSFORM = re.compile(r"\w+\(|\)")
 
 
 def name_of(path: Sequence[Any]) -> str:
     """A pytree path as `blocks/0/mlp/kernel`."""
-    keys = tuple(path[:-1] if path and path[-1] == _BOX else path)
-    return jax.tree_util.keystr(keys, simple=True, separator="/")
+    keys = list(path)
+    box = len(keys) - (2 if keys and keys[-1] in _SCALED_FIELDS else 1)
+    if box >= 0 and keys[box] == _BOX:
+        del keys[box]
+    return jax.tree_util.keystr(tuple(keys), simple=True, separator="/")
 
 
 def matches(pattern: str, name: str) -> bool:

@@ -13,10 +13,9 @@ from policies.fields import Fp8
 from policies.interpreter import Equation
 from policies.matmul import recipes
 from policies.matmul.recipes import Quantised
-from policies.matmul.slots import FIGURES, TENSORS
 from policies.scaling import hints
 
-DTYPES = (jnp.float8_e4m3fn, jnp.float8_e4m3fn, jnp.float8_e5m2)  # of each of TENSORS
+DTYPES = (jnp.float8_e4m3fn, jnp.float8_e4m3fn, jnp.float8_e5m2)  # of left, right and gradient
 
 
 def matmul(
@@ -37,10 +36,13 @@ def matmul(
             "scale by tensor if it is a convolution, or give it an Override with fp8=None"
         )
     product = (_Dot if name == "dot_general" else _Convolution)(recipe, eqn, left.dtype)
-    if row is None:
-        row = jnp.zeros((len(TENSORS), len(FIGURES)))
 
-    def measure(tensor: int, x: jax.Array, row: jax.Array) -> jax.Array:
+    def past(tensor: int, row: Any) -> Any:
+        return 0.0 if row is None else row[tensor, 0]
+
+    def measure(tensor: int, x: jax.Array, row: Any) -> Any:
+        if row is None:
+            return None
         peak = jnp.max(jnp.abs(x), initial=0).astype(jnp.float32)
         axes = product.contracted[tensor]
         shares = recipes.rates(recipe, x, DTYPES[tensor], axes, row[tensor, 0]) if rates else [0, 0]
@@ -51,15 +53,15 @@ def matmul(
         return forward(left, right, row)[0]
 
     def forward(left: jax.Array, right: jax.Array, row: jax.Array) -> Any:
-        operands = [product.quantise(i, x, row[i, 0]) for i, x in enumerate((left, right))]
+        operands = [product.quantise(i, x, past(i, row)) for i, x in enumerate((left, right))]
         saved = (left, right) if recipes.depends_on_axes(recipe) else operands
         figures = [measure(0, left, row), measure(1, right, row)]
         return product.forward(*operands), (saved, row, figures)
 
     def backward(residuals: Any, gradient: jax.Array) -> Any:
         saved, row, figures = residuals
-        grads = product.backward(saved, gradient, row[2, 0])
-        return *grads, jnp.stack([*figures, measure(2, gradient, row)])
+        grads = product.backward(saved, gradient, past(2, row))
+        return *grads, None if row is None else jnp.stack([*figures, measure(2, gradient, row)])
 
     run.defvjp(forward, backward)
     return run(left, right, row)
@@ -73,7 +75,7 @@ class _Product:
 
     @property
     def contracted(self) -> tuple[Any, Any, Any]:
-        """For each of TENSORS, the axes of the first product that reads it."""
+        """For left, right and gradient, the axes of the first product that reads it."""
         return (), (), ()
 
     def quantise(self, tensor: int, x: jax.Array, past: jax.Array, axes: Any = None) -> Quantised:

@@ -13,6 +13,9 @@ from policies.exponents import Exponent, power_of_two
 from policies.rounding import narrow
 
 FLOAT32 = np.dtype("float32")
+# Trained weights and activations are correlated, so the rules guess low far more often than high.
+# Inside a function, float16 data is therefore kept this many powers of two below 1.
+_HEADROOM = 4
 
 
 @jax.tree_util.register_pytree_node_class
@@ -20,7 +23,7 @@ FLOAT32 = np.dtype("float32")
 class Tensor:
     """A value with the exponent of its scale, in one of two forms.
 
-    Rounded, `array` is the narrow data, and the value is `array * 2 ** exponent`. Unrounded, `array`
+    Rounded, `array` is the narrow data, and the value is `array * 2 ** data_exponent`. Unrounded, `array`
     is the float32 value itself: elementwise work is done in that form, and is exact whatever the
     scale. The exponent matters only when the value is rounded.
 
@@ -39,10 +42,11 @@ class Tensor:
     masked: bool = False
     squares: bool = False
     stacked: bool = False
+    headroom: int = 0
 
     def tree_flatten(self) -> tuple[Any, Any]:
         static = self.exponent is None or isinstance(self.exponent, int)
-        tags = (self.dtype, self.rounded, self.masked, self.squares, self.stacked)
+        tags = (self.dtype, self.rounded, self.masked, self.squares, self.stacked, self.headroom)
         return (self.array, None if static else self.exponent), (
             self.exponent if static else None,
             tags,
@@ -59,15 +63,19 @@ class Tensor:
     def has_many_scales(self) -> bool:
         return bool(getattr(self.exponent, "ndim", 0))
 
+    @property
+    def data_exponent(self) -> Exponent:
+        return self.exponent + self.headroom if self.headroom else self.exponent
+
     def value(self) -> Any:
         """As float32."""
         if jax.typeof(self.array).dtype != FLOAT32:
             wide = lax.convert_element_type(self.array, FLOAT32)
-            return times(wide, self.exponent) if self.rounded else wide
+            return times(wide, self.data_exponent) if self.rounded else wide
         return self.array
 
     def unrounded(self) -> "Tensor":
-        return self.replace(array=self.value(), rounded=False) if self.rounded else self
+        return self.replace(array=self.value(), rounded=False, headroom=0) if self.rounded else self
 
     def with_one_scale(self) -> "Tensor":
         if not self.has_many_scales:
@@ -79,7 +87,7 @@ class Tensor:
         exponent = exponents.measure(value, norm, near)
         return Tensor(value, exponent, self.dtype, squares=self.squares)
 
-    def rounded_to(self, dtype: Any) -> "Tensor":
+    def rounded_to(self, dtype: Any, *, headroom: bool = True) -> "Tensor":
         """With real data of `dtype`. Float32 needs no scale, so it stays unrounded."""
         if dtype is None or dtype.itemsize >= 4:
             return self.unrounded().replace(dtype=dtype)
@@ -87,8 +95,10 @@ class Tensor:
             return self.replace(dtype=dtype)
         source = self.measured("max") if self.masked else self
         exponent = exponents.LOWEST if source.exponent is None else source.exponent
-        data = narrow(jnp.asarray(times(source.value(), -exponent)), dtype)
-        return source.replace(array=data, exponent=exponent, dtype=dtype, rounded=True)
+        spare = _HEADROOM if headroom and dtype == np.float16 else 0
+        rounded = source.replace(exponent=exponent, dtype=dtype, rounded=True, headroom=spare)
+        data = narrow(jnp.asarray(times(source.value(), -rounded.data_exponent)), dtype)
+        return rounded.replace(array=data)
 
     def settled(self) -> "Tensor":
         """As it is kept in memory."""

@@ -96,9 +96,15 @@ class Scalify(interpreter.Rules[Any]):
         dtype = (value if like is None else like).dtype or aval.dtype
         if like is None and (value.masked or aval.ndim == 0):
             dtype = FLOAT32
-        value = value.with_one_scale().rounded_to(dtype)
+        value = value.with_one_scale().unrounded().rounded_to(dtype)
         exponent = exponents.LOWEST if value.exponent is None else value.exponent
-        return Tensor(jnp.asarray(value.array), jnp.int32(exponent), dtype, value.rounded)
+        return Tensor(
+            jnp.asarray(value.array),
+            jnp.int32(exponent),
+            dtype,
+            value.rounded,
+            headroom=value.headroom,
+        )
 
     def unify(self, value: Any, aval: Any) -> Any:
         if not isinstance(value, Tensor):
@@ -174,8 +180,8 @@ def _export(value: Any) -> Any:
         return jnp.asarray(value)
     dtype = FLOAT32 if value.masked or value.dtype is None else value.dtype
     value = value.with_one_scale() if value.stacked else value
-    if not (value.rounded and value.array.dtype == dtype):
-        value = _kept_in_range(value.unrounded()).rounded_to(dtype)
+    if value.headroom or not (value.rounded and value.array.dtype == dtype):
+        value = _kept_in_range(value.unrounded()).rounded_to(dtype, headroom=False)
     exponent = exponents.bounded(value.exponent)
     data = value.array if value.rounded else times(jnp.asarray(value.array), -exponent)
     return ScaledArray(data, jnp.asarray(exponents.power_of_two(exponent)))

@@ -134,4 +134,7 @@ def scan(
 
     # A scan already keeps the compiler from sharing the recomputed work.
     body = jax.checkpoint(run, prevent_cse=False) if config.remat == "full" else run
-    return jax.lax.scan(body, x, (layers, keys))[0]
+    # A loop of two layers saves no compile time, and costs a CPU much in stacking fp8 values.
+    return jax.lax.scan(
+        body, x, (layers, keys), unroll=config.layers <= 2 and config.remat == "none"
+    )[0]

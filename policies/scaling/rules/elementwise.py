@@ -128,8 +128,8 @@ def _convert(eqn: Equation, values: list[Any]) -> list[Any]:
         return _fresh(eqn, values, array)
     if dtype == eqn.invars[0].aval.dtype:
         return values  # only drops a weak type
-    converted = value.replace(dtype=dtype)
-    return [converted if dtype == FLOAT32 else converted.settled()]
+    # Rounding to 16 bits waits for a matmul or for memory, as it does under XLA.
+    return [value.rounded_to(dtype) if dtype.itemsize == 1 else value.replace(dtype=dtype)]
 
 
 def _fresh(eqn: Equation, values: list[Any], array: Any) -> list[Any]:

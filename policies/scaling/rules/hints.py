@@ -45,4 +45,4 @@ def _cast(eqn: Equation, values: list[Any]) -> list[Any]:
     (value,), dtype = values, eqn.params["forward"]
     if dtype is None or not isinstance(value, Tensor):
         return values
-    return [value.rounded_to(dtype)]
+    return [value.rounded_to(dtype, headroom=False)]

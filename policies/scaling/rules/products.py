@@ -32,7 +32,7 @@ def _product(eqn: Equation, values: list[Any]) -> list[Any]:
     changes = {"precision": None} if left.rounded else {}
     (total,) = interpreter.bind(eqn, arrays, preferred_element_type=FLOAT32, **changes)
     if left.rounded:  # one at a time: the product of the two scales could leave float32's range
-        total = times(times(total, left.exponent), right.exponent)
+        total = times(times(total, left.data_exponent), right.data_exponent)
     exponent = shifted(shifted(left.exponent, right.exponent), log2(_contracted(eqn)) // 2)
     # Operands traced narrow with a float32 result ask for that result.
     wide = traced == FLOAT32 and eqn.invars[0].aval.dtype.itemsize < 4

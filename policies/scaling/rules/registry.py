@@ -85,8 +85,6 @@ def results(
             array = Tensor(
                 array, exponents.exponent_of(array) if exact else exponent, dtype, **tags
             )
-            if var.aval.dtype.itemsize < 4:
-                array = array.settled()
         outputs.append(array)
     return outputs
 

@@ -1,0 +1,34 @@
+# Each target makes the virtual environment that it needs. Pass flags as ARGS="...".
+PYTHON ?= python3
+VERSION := $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+VENV ?= .venv-$(VERSION)
+BIN := $(VENV)/bin
+UV ?= uv
+
+.PHONY: train test lint pins
+
+train: $(VENV)/base.installed
+	$(BIN)/python train.py --config=configs/gpt_collage.py $(ARGS)
+
+test: $(VENV)/dev.installed
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
+
+lint: $(VENV)/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Needs uv. One list serves every platform and Python version.
+pins:
+	$(UV) pip compile $(PIN_FLAGS) pyproject.toml -o requirements/base.txt
+	$(UV) pip compile $(PIN_FLAGS) pyproject.toml --extra dev -c requirements/base.txt -o requirements/dev.txt
+
+PIN_FLAGS := --quiet --universal --python-version 3.11 --no-header --no-annotate
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/%.installed: requirements/%.txt | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --requirement $<
+	@touch $@

@@ -1,0 +1,65 @@
+"""Tiny runs, in this process or in a new one."""
+
+import pathlib
+import subprocess
+import sys
+
+import jax
+import numpy as np
+
+from zoo.commands import main
+from zoo.training import metrics, resume, workdir
+
+ROOT = pathlib.Path(__file__).parents[2]
+TINY = {
+    "steps": 4,
+    "batch_size": 4,
+    "seq_len": 16,
+    "log_every": 2,
+    "eval_batches": 2,
+    "sample_tokens": 0,
+    "model.layers": 2,
+    "model.width": 32,
+    "model.heads": 2,
+    "model.dropout": 0.1,
+    "optimizer.warmup_steps": 1,
+    "optimizer.decay_steps": 50,
+}
+
+
+def write_text(path, seed=0):
+    words = np.random.default_rng(seed).choice(["pair", "of", "words", "high", "low.\n"], 600)
+    path.write_text(" ".join(words))
+    return path
+
+
+def overrides(text, **changes):
+    """`model__width=8` stands for `model.width`."""
+    values = TINY | {"data.source": text} | {k.replace("__", "."): v for k, v in changes.items()}
+    return {key: str(value) for key, value in values.items()}
+
+
+def flags(folder, text, **changes):
+    given = [f"--config.{key}={value}" for key, value in overrides(text, **changes).items()]
+    return ["--config=gpt_collage", f"--workdir={folder}", *given]
+
+
+def train(folder, text, **changes):
+    return main(["train", *flags(folder, text, **changes)])
+
+
+def start_process(folder, text, **changes):
+    command = [sys.executable, str(ROOT / "train.py"), *flags(folder, text, **changes)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def final_state(folder):
+    return jax.device_get(resume.load(str(folder))[1])
+
+
+def records(folder):
+    return metrics.read(workdir.absolute(folder))
+
+
+def snapshot(folder):
+    return {p: p.read_bytes() if p.is_file() else None for p in pathlib.Path(folder).rglob("*")}

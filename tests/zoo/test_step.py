@@ -1,0 +1,191 @@
+"""The step and its checkpoints, under every preset."""
+
+import json
+import pathlib
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import policies
+from tests.helpers import bits, relative_error
+from tests.zoo import runs
+from zoo import config
+from zoo.errors import UserError
+from zoo.training import checkpoints, checksums, loop, losses, resume, workdir
+
+DELAYED = policies.get("collage_fp8").replace(fp8=policies.Fp8(scaling="delayed")).to_json()
+FORMATS = pathlib.Path(__file__).parent / "checkpoint_formats"
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    return runs.write_text(tmp_path_factory.mktemp("data") / "text.txt")
+
+
+def set_up(text, **changes):
+    return loop.set_up(config.resolve("gpt_collage", runs.overrides(text, **changes)))
+
+
+def advance(trainer, dataset, state, first, count):
+    batches = dataset.train_batches(4, 0, 4 * first)
+    for _ in range(count):
+        state, loss, _ = trainer.step(state, next(batches), np.False_)
+    return state, float(loss)
+
+
+def save(trainer, state, folder):
+    writer = checkpoints.Writer(workdir.absolute(folder), keep=0)
+    run = trainer.run
+    writer.save(state, step=2, policy=run.policy.to_dict(), config=run.to_dict(), data={})
+    writer.close()
+    return workdir.absolute(folder) / "2"
+
+
+@pytest.mark.parametrize("policy", [*policies.names(), pytest.param(DELAYED, id="delayed")])
+def test_every_preset_learns_and_resumes_bit_for_bit(policy, text, tmp_path):
+    trainer, dataset = set_up(text, policy=policy)
+    halfway, first_loss = advance(trainer, dataset, trainer.start(0), 0, 2)
+    path = save(trainer, halfway, tmp_path)
+    unbroken, _ = advance(trainer, dataset, halfway, 2, 2)
+    restored = checkpoints.restore(path, checkpoints.read_manifest(path), trainer.shapes)
+    resumed, _ = advance(trainer, dataset, restored, 2, 2)
+    assert bits(resumed) == bits(unbroken)
+    assert advance(trainer, dataset, resumed, 4, 12)[1] < first_loss - 0.5
+
+
+@pytest.mark.parametrize(("policy", "most"), [("collage_light", 8.1), ("collage_plus", 10.1)])
+def test_pairs_stay_narrow_on_disk(policy, most, text, tmp_path):
+    trainer, _ = set_up(text, policy=policy, model__width=256)
+    # Random bits, which can't be compressed.
+    rng = np.random.default_rng(0)
+    state = {
+        name: jax.device_put(
+            np.frombuffer(rng.bytes(x.size * x.dtype.itemsize), x.dtype).reshape(x.shape),
+            x.sharding,
+        )
+        for name, x in trainer.shapes.items()
+    }
+    save(trainer, state, tmp_path)
+    size = sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file())
+    assert most - 0.1 < size / trainer.memory.parameters <= most
+
+
+def test_a_checksum_sees_every_bit_and_no_mesh():
+    array = np.random.default_rng(0).normal(size=(4, 6)).astype("bfloat16")
+    mesh = jax.sharding.Mesh(jax.devices(), ("x",))
+    placed = {
+        str(spec): jax.device_put(array, jax.NamedSharding(mesh, jax.P(*spec)))
+        for spec in [(), ("x",), (None, "x")]
+    }
+    (whole,) = set(checksums.checksums(placed).values())
+    flips = (
+        np.eye(24, dtype="uint16").reshape(24, 1, 4, 6)
+        << np.arange(16, dtype="uint16")[:, None, None]
+    )
+    damaged = (array.view("uint16") ^ flips).reshape(-1, 4, 6).view("bfloat16")
+    others = {"swapped": array[::-1], **{str(i): copy for i, copy in enumerate(damaged)}}
+    assert whole not in checksums.checksums(others).values()
+
+
+@pytest.mark.parametrize(
+    "folder", sorted(FORMATS.glob("version*/*/")), ids=lambda p: f"{p.parent.name}-{p.name}"
+)
+def test_checkpoints_of_every_released_format_open(folder):
+    trainer, state = resume.load(str(folder))
+    weights = trainer.weights(state)
+    assert trainer.run.policy.name == folder.name
+    assert (
+        relative_error(
+            weights["embed/embedding"], json.loads((folder / "embedding.json").read_text())
+        )
+        == 0
+    )
+
+
+def test_a_newer_format_is_refused_by_name(text, tmp_path, monkeypatch):
+    trainer, _ = set_up(text)
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoints, "FORMAT_VERSION", 99)
+        path = save(trainer, {"step": jax.device_put(0, trainer.shapes["step"].sharding)}, tmp_path)
+    with pytest.raises(UserError, match=r"format version 99.*upgrade"):
+        checkpoints.read_manifest(path)
+
+
+def test_init_from_carries_low_words_to_another_policy(text, tmp_path):
+    trainer, _ = set_up(text)
+    state = trainer.start(3)
+    save(trainer, state, tmp_path)
+    other, _ = set_up(text, policy="fp32", init_from=tmp_path, model__width=64)
+    start = other.start(0, resume.initial_weights(other.run, other.mesh))
+    assert bits(other.weights(start)) == bits(trainer.weights(state))
+    assert bits(start["model/embed/embedding"]) != bits(state["model/embed/embedding"].astype("f"))
+
+
+def test_microbatches_give_one_batchs_step_and_an_empty_batch_gives_zero(text):
+    moments = []
+    for microbatches in (1, 2):
+        trainer, dataset = set_up(
+            text, policy="fp32", microbatches=microbatches, model__dropout=0, model__remat="full"
+        )
+        batch = next(dataset.train_batches(4, 0, 0))
+        batch["weights"][:2, 1:] = 0
+        state, loss, _ = trainer.step(trainer.start(0), batch, np.False_)
+        moments.append([loss, *(x for name, x in state.items() if "/mu/" in name)])
+        state, loss, _ = trainer.step(
+            trainer.start(0), {**batch, "weights": 0 * batch["weights"]}, np.False_
+        )
+        assert loss == 0 == state["optimizer/skipped"]
+        assert not any(np.any(x) for name, x in state.items() if "/mu/" in name)
+    assert relative_error(moments[0][1:], moments[1][1:]) < 1e-5
+    assert moments[0][0] == pytest.approx(moments[1][0], rel=1e-6)
+    assert trainer.memory.by_role["accumulator"] == 4
+
+
+@pytest.mark.parametrize("axis", ["fsdp", "tensor"])
+def test_sharded_state_trains_like_replicated_state(axis, text):
+    ends = []
+    for mesh in ({}, {"mesh__data": 1, f"mesh__{axis}": 2}):
+        trainer, dataset = set_up(text, **mesh)
+        ends.append(advance(trainer, dataset, trainer.start(0), 0, 4))
+    assert ends[1][1] == pytest.approx(ends[0][1], abs=1e-2)
+    kernels = [x for name, x in ends[1][0].items() if "mlp/up/kernel" in name]
+    assert len(kernels) == 5 and all(
+        x.addressable_shards[0].data.size == x.size // 2 for x in kernels
+    )
+
+
+@pytest.mark.parametrize("name", ["adamw", "collage_adamw", "lion", "sgd", "muon"])
+def test_only_matrices_decay(name, text):
+    trainer, _ = set_up(
+        text,
+        policy="bf16",
+        optimizer__name=name,
+        optimizer__learning_rate=1,
+        optimizer__warmup_steps=0,
+    )
+
+    @jax.jit
+    def decayed(state):
+        model, optimizer = trainer.objects(state)
+        optimizer.update(model, jax.tree.map(lambda weight: 0 * weight, nnx.state(model)))
+        return model.blocks.mlp.up.kernel[...], model.blocks.mlp_norm.scale[...]
+
+    state = trainer.start(0)
+    kernel, scale = decayed(state)
+    assert relative_error(kernel, 0.9 * state["model/blocks/mlp/up/kernel"].astype("f")) < 0.01
+    assert np.all(scale == 1)
+
+
+def test_the_gpt_needs_no_fallback_and_logs_fp8_rates(text, tmp_path):
+    strict = policies.get("collage_scalify").replace(strict=True).to_json()
+    trainer, dataset = set_up(text, policy=strict, model__remat="full", model__positions="learned")
+    batch = next(dataset.train_batches(4, 0, 0))
+    report = policies.report(
+        losses.loss, *trainer.objects(trainer.start(0)), batch, jax.random.key(0)
+    )
+    assert not report.fallbacks and not report.escaped
+    assert runs.train(tmp_path, text, policy="collage_fp8", log_fp8=True) == 0
+    rates = runs.records(tmp_path)[-1]["fp8"]
+    assert len(rates) == 3 * (2 * 6 + 1) and rates["blocks/mlp/up/kernel/1/gradient"]["maximum"] > 0

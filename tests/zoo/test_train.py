@@ -1,0 +1,209 @@
+"""`train.py`, as a user runs it."""
+
+import json
+import math
+import shutil
+import signal
+import time
+
+import pytest
+from rich.console import Console
+
+from tests.helpers import bits
+from tests.zoo import runs
+from zoo import config, terminal
+from zoo.commands import main
+from zoo.training import checkpoints, loop, workdir
+
+STEPS = 24
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    return runs.write_text(tmp_path_factory.mktemp("data") / "a [bold]text.txt")
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, text):
+    folder = tmp_path_factory.mktemp("unbroken")
+    assert runs.train(folder, text, steps=STEPS, checkpoint__every=8) == 0
+    return folder
+
+
+@pytest.fixture
+def copy(unbroken, tmp_path):
+    return shutil.copytree(unbroken, tmp_path / "run")
+
+
+def assert_same_run(folder, unbroken):
+    assert bits(runs.final_state(folder)) == bits(runs.final_state(unbroken))
+    losses = [[(r["step"], r.get("loss")) for r in runs.records(f)] for f in (folder, unbroken)]
+    assert losses[0] == losses[1]
+
+
+def test_a_workdir_holds_what_is_promised(unbroken):
+    records = runs.records(unbroken)
+    assert [record["step"] for record in records] == list(range(STEPS + 1))
+    assert records[0]["eval_loss"] == pytest.approx(math.log(256), abs=0.15)
+    assert records[-1]["eval_loss"] < records[0]["eval_loss"] - 1
+    assert records[-1]["perplexity"] == pytest.approx(math.exp(records[-1]["eval_loss"]))
+    assert records[-1]["edq_ratio"] == pytest.approx(1, abs=0.01) and "edq" not in records[-2]
+    assert set(records[-1]["layers"]) == {"blocks/0", "blocks/1", "embed", "final_norm"}
+    assert sorted(path.name for path in (unbroken / "checkpoints").iterdir()) == ["16", "24", "8"]
+    assert b"eval_loss" in next(unbroken.glob("events.out.tfevents.*")).read_bytes()
+    saved = config.resolve(str(unbroken / "config.json"), {})
+    assert (saved.policy.name, saved.steps) == ("collage_plus", STEPS)
+
+
+def test_the_output_is_plain_lines_with_a_table_and_a_sample(copy, text, capsys):
+    assert runs.train(copy, text, steps=STEPS + 2, sample_tokens=20, checkpoint__keep=2) == 0
+    out = capsys.readouterr().out
+    for part in (
+        f"Resuming from step {STEPS}",
+        "12.00",
+        "tokens/s",
+        "left",
+        "perplexity",
+        "Sample:",
+    ):
+        assert part in out
+    assert "\x1b" not in out and "\r" not in out
+    assert checkpoints.steps(workdir.absolute(copy / "checkpoints")) == [STEPS, STEPS + 2]
+
+
+def test_a_terminal_gets_a_bar(copy, text):
+    out = Console(force_terminal=True, record=True, width=120)
+    run = config.resolve("gpt_collage", runs.overrides(text, steps=STEPS + 2))
+    with out.capture() as shown:
+        loop.train(run, str(copy), out)
+    assert "━" in shown.get() and "tokens/s" in shown.get()
+
+
+def test_users_text_stays_text():
+    out = terminal.console()
+    with out.capture() as shown:
+        terminal.say(out, "[red]:smile: \x1b[2J\x9b")
+        out.print(terminal.table(["name"], [["[/oops]"]]))
+    assert shown.get().startswith("[red]:smile: \\x1b[2J\\x9b") and "[/oops]" in shown.get()
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
+def test_a_killed_run_resumes_bit_for_bit(how, unbroken, text, tmp_path, capsys):
+    folder = tmp_path / "run"
+    process = runs.start_process(folder, text, steps=10**6, checkpoint__every=2, log_every=3)
+    try:
+        while (
+            not (folder / "checkpoints" / "2").exists()
+            and not (folder / "checkpoints" / "4").exists()
+        ):
+            assert process.poll() is None, process.stdout.read()
+            time.sleep(0.002)
+        process.send_signal(signal.SIGSTOP)
+        assert runs.train(folder, text) == 1 and "another run is using" in capsys.readouterr().err
+    finally:
+        process.send_signal(how)
+        process.send_signal(signal.SIGCONT)
+        out = process.communicate()[0]
+    if how == signal.SIGTERM:
+        assert process.returncode == 143 and "Stopped and saved" in out
+    assert runs.train(folder, text, steps=STEPS) == 0
+    assert "Resuming from step" in capsys.readouterr().out
+    assert_same_run(folder, unbroken)
+
+
+def largest_file(folder):
+    return max(
+        (path for path in folder.rglob("*") if path.is_file()), key=lambda p: p.stat().st_size
+    )
+
+
+@pytest.mark.parametrize("damage", ["flipped bit", "cut file", "manifest"])
+def test_damage_is_named_and_the_run_falls_back(damage, copy, unbroken, text, capsys):
+    newest = copy / "checkpoints" / str(STEPS)
+    path = (
+        newest / "manifest" / "metadata" if damage == "manifest" else largest_file(newest / "state")
+    )
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content[: len(content) // 2] if damage == "cut file" else content)
+    assert runs.train(copy, text, steps=STEPS) == 0
+    out = capsys.readouterr().out
+    assert f"{newest} is damaged" in out and "Resuming from step 16" in out
+    assert (copy / "checkpoints" / f"{STEPS}.damaged").is_dir()
+    assert_same_run(copy, unbroken)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"policy": "colage_plus"}, "did you mean 'collage_plus'"),
+        ({"policy": '{"optimizer": "plus"}'}, "can't hold float32 weights"),
+        ({"model__widht": 8}, "did you mean 'model.width'"),
+        ({"model": 8}, "model is a section"),
+        ({"steps": "many"}, "steps='many' must be a whole number"),
+        ({"optimizer__learning_rate": "nan"}, "must be a finite number"),
+        (
+            {"model__width": 30, "model__heads": 4},
+            "model.width=30 must be a multiple of model.heads=4",
+        ),
+        ({"microbatches": 3}, "must divide batch_size=4"),
+        ({"batch_size": 3}, "can't be split over 2 devices"),
+        ({"mesh__data": 3}, "doesn't fit 2 devices"),
+        ({"data__source": "no/such.txt"}, "no/such.txt"),
+        ({"optimizer__name": "collage_adamw"}, "use the bf16 preset"),
+        ({"init_from": "./no/such/run"}, "no/such/run"),
+    ],
+)
+def test_bad_input_gets_one_line_and_no_workdir(changes, message, text, tmp_path, capsys):
+    assert runs.train(tmp_path / "run", text, **changes) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line and not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(("content", "message"), [("", "empty"), ("Too short.", "seq_len")])
+def test_a_file_without_enough_text_is_refused(content, message, tmp_path, capsys):
+    (tmp_path / "text.txt").write_text(content)
+    assert runs.train(tmp_path / "run", tmp_path / "text.txt") == 1
+    assert message in capsys.readouterr().err and not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        (["trian"], "did you mean 'train'"),
+        (["train"], "--config is missing"),
+        (["train", "--config=nothing"], "no config file nothing"),
+        (["train", "--config=gpt_collage", "--workdri=x"], "workdri"),
+        (["train", "--config=gpt_collage", "extra"], "unexpected argument"),
+        (["train", "--config=gpt_collage", f"--workdir={__file__}"], "is a file"),
+    ],
+)
+def test_bad_command_lines(argv, message, capsys):
+    assert main(argv) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"policy": "fp32"}, "under collage_plus and can't resume under fp32.*init_from"),
+        ({"model__width": 64}, "model.width=32 and can't resume with 64"),
+        ({"seed": 1}, "seed=0"),
+        ({"data__source": __file__}, "other tokens"),
+        ({"steps": 3}, "past steps=3"),
+    ],
+)
+def test_another_runs_workdir_is_refused_and_untouched(changes, message, unbroken, text, capsys):
+    before = runs.snapshot(unbroken)
+    assert runs.train(unbroken, text, **{"steps": STEPS, **changes}) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert all(part in line for part in message.split(".*"))
+    assert runs.snapshot(unbroken) == before
+
+
+def test_a_diverging_run_stops_with_the_cause(text, tmp_path, capsys):
+    assert runs.train(tmp_path, text, steps=50, max_skipped=3, optimizer__learning_rate=1e30) == 1
+    assert "steps in a row were skipped; lower optimizer.learning_rate" in capsys.readouterr().err
+    lines = (tmp_path / "metrics.jsonl").read_text().splitlines()
+    assert json.loads(lines[-1], parse_constant=pytest.fail)["loss"] is None
