@@ -1,6 +1,7 @@
 """Set before JAX loads: tests run on two CPU devices, and nothing reaches for a cloud host."""
 
 import os
+import tempfile
 
 os.environ.update(
     JAX_PLATFORMS="cpu",
@@ -16,7 +17,14 @@ os.environ.update(
     XLA_FLAGS="--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true",
 )
 
+# Workers and the commands that tests start share what they compile, for this run only.
+if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+    _cache = tempfile.TemporaryDirectory()
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
+
 
 def pytest_configure(config):
     # Here, since pytest would import JAX before this file to read it from pyproject.toml.
     config.addinivalue_line("filterwarnings", "error::policies.errors.EscapedMatmulWarning")
+    config.addinivalue_line("filterwarnings", "ignore::DeprecationWarning:orbax")

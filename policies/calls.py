@@ -1,4 +1,4 @@
-"""Takes a call's arguments apart into arrays, so that JAX can transform a function of NNX objects."""
+"""Takes a call apart into arrays, so that JAX can transform a function of NNX objects."""
 
 import dataclasses
 from collections.abc import Callable
@@ -27,9 +27,8 @@ class Call:
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._leaves, self._structure = jax.tree.flatten((args, kwargs), is_leaf=is_argument)
         self.objects = [leaf for leaf in self._leaves if is_object(leaf)]
-        self._graphdef, self.params, self.state = nnx.split(
-            self.objects, nnx.Param, ..., graph=True
-        )
+        parts: Any = nnx.split(self.objects, nnx.Param, ..., graph=True)
+        self._graphdef, self.params, self.state = parts
         self.arrays = [x if paths.is_array(x) or is_scaled(x) else None for x in self._leaves]
 
     @property

@@ -1,4 +1,4 @@
-"""The parts of a policy: formats for the optimizer's tensors, fp8 recipes, and overrides by path."""
+"""The parts of a policy: storage formats, fp8 recipes, and overrides by path."""
 
 import dataclasses
 from collections.abc import Mapping

@@ -46,7 +46,7 @@ class Gradients(struct.PyTreeNode):
 
 
 class Passes(NamedTuple):
-    """What the forward and backward passes give. `figures` is a `Slots` table for each microbatch."""
+    """What the two passes give. `figures` is a `Slots` table for each microbatch."""
 
     loss: jax.Array
     aux: Any

@@ -6,7 +6,7 @@ hands every other equation to a set of `Rules`.
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeAlias, TypeVar
 
 import jax
 from jax import lax
@@ -14,7 +14,7 @@ from jax.extend import core, source_info_util
 from jax.sharding import NamedSharding
 
 V = TypeVar("V")
-Equation = core.JaxprEqn
+Equation: TypeAlias = Any  # a JaxprEqn; its own annotations hide that its variables have shapes
 
 MATMULS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general", "scaled_dot"})
 CALLS = frozenset({"jit", "closed_call", "core_call", "call", "eval_jaxpr"})

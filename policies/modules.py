@@ -93,11 +93,11 @@ def _binding(module: Any) -> Binding:
 @functools.cache
 def _following(base: Any) -> type:
     @functools.wraps(base.__call__)
-    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:  # noqa: N807
+    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         binding = _binding(self)
         if binding.policy is not None and not binding.traced:
             return binding.policy.transform(__call__)(self, *args, **kwargs)
-        call = functools.partial(base.__call__, self)
+        call: Any = functools.partial(base.__call__, self)
         if binding.policy is not None and binding.policy.propagates and _is_norm(self):
             call = normalisation(call)
         with paths.absolute_scope(binding.path):

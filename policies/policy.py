@@ -89,7 +89,7 @@ class Policy:
     @property
     def recipes(self) -> list[Fp8]:
         """The fp8 recipes of the policy and of its overrides."""
-        return [x.fp8 for x in (self, *self.overrides) if isinstance(x.fp8, Fp8)]
+        return [r for r in (self.fp8, *(o.fp8 for o in self.overrides)) if isinstance(r, Fp8)]
 
     @property
     def propagates(self) -> bool:

@@ -31,7 +31,7 @@ def bundled() -> list[str]:
 
 
 def load(name: str) -> ConfigDict:
-    """The config in a Python file with `get_config()`, in a run's `config.json`, or of this name."""
+    """The config in a Python file with `get_config()`, in a `config.json`, or of this name."""
     path = _BUNDLED / f"{name}.py" if name in bundled() else pathlib.Path(name).expanduser()
     if not path.is_file():
         raise UserError(f"no config file {name}; give a path, or one of {', '.join(bundled())}")

@@ -16,7 +16,7 @@ from zoo.training.sharding import MeshConfig
 
 @dataclasses.dataclass(frozen=True)
 class Run(Section):
-    """docs/configuration.md describes each key."""
+    """docs/training.md describes each key."""
 
     policy: Any = "collage_plus"  # a Policy once made; given as a preset's name, or as its fields
     seed: int = 0

@@ -124,22 +124,24 @@ def _sums(update: jax.Array, changes: Sequence[jax.Array], keep_first: bool) -> 
     terms = [update * update, moving]
     for change in changes:
         terms += [update * change, moving & (change == 0)]
-    # One reduction for all, so that the update is computed once and never stored.
-    floats = tuple(term.astype(jnp.float32) for term in terms)
-    sums = jax.lax.reduce(
-        floats,
-        (np.float32(0),) * len(floats),
+    # One reduction for all, so that the update is computed once and never stored. It takes the
+    # last axis only: on a CPU it adds in sequence, and a long float32 sum would stall.
+    shape = update.shape if update.ndim > keep_first else (*update.shape, 1)
+    rows = jax.lax.reduce(
+        tuple(term.astype(jnp.float32).reshape(shape) for term in terms),
+        (np.float32(0),) * len(terms),
         lambda a, b: tuple(x + y for x, y in zip(a, b, strict=True)),
-        range(int(keep_first), update.ndim),
+        [len(shape) - 1],
     )
-    return jnp.stack(sums, axis=-1)
+    return jnp.stack(rows, axis=-1).sum(range(int(keep_first), len(shape) - 1))
 
 
 def _figures(sums: np.ndarray[Any, Any]) -> dict[str, float]:
-    squared_norm, moving = sums[:2]
+    totals = sums.tolist()
+    squared_norm, moving = totals[:2]
     figures = {}
-    for suffix, (projection, lost) in (("", sums[2:4]), ("_high", sums[4:6])):
-        figures[f"edq{suffix}"] = projection / np.sqrt(squared_norm) if squared_norm else 0
+    for suffix, (projection, lost) in (("", totals[2:4]), ("_high", totals[4:6])):
+        figures[f"edq{suffix}"] = projection / squared_norm**0.5 if squared_norm else 0
         figures[f"edq_ratio{suffix}"] = projection / squared_norm if squared_norm else 1
         figures[f"lost_updates{suffix}"] = lost / moving if moving else 0
     return {name: float(value) for name, value in figures.items()}

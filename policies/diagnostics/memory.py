@@ -41,7 +41,7 @@ class Memory:
 
 
 def memory(model: Any, optimizer: Any, *, microbatches: int = 1) -> Memory:
-    """Counts the bytes of `(model, optimizer)` or `(params, state)`: arrays, or only their shapes."""
+    """Counts the bytes of `(model, optimizer)` or `(params, state)`, which may be abstract."""
     params, state = params_of(model, optimizer), state_of(optimizer)
     trained = paths.by_name(paths.map_weights(lambda _, w: w, params, lambda _: None))
     parameters = sum(math.prod(weight.shape) for weight in trained.values())

@@ -37,7 +37,7 @@ class Matmul:
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """Print it for tables. `fallbacks` lists each use of `scalify`'s: the primitive and its line."""
+    """Print it for tables. `fallbacks` has each primitive without a scale rule, and its line."""
 
     policy: str
     matmuls: tuple[Matmul, ...]

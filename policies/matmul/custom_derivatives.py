@@ -32,7 +32,7 @@ def rebuild(rules: Rules[Value], eqn: Equation, values: list[Value]) -> list[Val
         leaves = jax.tree.leaves(actual, is_leaf=lambda node: isinstance(node, Value))
         results = interpreter.evaluate(rules.enter(eqn, jaxpr), jaxpr, leaves)
         structure = jax.tree.structure(shapes)
-        return [rules.settle(r) for r in results], structure.unflatten(jaxpr.out_avals)
+        return [rules.settle(r) for r in results], jax.tree.unflatten(structure, jaxpr.out_avals)
 
     def primal(*values: Value) -> list[Value]:
         return [rules.settle(result) for result in interpreter.call(rules, eqn, list(values))]
@@ -95,7 +95,7 @@ class _Residuals:
     @classmethod
     def tree_unflatten(cls, static: Any, values: Any) -> "_Residuals":
         avals, structure = static
-        return cls(list(values), structure.unflatten(avals))
+        return cls(list(values), jax.tree.unflatten(structure, avals))
 
 
 def _no_tangent(array: Any) -> np.ndarray[Any, Any]:

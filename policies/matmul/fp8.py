@@ -86,7 +86,8 @@ class _Product:
 class _Dot(_Product):
     @property
     def contracted(self) -> tuple[Any, Any, Any]:
-        return *self.eqn.params["dimension_numbers"][0], self._places(1)
+        left, right = self.eqn.params["dimension_numbers"][0]
+        return left, right, self._places(1)
 
     def forward(self, left: Quantised, right: Quantised) -> jax.Array:
         numbers = self.eqn.params["dimension_numbers"]
@@ -103,7 +104,7 @@ class _Dot(_Product):
             partner = self.quantise(other, saved[other], past, axes[1]) if anew else saved[other]
             numbers = (axes, (tuple(range(len(batch[side]))), batch[other]))
             grad = recipes.dot(self.recipe, narrow, partner, numbers)
-            # Its axes are the batch, this side's free ones, then the contracted in the other's order.
+            # Its axes: the batch, this side's free ones, the contracted in the other's order.
             summed = [contracted[side][i] for i in np.argsort(contracted[other])]
             order = np.argsort([*batch[side], *self._free(side), *summed])
             grads.append(jnp.transpose(grad.astype(self.dtype), order.tolist()))
@@ -130,7 +131,7 @@ class _Convolution(_Product):
         narrow = self.quantise(2, gradient, past)
         dtype = self.dtype if self.recipe.scaling == "propagate" else jnp.bfloat16
         left, right, gradient = (q.data.astype(dtype) for q in (*saved, narrow))
-        grads = jax.vjp(lambda *x: self._run(*x, dtype), left, right)[1](gradient)
+        grads = jax.vjp(lambda a, b: self._run(a, b, dtype), left, right)[1](gradient)
         return [
             self._scale(grad, narrow, other) for grad, other in zip(grads, saved[::-1], strict=True)
         ]

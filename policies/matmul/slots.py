@@ -45,7 +45,7 @@ class Slots:
 
 
 class Cursor:
-    """The rows of one jaxpr's matmuls. Inside a scan, `first` is traced and `all_firsts` lists it."""
+    """The rows of one jaxpr's matmuls. Inside a scan, `first` is one of `all_firsts`."""
 
     def __init__(self, slots: Slots, jaxpr: Any, first: Any = 0, all_firsts: Any = 0) -> None:
         self.slots, self._first, self._all_firsts = slots, first, np.asarray(all_firsts)

@@ -56,7 +56,7 @@ def autocast(
             values.append(Value.of(array, weight=name))
 
         with modules.linen_norms(policy):
-            traced = call.trace(fn, structure.unflatten(avals), show_paths)
+            traced = call.trace(fn, jax.tree.unflatten(structure, avals), show_paths)
         rules = Autocast(policy, traced.jaxpr, slots)
         results = interpreter.evaluate(rules, traced.jaxpr, values)
         if not (args and calls.is_object(args[0]) and modules.is_bound(args[0], policy)):

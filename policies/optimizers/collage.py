@@ -20,7 +20,7 @@ _round = functools.partial(round_to, dtype=_BF16)
 class CollageAdamWState(NamedTuple):
     """All bfloat16 but the count. `nu_low` is None in the light variant."""
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     low: PyTree
     mu: PyTree
     nu: PyTree

@@ -62,6 +62,7 @@ def capacity(policy: "Policy", model: Any = None, example: Any = None) -> int:
         traced = call.trace(lambda model, *args: model(*args), call.inputs)
     except (TypeError, AttributeError) as error:
         raise PolicyError(
-            f"the model can't be called on example= ({error}); give its argument, or a tuple of them"
+            f"the model can't be called on example= ({error}); "
+            "give its argument, or a tuple of them"
         ) from error
     return 2 * count_rows(traced.jaxpr) + 8  # a loss may call the model twice, and multiply too

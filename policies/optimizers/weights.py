@@ -65,7 +65,7 @@ def join(params: PyTree, state: PolicyState) -> PyTree:
 
     if params is None:
         raise PolicyError("params is missing: a policy's update needs the current parameters")
-    found = jax.tree.structure(params, is_leaf=is_scaled)
+    found: Any = jax.tree.structure(params, is_leaf=is_scaled)
     try:
         found.flatten_up_to(state.weights)
     except (ValueError, TypeError):

@@ -139,7 +139,7 @@ def _step(
     old = jax.tree.map(_as_float32, weights.read(stored))
     given = Gradients.checked(grads, state.policy)
     grads = jax.tree.map(_as_float32, unscale(paths.unbox(given.tree)))
-    if jax.tree.structure(grads) != jax.tree.structure(old):
+    if paths.by_name(grads).keys() != paths.by_name(old).keys():
         raise PolicyError(
             "the gradients and the parameters are different trees; "
             "differentiate the variables that the optimizer trains"

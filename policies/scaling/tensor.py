@@ -23,9 +23,9 @@ _HEADROOM = 4
 class Tensor:
     """A value with the exponent of its scale, in one of two forms.
 
-    Rounded, `array` is the narrow data, and the value is `array * 2 ** data_exponent`. Unrounded, `array`
-    is the float32 value itself: elementwise work is done in that form, and is exact whatever the
-    scale. The exponent matters only when the value is rounded.
+    Rounded, `array` is the narrow data, and the value is `array * 2 ** data_exponent`.
+    Unrounded, `array` is the float32 value itself: elementwise work is done in that form, and is
+    exact whatever the scale. The exponent matters only when the value is rounded.
 
     Attributes:
       exponent: None for a tensor that takes any scale: zeros, infinities and masks.
@@ -36,7 +36,7 @@ class Tensor:
     """
 
     array: Any
-    exponent: Exponent | None
+    exponent: Exponent
     dtype: Any
     rounded: bool = False
     masked: bool = False
@@ -117,7 +117,7 @@ def times(value: Any, exponent: Exponent) -> Any:
 
 
 def common_dtype(tensors: list[Tensor], traced: Any) -> Any:
-    """The dtype of a result's data: a narrow dtype that it was traced in, or its operands' widest."""
+    """The dtype of a result's data: the traced one if that is narrow, or its operands' widest."""
     if traced.itemsize < 4:
         return traced
     typed = [t for t in tensors if t.dtype is not None]

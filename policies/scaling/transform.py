@@ -41,7 +41,7 @@ def scalify(fn: Callable[..., Any], *, strict: bool = False) -> Callable[..., An
         call = calls.Call(args, kwargs)
         leaves, structure = jax.tree.flatten(call.inputs, is_leaf=is_scaled)
         avals = [calls.as_float32(leaf) if is_scaled(leaf) else leaf for leaf in leaves]
-        traced = call.trace(fn, structure.unflatten(avals))
+        traced = call.trace(fn, jax.tree.unflatten(structure, avals))
         walk = Scalify(strict)
         results = interpreter.evaluate(walk, traced.jaxpr, [walk.lift(leaf) for leaf in leaves])
         return traced.finish(results, _export, _as_traced)
@@ -170,7 +170,8 @@ def _one_scale(eqn: Equation, value: Any) -> Any:
     if value.has_many_scales and not value.stacked:
         raise PolicyError(
             f"{eqn.primitive.name} at {interpreter.user_line(eqn)} needs one scale for the whole "
-            f"tensor, and got scales of shape {value.exponent.shape}; call scaling.rescale on it first"
+            f"tensor, and got scales of shape {value.exponent.shape}; "
+            "call scaling.rescale on it first"
         )
     return value.with_one_scale()
 

@@ -30,7 +30,7 @@ class Format:
     roles: ClassVar[tuple[str, ...]] = ("weights", "first_moment", "second_moment")
 
     def encode(self, value: jax.Array, noise: jax.Array | None) -> Words:
-        """Words for `value`. `noise` has 32 random bits an element; without it, round to nearest."""
+        """Words for `value`. `noise` has 32 random bits an element; None means to nearest."""
         raise NotImplementedError
 
     def decode(self, words: Words) -> jax.Array:

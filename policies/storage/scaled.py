@@ -1,6 +1,7 @@
 """float16 data with one power-of-two scale for the tensor, as Scalify keeps its state."""
 
 import dataclasses
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ class Scaled(Format):
     """Another format, on data whose mean square is about 1."""
 
     inner: Format
-    roles = ("weights", "first_moment")
+    roles: ClassVar[tuple[str, ...]] = ("weights", "first_moment")
 
     def encode(self, value: jax.Array, noise: jax.Array | None) -> Words:
         return self._encode_at(self._exponent(value), value, noise)

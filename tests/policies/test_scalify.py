@@ -34,21 +34,74 @@ FUNCTIONS = {
     "sums": lambda a, b: [a + b, a - b, -a, abs(a), jnp.maximum(a, b), jnp.minimum(a, 0)],
     "products": lambda a, b: [a * b, a * 3e-9, a / (abs(b) + abs(b).max()), jnp.square(a), a**3],
     "roots": lambda a, b: [jnp.sqrt(a * a), lax.rsqrt(a * a + abs(a).max() ** 2), jnp.cbrt(a)],
-    "gates": lambda a, b: [f(unit(a)) for f in (jnp.tanh, lax.erf, jnp.sin, jnp.atan, jnp.expm1, lax.logistic)],
-    "others": lambda a, b: [f(unit(a) / 2) for f in (jnp.exp, jnp.exp2, jnp.cos, lax.erfc, lax.erf_inv, jnp.log1p)],
-    "logs": lambda a, b: [jnp.log(abs(a)), jnp.sign(a), 2.5 ** unit(a), jax.nn.log_softmax(unit(a))],
+    "gates": lambda a, b: [
+        f(unit(a)) for f in (jnp.tanh, lax.erf, jnp.sin, jnp.atan, jnp.expm1, lax.logistic)
+    ],
+    "others": lambda a, b: [
+        f(unit(a) / 2) for f in (jnp.exp, jnp.exp2, jnp.cos, lax.erfc, lax.erf_inv, jnp.log1p)
+    ],
+    "logs": lambda a, b: [
+        jnp.log(abs(a)),
+        jnp.sign(a),
+        2.5 ** unit(a),
+        jax.nn.log_softmax(unit(a)),
+    ],
     "choices": lambda a, b: [jnp.where(a > 0, a, b), lax.clamp(-abs(b), a, abs(b)), a * (b > 0)],
-    "moves": lambda a, b: [a.T.reshape(4, 16)[::-1, 2:], jnp.squeeze(a[None]), a[ROWS], *jnp.split(a, 2), *jnp.unstack(a), jnp.tile(a, 2)],
-    "joins": lambda a, b: [jnp.concatenate([a, b]), jnp.stack([a, b]), jnp.pad(a, 1), lax.dynamic_update_slice(a, b[:2], (1, 0))],
-    "slices": lambda a, b: [lax.dynamic_slice(a, (jnp.int32(1), 0), (2, 2)), a.at[ROWS].add(b[:3]), a.at[ROWS[:2]].set(b[:2])],
-    "reductions": lambda a, b: [a.sum(0), a.max(0), a.min(), a.cumsum(1), lax.cummax(a), lax.cummin(a), (a * a).mean(1)],
-    "pools": lambda a, b: [pool(image(a), (2, 2), (2, 2)) for pool in (nnx.max_pool, nnx.avg_pool)] + [lax.reduce_window(a, jnp.inf, lax.min, (2, 2), (2, 2), "VALID")],
-    "matmuls": lambda a, b: [a @ b, jnp.einsum("bij,bjk->bik", a.reshape(2, 4, 8), b.reshape(2, 8, 4))],
+    "moves": lambda a, b: [
+        a.T.reshape(4, 16)[::-1, 2:],
+        jnp.squeeze(a[None]),
+        a[ROWS],
+        *jnp.split(a, 2),
+        *jnp.unstack(a),
+        jnp.tile(a, 2),
+    ],
+    "joins": lambda a, b: [
+        jnp.concatenate([a, b]),
+        jnp.stack([a, b]),
+        jnp.pad(a, 1),
+        lax.dynamic_update_slice(a, b[:2], (1, 0)),
+    ],
+    "slices": lambda a, b: [
+        lax.dynamic_slice(a, (jnp.int32(1), 0), (2, 2)),
+        a.at[ROWS].add(b[:3]),
+        a.at[ROWS[:2]].set(b[:2]),
+    ],
+    "reductions": lambda a, b: [
+        a.sum(0),
+        a.max(0),
+        a.min(),
+        a.cumsum(1),
+        lax.cummax(a),
+        lax.cummin(a),
+        (a * a).mean(1),
+    ],
+    "pools": lambda a, b: (
+        [pool(image(a), (2, 2), (2, 2)) for pool in (nnx.max_pool, nnx.avg_pool)]
+        + [lax.reduce_window(a, jnp.inf, lax.min, (2, 2), (2, 2), "VALID")]
+    ),
+    "matmuls": lambda a, b: [
+        a @ b,
+        jnp.einsum("bij,bjk->bik", a.reshape(2, 4, 8), b.reshape(2, 8, 4)),
+    ],
     "convolution": lambda a, b: [lax.conv(a[None, None], b[None, None, :3, :3], (1, 1), "SAME")],
-    "marks": lambda a, b: [jnp.copy(a), a + lax.stop_gradient(b), checkpoint_name(a, "a"), lax.optimization_barrier(a), lax.with_sharding_constraint(a, BY_ROW)],
-    "made": lambda a, b: [a * jnp.arange(8.0), a * jnp.arange(8), a * jax.random.normal(jax.random.key(0), (8,))],
-    "hints": lambda a, b: [scaling.set_scale(a, scaling.get_scale(a) * 2), scaling.rescale(a, gradient="max"), scaling.cast(a, "float32")],
-}  # fmt: skip
+    "marks": lambda a, b: [
+        jnp.copy(a),
+        a + lax.stop_gradient(b),
+        checkpoint_name(a, "a"),
+        lax.optimization_barrier(a),
+        lax.with_sharding_constraint(a, BY_ROW),
+    ],
+    "made": lambda a, b: [
+        a * jnp.arange(8.0),
+        a * jnp.arange(8),
+        a * jax.random.normal(jax.random.key(0), (8,)),
+    ],
+    "hints": lambda a, b: [
+        scaling.set_scale(a, scaling.get_scale(a) * 2),
+        scaling.rescale(a, gradient="max"),
+        scaling.cast(a, "float32"),
+    ],
+}
 STEPS = {
     "steps": lambda a, b: [f(unit(a) * 99.3) + a for f in (jnp.floor, jnp.ceil, jnp.round)],
     "precision": lambda a, b: [lax.reduce_precision(a, 8, 10)],

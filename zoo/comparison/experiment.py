@@ -22,10 +22,10 @@ Weights = dict[str, np.ndarray[Any, Any]]
 
 _COLUMNS = {
     "policy": ("policy", "{}"),
-    "eval_loss": ("held-out loss", "{:.4f}"),
+    "eval_loss": ("loss", "{:.4f}"),
     "gap": ("gap", "{:+.4f}"),
     "drift": ("drift", "{:.3f}"),
-    "bytes_per_parameter": ("bytes a parameter", "{:.2f}"),
+    "bytes_per_parameter": ("bytes", "{:.2f}"),
     "tokens_per_second": ("tokens/s", "{:,.0f}"),
 }
 

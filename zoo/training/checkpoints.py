@@ -135,8 +135,9 @@ class Writer:
             for step in steps(self._folder)[: -self._keep]:
                 # Renamed first, so that a kill can't leave half a checkpoint under a step's name.
                 (self._folder / str(step)).rename(self._folder / f"{step}.expired")
-        for path in self._folder.glob("*.expired"):
-            path.rmtree()
+        for pattern in ("*.expired", "*.orbax-checkpoint-tmp*"):  # the latter from a killed save
+            for path in self._folder.glob(pattern):
+                path.rmtree()
 
 
 def set_aside(path: epath.Path) -> None:

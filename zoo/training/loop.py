@@ -171,8 +171,8 @@ class _Loop:
         if in_a_row >= self.trainer.run.max_skipped:
             cause = "the loss" if not math.isfinite(record["loss"]) else "the gradient"
             raise DivergedError(
-                f"stopped at step {record['step']}: {cause} wasn't finite, and {in_a_row} steps in a "
-                "row were skipped; lower optimizer.learning_rate, or use a policy with more range"
+                f"stopped at step {record['step']}: {cause} wasn't finite, and {in_a_row} steps "
+                "in a row were skipped; lower optimizer.learning_rate, or choose a wider policy"
             )
 
     def _save(self, state: State, step: int) -> None:

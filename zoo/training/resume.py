@@ -99,7 +99,8 @@ def _check_same_run(run: Run, fingerprint: str, manifest: Manifest, root: epath.
     if saved.policy != run.policy:
         raise UserError(
             f"{root} was trained under {saved.policy.name} and can't resume under "
-            f"{run.policy.name}; use a new --workdir, with --config.init_from={root} to keep the weights"
+            f"{run.policy.name}; "
+            f"use a new --workdir, with --config.init_from={root} to keep the weights"
         )
     before, now = _flatten(saved.to_dict()), _flatten(run.to_dict())
     changed = [key for key in now if now[key] != before.get(key) and key != "variants"]

@@ -75,7 +75,7 @@ class Trainer:
     def objects(self, state: Mapping[str, Any]) -> tuple[Any, policies.Optimizer]:
         """The model and the optimizer that `state` stands for."""
         model, optimizer = nnx.clone((self._model, self._optimizer))
-        values = self._structure.unflatten(state[name] for name in self.shapes)
+        values = jax.tree.unflatten(self._structure, [state[name] for name in self.shapes])
         nnx.update(model, values["model"])
         optimizer.opt_state, optimizer.step = nnx.data(values["optimizer"]), values["step"]
         return model, optimizer

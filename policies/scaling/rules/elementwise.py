@@ -105,9 +105,10 @@ def _whole(eqn: Equation, exponent: Maybe) -> Maybe:
 
 @predicts("clamp", "The operand's, but at most the bounds'")
 def _clamp(eqn: Equation, low: Maybe, exponent: Maybe, high: Maybe) -> Maybe:
-    if low is None or high is None or exponent is None:  # a bound may be infinite
-        return largest([low, exponent, high])
-    return jnp.minimum(exponent, largest([low, high]))
+    bound = largest([low, high])
+    if low is None or high is None or exponent is None or bound is None:
+        return largest([exponent, bound])  # a bound may be infinite
+    return jnp.minimum(exponent, bound)
 
 
 @rule("pow polynomial iota bitcast_convert_type", "Measured", takes_many_scales=True)
