@@ -22,6 +22,7 @@ from policies.diagnostics.memory import Memory, memory
 from policies.diagnostics.report import Matmul, Report, report
 from policies.errors import EscapedMatmulWarning, PolicyError
 from policies.fields import Formats, Fp8, Override
+from policies.gradients import gradient_tree, map_gradients
 from policies.optimizers.collage import collage_adamw
 from policies.optimizers.nnx_optimizer import Optimizer
 from policies.optimizers.sharding import state_shardings
@@ -49,6 +50,8 @@ __all__ = [
     "fp8_rates",
     "full_precision",
     "get",
+    "gradient_tree",
+    "map_gradients",
     "mcf",
     "memory",
     "names",

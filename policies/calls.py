@@ -63,13 +63,14 @@ class Call:
             objects, args, kwargs = self.rebuild(params, state, arrays)
             before(objects)
             output = fn(*args, **kwargs)
-            outputs[:] = jax.tree.leaves(output)
+            outputs[:] = jax.tree.leaves_with_path(output)
             arrays_out = jax.tree.map(lambda x: x if paths.is_array(x) else False, output)
             return arrays_out, changed_state(objects, state)
 
         jaxpr, shapes = jax.make_jaxpr(flat, return_shape=True)(*inputs)
-        static = [None if paths.is_array(leaf) else leaf for leaf in outputs]
-        return Traced(self, jaxpr, jax.tree.structure(shapes), static)
+        static = [None if paths.is_array(leaf) else leaf for _, leaf in outputs]
+        names = [paths.name_of(path) for path, _ in outputs]
+        return Traced(self, jaxpr, jax.tree.structure(shapes), static, names)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +81,7 @@ class Traced:
     jaxpr: Any
     structure: Any
     static: list[Any]  # for each of the function's outputs: the Python value, or None for an array
+    names: list[str]  # their paths
 
     def finish(
         self, results: list[Any], output: Callable[[Any], Any], change: Callable[[Any, Any], Any]

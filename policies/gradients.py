@@ -17,6 +17,7 @@ from policies.microbatches import accumulate
 from policies.optimizers.history import Maxima, delayed_recipes
 from policies.optimizers.state import state_of
 from policies.paths import PyTree
+from policies.rounding import widen
 
 if TYPE_CHECKING:
     from policies.policy import Policy
@@ -45,6 +46,24 @@ class Gradients(struct.PyTreeNode):
         return Gradients(grads)
 
 
+def gradient_tree(grads: Any) -> PyTree:
+    """The true gradients from `policy.value_and_grad`, as a float32 tree like the parameters."""
+    tree = scaling.unscale(grads.tree if isinstance(grads, Gradients) else grads)
+    return jax.tree.map(lambda leaf: widen(leaf) if paths.is_float(leaf) else leaf, tree)
+
+
+def map_gradients(fn: Callable[..., jax.Array], grads: Any, *more: Any) -> Any:
+    """`jax.tree.map` over true float32 gradients, giving what `update` takes.
+
+    Mapping over the gradients themselves would add or average their scales as well.
+    """
+    tree = jax.tree.map(fn, *map(gradient_tree, (grads, *more)))
+    if not isinstance(grads, Gradients):
+        return tree
+    maxima = jax.tree.map(lambda *xs: jnp.stack(xs).max(0), *(g.maxima for g in (grads, *more)))
+    return Gradients(tree, maxima)
+
+
 class Passes(NamedTuple):
     """What the two passes give. `figures` is a `Slots` table for each microbatch."""
 
@@ -71,7 +90,7 @@ def value_and_grad(
         slots = None if history is None else Slots(history.table(), made_for=history.matmuls)
         step = Differentiation(loss_fn, has_aux, model, optimizer, args, kwargs, slots)
         passes = step.run(microbatches, weight_fn)
-        step.call.commit(passes.changes)
+        step.call.commit(_unless_poisoned(passes.changes, step.call.state))
         grads, maxima = passes.grads, None
         if slots is not None:
             maxima = Maxima(passes.figures[..., 0].max(axis=0), jnp.int32(slots.matmuls))
@@ -187,6 +206,19 @@ def _loss_and_aux(output: Any, has_aux: bool) -> tuple[jax.Array, Any]:
             "take a mean, or pass has_aux=True to return more"
         )
     return loss.astype(jnp.float32), aux
+
+
+def _unless_poisoned(changes: calls.State, state: calls.State) -> calls.State:
+    """A step that is skipped must not leave NaN in a running statistic."""
+    before = paths.by_name(state)
+
+    def choose(path: Any, new: jax.Array) -> jax.Array:
+        old = before.get(paths.name_of(path))
+        if old is None or not paths.is_float(new) or old.shape != new.shape:
+            return new
+        return jnp.where(jnp.isfinite(old).all() & ~jnp.isfinite(new).all(), old, new)
+
+    return jax.tree.map_with_path(choose, changes)
 
 
 def _overwrite(state: nnx.State[Any, Any], changes: nnx.State[Any, Any]) -> nnx.State[Any, Any]:

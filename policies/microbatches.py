@@ -28,7 +28,7 @@ def accumulate(
     if len(sizes) != 1:
         raise PolicyError(
             f"microbatches need arrays with one leading length, and the batch has {sizes}; "
-            "pass what isn't part of the batch by keyword"
+            "pass a PRNG key as jax.random.key, and other arrays that aren't batched by keyword"
         )
     if sizes[0] % count:
         raise PolicyError(f"microbatches={count} doesn't divide the batch of {sizes[0]}")
@@ -54,14 +54,14 @@ def accumulate(
             # A part that counts for nothing may have a mean of 0/0.
             return total + jnp.where(share == 0, 0, share * value.astype(total.dtype))
 
-        return (jax.tree.map(add, totals, (loss, grads)), state), aux
+        return (jax.tree.map(add, totals, grads), state), (add(jnp.float32(0), loss), aux)
 
     def zeros(leaf: jax.Array) -> jax.Array:
         return jnp.zeros_like(leaf, jnp.complex64 if jnp.iscomplexobj(leaf) else jnp.float32)
 
-    start = (jnp.float32(0), jax.tree.map(zeros, params))
-    ((loss, grads), state), aux = lax.scan(step, (start, state), (shares, parts))
-    return loss, aux, grads, state
+    start = jax.tree.map(zeros, params)
+    (grads, state), (losses, aux) = lax.scan(step, (start, state), (shares, parts))
+    return losses.sum(), aux, grads, state
 
 
 def _is_cut(leaf: Any) -> bool:

@@ -7,6 +7,7 @@ policy is a static attribute, which makes it part of `jit`'s cache key.
 import contextlib
 import dataclasses
 import functools
+import inspect
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
@@ -15,7 +16,7 @@ from flax import linen, nnx
 
 from policies import paths
 from policies.errors import PolicyError
-from policies.scaling import normalisation
+from policies.scaling import normalization
 
 if TYPE_CHECKING:
     from policies.policy import Policy
@@ -23,6 +24,11 @@ if TYPE_CHECKING:
 Model = TypeVar("Model", bound=nnx.Module)
 
 _ATTRIBUTE = "_precision"
+_METHODS = ("__call__", "attend")
+
+# The policy that is tracing a function just now. It sees everything that the function calls, so
+# that needs no transform of its own. JAX makes this part of `jit`'s cache key.
+tracing = jax.make_user_context(None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,9 +71,9 @@ def path_of(module: Any) -> str:
     return _binding(module).path
 
 
-def is_bound(module: Any, policy: "Policy") -> bool:
-    """Whether `module` is part of a model that was prepared under `policy`."""
-    return _binding(module).policy == policy
+def policy_of(module: Any) -> "Policy | None":
+    """The policy that `module` was prepared under."""
+    return _binding(module).policy
 
 
 def linen_norms(policy: "Policy") -> contextlib.AbstractContextManager[Any]:
@@ -75,7 +81,7 @@ def linen_norms(policy: "Policy") -> contextlib.AbstractContextManager[Any]:
 
     def intercept(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
         is_norm = context.method_name == "__call__" and _is_norm(context.module)
-        return (normalisation(method) if is_norm else method)(*args, **kwargs)
+        return (normalization(method) if is_norm else method)(*args, **kwargs)
 
     return linen.intercept_methods(intercept) if policy.propagates else contextlib.nullcontext()
 
@@ -92,17 +98,24 @@ def _binding(module: Any) -> Binding:
 
 @functools.cache
 def _following(base: Any) -> type:
-    @functools.wraps(base.__call__)
-    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+    methods = {
+        name: _method(f) for name in _METHODS if inspect.isfunction(f := getattr(base, name, None))
+    }
+    namespace = {**methods, "__module__": base.__module__, "__doc__": base.__doc__}
+    options = {} if getattr(base, "_pytree__is_pytree", True) else {"pytree": False}
+    return type(base)(base.__name__, (base,), namespace, **options)
+
+
+def _method(original: Any) -> Any:
+    @functools.wraps(original)
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         binding = _binding(self)
-        if binding.policy is not None and not binding.traced:
-            return binding.policy.transform(__call__)(self, *args, **kwargs)
-        call: Any = functools.partial(base.__call__, self)
+        if binding.policy is not None and not binding.traced and tracing.value != binding.policy:
+            return binding.policy.transform(method)(self, *args, **kwargs)
+        call: Any = functools.partial(original, self)
         if binding.policy is not None and binding.policy.propagates and _is_norm(self):
-            call = normalisation(call)
+            call = normalization(call)
         with paths.absolute_scope(binding.path):
             return call(*args, **kwargs)
 
-    namespace = {"__call__": __call__, "__module__": base.__module__, "__doc__": base.__doc__}
-    options = {} if getattr(base, "_pytree__is_pytree", True) else {"pytree": False}
-    return type(base)(base.__name__, (base,), namespace, **options)
+    return method

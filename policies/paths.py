@@ -16,6 +16,7 @@ PyTree = Any
 
 _BOX = jax.tree_util.GetAttrKey("value")  # NNX Variables and Linen's Partitioned
 _SCALED_FIELDS = (jax.tree_util.GetAttrKey("data"), jax.tree_util.GetAttrKey("scale"))
+_COLLECTIONS = frozenset({"batch_stats", "cache", "constants", "state", "stats"})
 _ABSOLUTE = "path:"
 _TRANSFORM = re.compile(r"\w+\(|\)")
 
@@ -32,6 +33,11 @@ def name_of(path: Sequence[Any]) -> str:
 def matches(pattern: str, name: str) -> bool:
     """Whether the glob `pattern` matches a run of whole components of `name`."""
     return fnmatch.fnmatchcase(f"/{name}/", f"*/{pattern.strip('/')}/*")
+
+
+def is_collection(name: str) -> bool:
+    """Whether `name` lies in one of Linen's collections of state, which no gradient should move."""
+    return not _COLLECTIONS.isdisjoint(name.split("/")[:-1])
 
 
 def is_array(leaf: object) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -168,7 +169,15 @@ class Policy:
           seed: for stochastic rounding.
           example: the model's argument, or a tuple of them, to size delayed scaling's histories.
         """
-        prepared = modules.copy_under(self, model)
+        prepared, before = modules.copy_under(self, model), modules.policy_of(model)
+        rounded = any(w.dtype != "float32" for w in paths.by_name(nnx.state(model, wrt)).values())
+        if before is not None and rounded and storage.get(before.formats.weights).dtypes.low:
+            warnings.warn(
+                f"this model is under {before.name} already, and its low words aren't in it; "
+                "to keep them, first call "
+                "nnx.update(model, policies.full_precision(model, optimizer))",
+                stacklevel=2,
+            )
         optimizer = Optimizer(
             prepared, wrapper.wrap(self, tx, seed, history.capacity(self, model, example)), wrt=wrt
         )

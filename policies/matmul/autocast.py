@@ -27,20 +27,21 @@ FOLLOWED = "policy_matmul"
 
 
 class Autocast(interpreter.Rules[Value]):
-    def __init__(self, policy: "Policy", jaxpr: Any, slots: Slots | None) -> None:
+    def __init__(
+        self, policy: "Policy", jaxpr: Any, narrow_outputs: list[bool], slots: Slots | None
+    ) -> None:
         self.policy = policy
         self.counts_iterations = slots is not None
         self._cursor = slots.begin(jaxpr) if slots else None
         self.scopes: set[str] = set()  # all that the walk has met, for checking overrides
-        self._narrow = operations.narrow_uses(jaxpr, [True] * len(jaxpr.out_avals))
+        self._narrow = operations.narrow_uses(jaxpr, narrow_outputs)
 
     def enter(self, eqn: Equation, jaxpr: Any, iteration: jax.Array | None = None) -> Self:
         inner = super().enter(eqn, jaxpr)
         inner._cursor = self._cursor.enter(eqn, jaxpr, iteration) if self._cursor else None
-        wanted = [True] * len(interpreter.opened(jaxpr).outvars)
-        if eqn.primitive.name in interpreter.CALLS:
-            wanted = [out in self._narrow for out in eqn.outvars]
-        inner._narrow = operations.narrow_uses(jaxpr, wanted)
+        inner._narrow = operations.narrow_uses(
+            jaxpr, operations.narrow_outputs(eqn, jaxpr, self._narrow)
+        )
         return inner
 
     def lift(self, array: Any) -> Value:
@@ -103,6 +104,8 @@ class Autocast(interpreter.Rules[Value]):
         if FOLLOWED in stack or not all(_is_ordinary(value) for value in values[:2]):
             return Value.of(_as_traced(eqn, values)[0])
         weights = [value.weight for value in values if value.weight is not None]
+        if not weights and operations.is_outer_product(eqn):
+            return Value.of(operations.outer_product(eqn, *(v.astype(jnp.float32) for v in values)))
         settings = self._settings(eqn, *weights)
         dtype, recipe = jnp.dtype(settings.compute_dtype), settings.fp8
         label = weights[0] if weights else paths.scope_of(stack)

@@ -91,7 +91,9 @@ class _Dot(_Product):
 
     def forward(self, left: Quantised, right: Quantised) -> jax.Array:
         numbers = self.eqn.params["dimension_numbers"]
-        return recipes.dot(self.recipe, left, right, numbers).astype(self.dtype)
+        return recipes.dot(
+            self.recipe, left, right, numbers, self.eqn.params["out_sharding"]
+        ).astype(self.dtype)
 
     def backward(self, saved: Any, gradient: jax.Array, past: jax.Array) -> list[jax.Array]:
         contracted, batch = self.eqn.params["dimension_numbers"]
@@ -103,12 +105,17 @@ class _Dot(_Product):
             narrow = shared or self.quantise(2, gradient, past, axes[0])
             partner = self.quantise(other, saved[other], past, axes[1]) if anew else saved[other]
             numbers = (axes, (tuple(range(len(batch[side]))), batch[other]))
-            grad = recipes.dot(self.recipe, narrow, partner, numbers)
             # Its axes: the batch, this side's free ones, the contracted in the other's order.
             summed = [contracted[side][i] for i in np.argsort(contracted[other])]
-            order = np.argsort([*batch[side], *self._free(side), *summed])
-            grads.append(jnp.transpose(grad.astype(self.dtype), order.tolist()))
+            order = [*batch[side], *self._free(side), *summed]
+            grad = recipes.dot(self.recipe, narrow, partner, numbers, self._placement(side, order))
+            grads.append(jnp.transpose(grad.astype(self.dtype), np.argsort(order).tolist()))
         return grads
+
+    def _placement(self, side: int, order: list[int]) -> Any:
+        if not jax.sharding.get_abstract_mesh().explicit_axes:
+            return None
+        return jax.P(*(self.eqn.invars[side].aval.sharding.spec[axis] for axis in order))
 
     def _free(self, side: int) -> tuple[int, ...]:
         contracted, batch = self.eqn.params["dimension_numbers"]

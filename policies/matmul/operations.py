@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from jax.extend import core
 
 from policies import interpreter, paths
@@ -37,7 +39,41 @@ def is_elementwise(eqn: Equation) -> bool:
     return name in ELEMENTWISE
 
 
-def narrow_uses(closed: Any, narrow_outputs: Sequence[bool]) -> set[Any]:
+def is_outer_product(eqn: Equation) -> bool:
+    """A "matmul" that sums nothing, as positions times frequencies is often written."""
+    if eqn.primitive.name != "dot_general" or eqn.outvars[0].aval.dtype != jnp.float32:
+        return False
+    (contracted, _), _ = eqn.params["dimension_numbers"]
+    return all(eqn.invars[0].aval.shape[axis] == 1 for axis in contracted)
+
+
+def outer_product(eqn: Equation, left: jax.Array, right: jax.Array) -> jax.Array:
+    """As a plain multiplication, which keeps float32 on every chip."""
+    shape = eqn.outvars[0].aval.shape
+    contracted, batch = eqn.params["dimension_numbers"]
+    factors, first = [], len(batch[0])
+    for side, array in enumerate((left, right)):
+        free = [axis for axis in range(array.ndim) if axis not in (*contracted[side], *batch[side])]
+        places = [*range(len(batch[side])), *range(first, first + len(free))]
+        moved = jnp.transpose(array, [*batch[side], *free, *contracted[side]])
+        sizes = [length if axis in places else 1 for axis, length in enumerate(shape)]
+        factors.append(moved.reshape(sizes))
+        first += len(free)
+    return factors[0] * factors[1]
+
+
+def narrow_outputs(eqn: Equation, body: Any, narrow: set[Any]) -> list[bool]:
+    """Which outputs of a body of `eqn` are narrow, given the `narrow_uses` around it."""
+    name, outputs = eqn.primitive.name, interpreter.opened(body).outvars
+    if name not in interpreter.CALLS and name not in ("remat2", "scan"):
+        return [True] * len(outputs)
+    return [
+        outer in narrow or (name == "scan" and outer.aval.ndim == inner.aval.ndim)  # a carry
+        for outer, inner in zip(eqn.outvars, outputs, strict=True)
+    ]
+
+
+def narrow_uses(closed: Any, narrow_results: Sequence[bool]) -> set[Any]:
     """The variables that reach a matmul or an output without passing a float32 operation.
 
     All others only feed sums, exponentials and the like, and are computed in float32. That is
@@ -50,7 +86,7 @@ def narrow_uses(closed: Any, narrow_outputs: Sequence[bool]) -> set[Any]:
         pairs = zip(atoms, flags, strict=True)
         narrow.update(a for a, flag in pairs if flag and not isinstance(a, core.Literal))
 
-    mark(jaxpr.outvars, narrow_outputs)
+    mark(jaxpr.outvars, narrow_results)
     for eqn in reversed(jaxpr.eqns):
         name = eqn.primitive.name
         wanted = [out in narrow and paths.is_float(out.aval) for out in eqn.outvars]

@@ -57,17 +57,20 @@ def depends_on_axes(recipe: Fp8) -> bool:
     return recipe.scaling == "block" or recipe.granularity == "row"
 
 
-def dot(recipe: Fp8, left: Quantised, right: Quantised, numbers: Any) -> jax.Array:
+def dot(recipe: Fp8, left: Quantised, right: Quantised, numbers: Any, placement: Any) -> jax.Array:
     """`lax.dot_general` on fp8 operands, accumulated in float32 and then scaled.
 
-    Scaling the operands first would compile to a bfloat16 matmul.
+    Scaling the operands first would compile to a bfloat16 matmul. `placement` is the result's
+    sharding, on a mesh with explicit axes.
     """
     if recipe.scaling == "propagate":
-        return lax.dot_general(left.data, right.data, numbers)
+        return lax.dot_general(left.data, right.data, numbers, out_sharding=placement)
     contracted, batch = numbers
     if recipe.scaling == "block":
         return _block_dot(left, right, contracted, batch)
-    total = lax.dot_general(left.data, right.data, numbers, preferred_element_type=jnp.float32)
+    total = lax.dot_general(
+        left.data, right.data, numbers, preferred_element_type=jnp.float32, out_sharding=placement
+    )
     if recipe.granularity == "tensor":
         return total * left.scale * right.scale
     free = left.data.ndim - len(contracted[0]) - len(batch[0])

@@ -23,14 +23,16 @@ def transform(policy: "Policy", fn: Callable[..., Any]) -> Callable[..., Any]:
     if isinstance(fn, nnx.Module):
         return functools.partial(transform(policy, lambda model, *a, **k: model(*a, **k)), fn)
     forward = autocast(policy, fn)
-    if not policy.propagates:
-        return forward
 
     @functools.wraps(fn)
-    def propagated(*args: Any, **kwargs: Any) -> Any:
-        return unscale(scalify(forward, strict=policy.strict)(*args, **kwargs))
+    def transformed(*args: Any, **kwargs: Any) -> Any:
+        if modules.tracing.value == policy:
+            return fn(*args, **kwargs)
+        if policy.propagates:
+            return unscale(scalify(forward, strict=policy.strict)(*args, **kwargs))
+        return forward(*args, **kwargs)
 
-    return propagated
+    return transformed
 
 
 def autocast(
@@ -55,18 +57,20 @@ def autocast(
             array = leaf if name is None else jnp.asarray(leaf, policy.at(name).compute_dtype)
             values.append(Value.of(array, weight=name))
 
-        with modules.linen_norms(policy):
+        with modules.tracing(policy), modules.linen_norms(policy):
             traced = call.trace(fn, jax.tree.unflatten(structure, avals), show_paths)
-        rules = Autocast(policy, traced.jaxpr, slots)
+        # Statistics and caches keep their dtype: a slow average would freeze in a narrow one.
+        is_state = [paths.is_collection(name) for name in traced.names]
+        is_state += [True] * (len(traced.jaxpr.out_avals) - len(is_state))
+        rules = Autocast(policy, traced.jaxpr, [not kept for kept in is_state], slots)
         results = interpreter.evaluate(rules, traced.jaxpr, values)
-        if not (args and calls.is_object(args[0]) and modules.is_bound(args[0], policy)):
+        if not (args and calls.is_object(args[0]) and modules.policy_of(args[0]) == policy):
             policy.check_patterns([*known, *rules.scopes])
-        # Statistics and caches keep the dtype that the model gave them.
-        return traced.finish(
-            results,
-            output=lambda result: jnp.asarray(result.rounded()),
-            change=lambda result, aval: jnp.asarray(result.astype(aval.dtype)),
-        )
+        arrays = [
+            result.astype(aval.dtype) if kept else result.rounded()
+            for result, aval, kept in zip(results, traced.jaxpr.out_avals, is_state, strict=True)
+        ]
+        return traced.finish(arrays, jnp.asarray, lambda array, _: jnp.asarray(array))
 
     return transformed
 

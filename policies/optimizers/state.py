@@ -46,7 +46,7 @@ def state_of(optimizer: Any, policy: "Policy | None" = None) -> PolicyState:
     if not isinstance(state, PolicyState):
         raise PolicyError(
             "expected the optimizer from policy.prepare or the state from policy.wrap(tx).init, "
-            f"not {type(state).__name__}"
+            f"not {type(state).__name__}; in a chain, policy.wrap goes outermost"
         )
     if policy is not None and state.policy != policy:
         raise PolicyError(

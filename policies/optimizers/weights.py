@@ -94,7 +94,7 @@ def full_precision(model: Any, optimizer: Any) -> PyTree:
     if isinstance(model, nnx.Module) and isinstance(optimizer, nnx.Optimizer):
         model = nnx.state(model, nnx.Any(nnx.Param, optimizer.wrt))
     # A copy, since a float32 weight would otherwise be lost when the step donates its buffer.
-    return paths.map_weights(lambda n, w: jnp.array(by_name.get(n, w), jnp.float32), model)
+    return paths.map_weights(lambda n, w: jnp.array(unscale(by_name.get(n, w)), jnp.float32), model)
 
 
 def optax_state(optimizer: Any) -> PyTree:

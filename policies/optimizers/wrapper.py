@@ -161,10 +161,14 @@ def _step(
         noise = random_bits(state.seed, state.count, paths.name_of(path), value.shape)
         return before.write(value.astype(jnp.float32), noise, ~finite)
 
-    def moved(before: Any, weight: jax.Array, update: jax.Array) -> jax.Array:
-        return weight + update if is_stored(before) or _is_inexact(before) else before
+    def moved(path: Sequence[Any], before: Any, weight: jax.Array, update: jax.Array) -> jax.Array:
+        if is_stored(before) or (
+            _is_inexact(before) and not paths.is_collection(paths.name_of(path))
+        ):
+            return weight + update
+        return before
 
-    new = jax.tree.map(moved, stored, old, updates, is_leaf=is_stored)
+    new = jax.tree.map_with_path(moved, stored, old, updates, is_leaf=is_stored)
     stored, new_inner = jax.tree.map_with_path(
         write, (stored, state.inner), (new, new_inner), is_leaf=is_stored
     )

@@ -13,7 +13,7 @@ arXiv 2407.17353.
 
 from policies.scaled_array import ScaledArray, as_scaled, unscale
 from policies.scaling.hints import cast, get_data_scale, get_scale, rescale, set_scale
-from policies.scaling.hooks import activation, custom_scale, normalisation
+from policies.scaling.hooks import activation, custom_scale, normalization
 from policies.scaling.rules import coverage
 from policies.scaling.transform import scalify
 
@@ -26,7 +26,7 @@ __all__ = [
     "custom_scale",
     "get_data_scale",
     "get_scale",
-    "normalisation",
+    "normalization",
     "rescale",
     "scalify",
     "set_scale",

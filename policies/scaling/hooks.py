@@ -44,7 +44,7 @@ def activation(fn: Callable[..., Any]) -> Callable[..., Any]:
     return custom_scale(fn, lambda scale, *_: scale)
 
 
-def normalisation(fn: Callable[..., Any]) -> Callable[..., Any]:
+def normalization(fn: Callable[..., Any]) -> Callable[..., Any]:
     """For a norm: the scale becomes 1, and the input's gradient is rescaled by its L2 norm.
 
     The norm sees the true value, so its epsilon keeps its meaning.

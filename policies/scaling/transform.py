@@ -68,7 +68,7 @@ class Scalify(interpreter.Rules[Any]):
     def apply(self, eqn: Equation, values: list[Any]) -> list[Any]:
         name = eqn.primitive.name
         if name in interpreter.CUSTOM_DERIVATIVES:
-            return interpreter.call(self, eqn, values)
+            return interpreter.call(self, eqn, _not_differentiable(eqn, values))
         if not any(paths.is_float(var.aval) for var in eqn.outvars) and name not in rules.REGISTRY:
             return rules.run_on_values(eqn, values)
         rule = rules.REGISTRY.get(name)
@@ -136,6 +136,23 @@ class Scalify(interpreter.Rules[Any]):
         if not isinstance(value, Tensor):
             return super().constrain(value, sharding)
         return value.replace(array=lax.with_sharding_constraint(value.array, sharding))
+
+
+def _not_differentiable(eqn: Equation, values: list[Any]) -> list[Any]:
+    """Inlining a function drops its custom derivative, which a `grad` outside must not miss."""
+
+    @jax.custom_jvp
+    def guard(array: jax.Array) -> jax.Array:
+        return array
+
+    @guard.defjvp
+    def refuse(*_: Any) -> Any:
+        raise PolicyError(
+            f"the custom derivative at {interpreter.user_line(eqn)} can't be taken from outside "
+            "scalify; put jax.grad inside it, or use policy.value_and_grad"
+        )
+
+    return [v.replace(array=guard(v.array)) if isinstance(v, Tensor) else v for v in values]
 
 
 def _constant(array: np.ndarray[Any, Any]) -> Tensor:

@@ -256,3 +256,30 @@ def test_linen_overrides_reach_matmuls_without_weights():
     )
     jaxpr = jax.make_jaxpr(lambda v: forward(v, TOKENS, mutable=["batch_stats"]))(variables)
     assert operand_dtypes(jaxpr) == [("float32",) * 2] * 6 + [("bfloat16",) * 2] * 3
+
+
+def test_a_skipped_step_leaves_batch_statistics_finite():
+    model, optimizer = PLUS.prepare(nnx.BatchNorm(3, rngs=nnx.Rngs(0)), optax.sgd(1.0))
+    before = bits(nnx.state(model))
+    optimizer.update(model, PLUS.value_and_grad(image_loss)(model, optimizer, IMAGES * jnp.nan)[1])
+    assert optimizer.skipped == 1 and bits(nnx.state(model)) == before
+
+
+def test_preparing_again_warns_unless_the_low_words_are_put_back():
+    layer = nnx.Linear(1, 1, kernel_init=nnx.initializers.constant(1.001), rngs=nnx.Rngs(0))
+    model, optimizer = PLUS.prepare(layer, optax.sgd(1.0))
+    with pytest.warns(UserWarning, match="full_precision"):
+        PLUS.prepare(model, optax.adam(1.0))
+    nnx.update(model, policies.full_precision(model, optimizer))
+    again = policies.full_precision(*PLUS.prepare(model, optax.adam(1.0)))
+    assert float(again["kernel"][0, 0]) == pytest.approx(1.001, abs=1e-5)
+
+
+def test_attend_follows_the_policy_and_frozen_scaled_weights_are_read():
+    embed = policies.get("mixed_bf16").apply(nnx.Embed(4, 4, rngs=nnx.Rngs(0)))
+    assert embed.attend(jnp.ones(4)).dtype == jnp.bfloat16
+    policy, layer = policies.get("scalify_fp16_master"), nnx.Linear(4, 4, rngs=nnx.Rngs(0))
+    model, optimizer = policy.prepare(
+        policy.apply(layer), optax.sgd(1.0), wrt=nnx.PathContains("bias")
+    )
+    assert relative_error(policies.full_precision(model, optimizer), nnx.state(layer)) < 1e-3

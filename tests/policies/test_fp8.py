@@ -11,7 +11,6 @@ from jax import lax
 
 import policies
 from policies import Fp8, Override, Policy, PolicyError
-from policies.gradients import Gradients
 from policies.rounding import saturate
 from policies.scaling import unscale
 from tests.excess_precision import COMPILERS
@@ -37,7 +36,7 @@ def start(policy, params):
 def gradients(policy, loss_fn, params, *batch, compile=jax.jit):
     _, cast, state = start(policy, params)
     loss, grads = compile(policy.value_and_grad(loss_fn))(cast, state, *batch)
-    return loss, unscale(Gradients.checked(grads, policy).tree)
+    return loss, policies.gradient_tree(grads)
 
 
 def quantised(x, dtype, axis=None):
@@ -100,7 +99,7 @@ def test_a_bare_recipe_reaches_every_matmul_of_a_transformer(recipe, transformer
         and not report.escaped
     )
     _, grads = nnx.jit(policy.value_and_grad(models.token_loss))(model, optimizer, models.TOKENS)
-    assert relative_error(unscale(Gradients.checked(grads, policy).tree), transformer[1]) < 0.25
+    assert relative_error(policies.gradient_tree(grads), transformer[1]) < 0.25
 
 
 def test_presets_spare_attention_and_an_override_spares_the_head(transformer):
@@ -330,3 +329,26 @@ def test_the_report_lists_fallbacks_and_a_strict_policy_refuses_them():
 def test_impossible_combinations(fields, message):
     with pytest.raises(PolicyError, match=message):
         Policy.from_dict(fields)
+
+
+def test_delayed_scaling_reaches_a_function_that_is_transformed_already():
+    forward = jax.jit(DELAYED.transform(lambda w, x: x @ w))
+    _, weight, state = start(DELAYED, jnp.ones((1, 1)))
+    _, grads = DELAYED.value_and_grad(lambda w: forward(w, jnp.full((1, 1), 3.0)).sum())(
+        weight, state
+    )
+    assert grads.maxima.values[0].tolist() == [3, 1, 1]
+    assert forward(weight, jnp.full((1, 1), 3.1)) == 3
+
+
+@pytest.mark.parametrize("name", ["tensor", "row", "delayed", "propagate"])
+def test_a_mesh_with_explicit_axes(name):
+    x = np.random.default_rng(0).normal(size=(4, 8)).astype("f")
+
+    def loss_fn(w, x):
+        return jnp.sum((x @ w) ** 2)
+
+    expected = gradients(Policy(fp8=RECIPES[name]), loss_fn, x.T, x)
+    with jax.set_mesh(jax.make_mesh((2,), ("data",))):
+        found = gradients(Policy(fp8=RECIPES[name]), loss_fn, x.T, jax.device_put(x, jax.P("data")))
+    assert relative_error(found, expected) < 1e-5

@@ -106,3 +106,24 @@ def test_misuse_is_refused():
     ]:
         with pytest.raises(PolicyError, match=message):
             PLUS.value_and_grad(loss_fn, **options)(weight, *args)
+
+
+@pytest.mark.parametrize("name", ["bf16", "scalify_fp16"])
+def test_gradients_can_be_read_and_added(name):
+    policy = policies.get(name)
+    tx, weight, state = start(policy, jnp.ones(2))
+    _, grads = policy.value_and_grad(lambda w: w.sum() / 8)(weight, state)
+    assert policies.gradient_tree(grads).tolist() == [0.125] * 2
+    twice = policies.map_gradients(jnp.add, grads, grads)
+    assert policy.update(tx, twice, state, weight)[0].tolist() == [0.75] * 2
+
+
+def test_whole_linen_variables_keep_their_statistics():
+    ones = {"x": jnp.ones(2)}
+    tx, variables, state = start(PLUS, {"params": ones, "batch_stats": ones, "extra": ones})
+    new, _ = PLUS.update(tx, variables, state, variables)
+    assert {key: float(tree["x"][0]) for key, tree in new.items()} == {
+        "params": 0,
+        "batch_stats": 1,
+        "extra": 0,
+    }

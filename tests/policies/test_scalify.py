@@ -218,7 +218,7 @@ def test_stock_linen_layers_need_no_fallback():
         (lambda a, b: jnp.where(a > 0, a, -jnp.inf), 3),
         (lambda a, b: jnp.where(a > 0, a, -1e9) * 1 + jnp.zeros_like(a), 29),
         (lambda a, b: scaling.activation(jax.nn.gelu)(b), 5),
-        (lambda a, b: scaling.normalisation(lambda x: x / 4)(b), 0),
+        (lambda a, b: scaling.normalization(lambda x: x / 4)(b), 0),
         (lambda a, b: scaling.get_data_scale(b)[0], 0),
     ],
 )
@@ -245,7 +245,7 @@ def test_causal_attention_in_scaled_float16(exponent, fill):
 
 
 def test_a_norms_epsilon_keeps_its_meaning():
-    norm = scaling.normalisation(lambda x: x * lax.rsqrt(jnp.mean(x * x) + 1e-6))
+    norm = scaling.normalization(lambda x: x * lax.rsqrt(jnp.mean(x * x) + 1e-6))
     x = as_scaled(jnp.full(4, 1e-4), "float16")
     assert errors(scalify(norm)(x), norm(unscale(x))) < [2e-3]
 

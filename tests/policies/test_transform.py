@@ -145,3 +145,34 @@ def test_a_matmul_out_of_reach_warns_and_is_reported():
     report = policies.report(loss, BF16.cast(W), BF16.wrap(optax.sgd(1.0)).init(W), X)
     assert report.escaped and all("test_transform.py" in m.source for m in report.escaped)
     assert f"Escaped matmuls: {len(report.escaped)}" in str(report)
+
+
+@pytest.mark.parametrize("name", ["mixed_bf16", "scalify_fp8"])
+@pytest.mark.parametrize(
+    "product", [lambda p, f: jnp.einsum("i,j->ij", p, f), lambda p, f: p[:, None] @ f[None]]
+)
+def test_rotary_angles_written_as_a_matmul_stay_float32(name, product):
+    positions, frequencies = np.array([256, 257, 4095], "f"), np.array([1, 0.3], "f")
+    sines = policies.get(name).transform(lambda _, p, f: jnp.sin(product(p, f)))(
+        (), positions, frequencies
+    )
+    np.testing.assert_allclose(sines, np.sin(np.outer(positions, frequencies)), atol=1e-4)
+
+
+def test_a_slow_average_in_a_collection_keeps_moving():
+    @jax.checkpoint
+    def apply(variables, x):
+        y = x @ variables["params"]["w"]
+        return y, {"batch_stats": {"mean": 0.999 * variables["batch_stats"]["mean"] + 0.001 * y}}
+
+    y, changed = BF16.transform(apply)(
+        {"params": {"w": 0 * W}, "batch_stats": {"mean": 0 * X + 1}}, X
+    )
+    assert y.dtype == jnp.bfloat16
+    np.testing.assert_array_equal(changed["batch_stats"]["mean"], np.full((8, 8), 0.999, "f"))
+
+
+def test_a_custom_derivative_is_never_dropped_in_silence():
+    forward = policies.get("scalify_fp16").transform(DIFFERENTIABLE["custom_vjp"])
+    with pytest.raises(policies.PolicyError, match="from outside scalify"):
+        jax.grad(lambda w: forward(w, X).sum())(W)
