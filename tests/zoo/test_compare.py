@@ -43,6 +43,9 @@ def test_compare_sums_up_and_goes_on_where_it_stopped(tmp_path, capsys):
     assert runs.snapshot(folder / "mixed_bf16") == finished
     assert json.loads((folder / "summary.json").read_text())[0]["seeds"] == plus["seeds"]
 
+    assert main([*command, "--config.optimizer.b2=0.5"]) == 1
+    assert "optimizer.b2=0.99, not 0.5" in capsys.readouterr().err
+
 
 @pytest.mark.parametrize(
     ("flag", "message"),

@@ -1,6 +1,7 @@
 """Trains each policy for each seed, and sums the runs up."""
 
 import dataclasses
+import itertools
 import re
 import statistics
 from collections.abc import Sequence
@@ -57,6 +58,8 @@ def compare(
     setups = {name: loop.set_up(_variant(base, name)) for name in order}
 
     out, root = terminal.console(), workdir.absolute(folder)
+    for name, seed in itertools.product(names, seeds):
+        resume.check_unchanged(setups[name][0].with_seed(seed).run, root / name / f"seed{seed}")
     results: dict[str, list[Result]] = {name: [] for name in names}
     for seed in seeds:
         for name, (shared, dataset) in setups.items():

@@ -1,6 +1,7 @@
 """Where a run starts from: its own newest checkpoint, another run's weights, or nothing."""
 
 import dataclasses
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ from zoo.training.step import State, Trainer
 
 # With another value for any of these, the saved state or data position would mean something else.
 _FIXED = ("seed", "seq_len", "optimizer.name", "optimizer.variant")
+_BOOKKEEPING = ("log_", "eval_every", "sample_tokens", "variants", "checkpoint.", "mesh.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,6 +121,23 @@ def _check_same_run(run: Run, fingerprint: str, manifest: Manifest, root: epath.
     if manifest.step > run.steps:
         raise UserError(f"{root} is at step {manifest.step}, past steps={run.steps}; raise steps")
     return [f"{key}={now[key]} (was {before[key]})" for key in changed]
+
+
+def check_unchanged(run: Run, root: epath.Path) -> None:
+    """Refuses a workdir whose run would have trained to other weights than `run` does."""
+    path = root / workdir.CONFIG
+    if not path.exists():
+        return
+    before, now = (
+        _flatten(Run.from_dict(json.loads(path.read_text())).to_dict()),
+        _flatten(run.to_dict()),
+    )
+    for key, value in now.items():
+        if value != before[key] and not key.startswith(_BOOKKEEPING):
+            raise UserError(
+                f"{root} was trained with {key}={before[key]}, not {value}; "
+                "set it back, or use a new --workdir"
+            )
 
 
 def _flatten(config: dict[str, Any]) -> dict[str, Any]:
