@@ -1,5 +1,6 @@
 """Powers of two, as integer exponents. Multiplying by one is exact."""
 
+import functools
 import math
 from typing import Any
 
@@ -32,30 +33,36 @@ def power_of_two(exponent: Exponent) -> Any:
     return _power_of_two(exponent)
 
 
+def times(value: Any, exponent: Exponent, *, inverse: bool = False) -> Any:
+    """`value * 2 ** exponent`, or with `inverse` divided by that."""
+    if not isinstance(exponent, int):
+        return _times(value, exponent, inverse)
+    return lax.mul(value, power_of_two(-exponent if inverse else exponent)) if exponent else value
+
+
 def bounded(exponent: Exponent) -> Exponent:
     if isinstance(exponent, int):
         return min(max(exponent, LOWEST), HIGHEST)
     return lax.clamp(np.int32(LOWEST), exponent, np.int32(HIGHEST))
 
 
-def measure(value: jax.Array, norm: str = "l2", near: Exponent | None = None) -> jax.Array:
+@functools.partial(jax.jit, static_argnames="norm")
+def measure(value: jax.Array, norm: str = "l2") -> jax.Array:
     """The exponent of a tensor's mean magnitude, root mean square or maximum.
 
-    Infinities and NaN don't count. `near`, a guess within about 2^50, saves a pass.
+    Infinities and NaN don't count.
     """
     check_norm(norm)
     magnitude = jnp.abs(value.astype(jnp.float32))
     magnitude = jnp.where(jnp.isfinite(magnitude), magnitude, 0)
-    if norm == "max" or near is None:
-        peak = _exponent_of(jnp.max(magnitude, initial=0))
-        if norm == "max":
-            return peak
-        near = peak
+    peak = _exponent_of(jnp.max(magnitude, initial=0))
+    if norm == "max":
+        return peak
     # Near 1, squares neither overflow nor vanish.
-    unit = magnitude * power_of_two(-near)
+    unit = magnitude * power_of_two(-peak)
     count = max(value.size, 1)
     size = jnp.sum(unit) / count if norm == "l1" else jnp.sqrt(jnp.sum(unit * unit) / count)
-    return jnp.where(size == 0, LOWEST, bounded(_exponent_of(size) + near))
+    return jnp.where(size == 0, LOWEST, bounded(_exponent_of(size) + peak))
 
 
 def check_norm(norm: str) -> None:
@@ -69,6 +76,11 @@ def _exponent_of(value: jax.Array) -> jax.Array:
     bits = lax.bitcast_convert_type(lax.stop_gradient(value).astype(jnp.float32), jnp.int32)
     biased = (bits >> 23) & 0xFF
     return jnp.where(biased == 0xFF, LOWEST, bounded(biased - 127))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _times(value: jax.Array, exponent: jax.Array, inverse: bool) -> jax.Array:
+    return value * _power_of_two(-exponent if inverse else exponent)
 
 
 @jax.jit

@@ -1,15 +1,15 @@
 """A tensor as the scale rules see it."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from policies import exponents
-from policies.exponents import Exponent, power_of_two
+from policies.exponents import Exponent, times
 from policies.rounding import narrow
 
 FLOAT32 = np.dtype("float32")
@@ -57,7 +57,7 @@ class Tensor:
         return cls(leaves[0], static[0] if leaves[1] is None else leaves[1], *static[1])
 
     def replace(self, **changes: Any) -> "Tensor":
-        return dataclasses.replace(self, **changes)
+        return Tensor(**{**vars(self), **changes})
 
     @property
     def has_many_scales(self) -> bool:
@@ -69,10 +69,9 @@ class Tensor:
 
     def value(self) -> Any:
         """As float32."""
-        if jax.typeof(self.array).dtype != FLOAT32:
-            wide = lax.convert_element_type(self.array, FLOAT32)
-            return times(wide, self.data_exponent) if self.rounded else wide
-        return self.array
+        if self.rounded:
+            return _value(self.array, self.exponent, self.headroom)
+        return self.array if self.array.dtype == FLOAT32 else self.array.astype(FLOAT32)
 
     def unrounded(self) -> "Tensor":
         return self.replace(array=self.value(), rounded=False, headroom=0) if self.rounded else self
@@ -82,9 +81,9 @@ class Tensor:
             return self
         return self.unrounded().replace(exponent=jnp.max(self.exponent), stacked=False)
 
-    def measured(self, norm: str, near: Exponent | None = None) -> "Tensor":
+    def measured(self, norm: str) -> "Tensor":
         value = jnp.asarray(self.value())
-        exponent = exponents.measure(value, norm, near)
+        exponent = exponents.measure(value, norm)
         return Tensor(value, exponent, self.dtype, squares=self.squares)
 
     def rounded_to(self, dtype: Any, *, headroom: bool = True) -> "Tensor":
@@ -96,9 +95,10 @@ class Tensor:
         source = self.measured("max") if self.masked else self
         exponent = exponents.LOWEST if source.exponent is None else source.exponent
         spare = _HEADROOM if headroom and dtype == np.float16 else 0
-        rounded = source.replace(exponent=exponent, dtype=dtype, rounded=True, headroom=spare)
-        data = narrow(jnp.asarray(times(source.value(), -rounded.data_exponent)), dtype)
-        return rounded.replace(array=data)
+        data = _data(source.value(), exponent, spare, dtype)
+        return source.replace(
+            array=data, exponent=exponent, dtype=dtype, rounded=True, headroom=spare
+        )
 
     def settled(self) -> "Tensor":
         """As it is kept in memory."""
@@ -109,11 +109,15 @@ class Tensor:
         return self.rounded_to(self.dtype)
 
 
-def times(value: Any, exponent: Exponent) -> Any:
-    """`value * 2 ** exponent`."""
-    if isinstance(exponent, int) and exponent == 0:
-        return value
-    return lax.mul(value, power_of_two(exponent))
+# Jitted, so that each is one cached equation to a trace that makes thousands of them.
+@functools.partial(jax.jit, static_argnums=2)
+def _value(data: jax.Array, exponent: Exponent, headroom: int) -> jax.Array:
+    return times(data.astype(FLOAT32), exponent + headroom)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _data(value: jax.Array, exponent: Exponent, headroom: int, dtype: Any) -> jax.Array:
+    return narrow(times(value, exponent + headroom, inverse=True), dtype)
 
 
 def common_dtype(tensors: list[Tensor], traced: Any) -> Any:

@@ -13,10 +13,11 @@ from jax.sharding import NamedSharding
 
 from policies import calls, exponents, interpreter, paths
 from policies.errors import PolicyError
+from policies.exponents import times
 from policies.interpreter import Equation
 from policies.scaled_array import ScaledArray, is_scaled
 from policies.scaling import rules
-from policies.scaling.tensor import FLOAT32, Tensor, times
+from policies.scaling.tensor import FLOAT32, Tensor
 
 # The scope around each use of the fallback, followed by the primitive's name.
 FALLBACK = "scaling_fallback."
@@ -162,6 +163,7 @@ def _constant(array: np.ndarray[Any, Any]) -> Tensor:
     return Tensor(array, exponent, None, masked=bool(masks.any()))
 
 
+@jax.jit
 def _import(scaled: ScaledArray) -> Tensor:
     data, scale = jnp.asarray(scaled.data), jnp.asarray(scaled.scale, jnp.float32)
     fits = scale.ndim <= data.ndim and all(
@@ -194,8 +196,11 @@ def _one_scale(eqn: Equation, value: Any) -> Any:
 
 
 def _export(value: Any) -> Any:
-    if not isinstance(value, Tensor):
-        return jnp.asarray(value)
+    return _as_scaled_array(value) if isinstance(value, Tensor) else jnp.asarray(value)
+
+
+@jax.jit
+def _as_scaled_array(value: Tensor) -> ScaledArray:
     dtype = FLOAT32 if value.masked or value.dtype is None else value.dtype
     value = value.with_one_scale() if value.stacked else value
     if value.headroom or not (value.rounded and value.array.dtype == dtype):

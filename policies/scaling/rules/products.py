@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from policies import interpreter
+from policies.exponents import times
 from policies.interpreter import Equation
 from policies.scaling.rules.reductions import log2
 from policies.scaling.rules.registry import rule, run_on_values, shifted, tensors_in
-from policies.scaling.tensor import FLOAT32, Tensor, common_dtype, times
+from policies.scaling.tensor import FLOAT32, Tensor, common_dtype
 
 
 @rule("dot_general conv_general_dilated", "a · b · √K, for K contracted elements")
