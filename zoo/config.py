@@ -54,7 +54,11 @@ def load(name: str) -> ConfigDict:
 
 def resolve(name: str, overrides: Mapping[str, str]) -> Run:
     """The run that the config `name` describes, with overrides such as `{"model.width": "64"}`."""
-    values = load(name).to_dict()
+    return override(load(name).to_dict(), overrides)
+
+
+def override(values: dict[str, Any], overrides: Mapping[str, str]) -> Run:
+    """The run that `values` describe, once `overrides` are written into them."""
     for dotted, text in overrides.items():
         *sections, key = dotted.split(".")
         target = values

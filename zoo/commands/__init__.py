@@ -13,6 +13,10 @@ from zoo.terminal import printable
 COMMANDS = {
     "train": "train a model, or resume its run",
     "compare": "train several policies from the same weights and batches",
+    "prepare": "tokenize a source once, into memory-mapped shards",
+    "evaluate": "measure a model's perplexity or accuracy",
+    "sample": "continue a prompt",
+    "export": "write a model as a folder that transformers loads",
 }
 _HELP = {"-h", "--help", "--helpfull", "help"}
 _OVERRIDE = "--config."

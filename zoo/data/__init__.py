@@ -1,6 +1,8 @@
 """From a source of text to batches."""
 
-from zoo.data.batches import Batch, Data, load
+from zoo.data.batches import Data
 from zoo.data.config import DataConfig
+from zoo.data.loading import load
+from zoo.data.objectives import Batch
 
 __all__ = ["Batch", "Data", "DataConfig", "load"]

@@ -1,51 +1,103 @@
-"""Documents from the standard library or from a text file."""
+"""A source's records, each marked as held out or not."""
 
-import codecs
+import hashlib
+import itertools
 import os
 import pathlib
 import sysconfig
 import zlib
+from collections.abc import Iterator
 
+from zoo.data import files, formats, tfds
+from zoo.data.config import DataConfig
+from zoo.data.records import Record, Tally
 from zoo.errors import UserError
 
+STDLIB = "stdlib"
 _NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "__pycache__"}
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
-def stdlib(held_out: float) -> tuple[list[str], list[str]]:
-    """The running Python's library, as training files and held-out files."""
+def is_local(source: str) -> bool:
+    return source != STDLIB and not source.startswith(tfds.PREFIX)
+
+
+def read(config: DataConfig, tally: Tally) -> Iterator[Record]:
+    """The records with text in them. A separate held-out source comes first.
+
+    What that source has too is dropped from the training data.
+    """
+    records = _read(config, tally)
+    if not (other := config.held_out_config):
+        yield from records
+        return
+    held_out = set()
+    for record in _read(other, tally):
+        held_out.add(digest(record))
+        yield record._replace(held_out=True)
+    kept = 0
+    for record in records:
+        if digest(record) in held_out:
+            tally.overlapping += 1
+        else:
+            kept += 1
+            yield record._replace(held_out=False)
+    if not kept:
+        raise UserError(
+            f"all of data.source={config.source} is in the held-out data too; hold out other data"
+        )
+
+
+def digest(record: Record) -> int:
+    """64 bits that depend on the text alone, so that copies of it land on the same side."""
+    content = f"{record.text.strip()}\0{record.pair.strip()}".encode()
+    return int.from_bytes(hashlib.sha256(content).digest()[:8])
+
+
+def falls_in(record: Record, share: float) -> bool:
+    return digest(record) < share * 2**64
+
+
+def _read(config: DataConfig, tally: Tally) -> Iterator[Record]:
+    if config.source == STDLIB:
+        if config.label_field:
+            raise UserError("data.source=stdlib has no labels; give .csv, .tsv, .jsonl or tfds:")
+        return _stdlib(config.held_out, tally)
+    if config.source.startswith(tfds.PREFIX):
+        return _with_text(tfds.read(config, tally), config, tally)
+    paths = files.find(config.source)
+    tally.total += sum(path.stat().st_size for path in paths)
+    every = itertools.chain.from_iterable(formats.read(path, config, tally) for path in paths)
+    return _with_text(every, config, tally)
+
+
+def _with_text(records: Iterator[Record], config: DataConfig, tally: Tally) -> Iterator[Record]:
+    found = False
+    for record in records:
+        if not (record.text.strip() or record.pair.strip()):
+            # A long file may only begin with white space.
+            text = next((piece for piece in record.rest if piece.strip()), "")
+            if not text:
+                tally.empty += 1
+                continue
+            record = record._replace(text=text)
+        found = True
+        yield record
+    if not found:
+        raise UserError(f"data.source={config.source} is empty; give a file with text in it")
+
+
+def _stdlib(held_out: float, tally: Tally) -> Iterator[Record]:
+    """The running Python's library. A file's name says which side it is on."""
     root = pathlib.Path(sysconfig.get_path("stdlib"))
-    splits: tuple[list[str], list[str]] = ([], [])
+    paths: list[pathlib.Path] = []
     for folder, subfolders, names in os.walk(root):
         subfolders[:] = sorted(set(subfolders) - _NOT_LIBRARY)
-        for path in (pathlib.Path(folder, name) for name in sorted(names) if name.endswith(".py")):
-            draw = zlib.crc32(path.relative_to(root).as_posix().encode()) / 2**32
-            if text := path.read_text("utf-8", errors="replace"):
-                splits[draw < held_out].append(text)
-    if not all(splits):
-        raise UserError(f"too few source files in {root}; set --config.data.source=FILE")
-    return splits
-
-
-def text_file(name: str) -> str:
-    """A file's text, whatever its byte-order mark and line ends, with a last newline."""
-    path = pathlib.Path(name).expanduser()
-    if not path.is_file():
-        raise UserError(f"data.source={name} is no file; give a text file, or stdlib")
-    raw = path.read_bytes()
-    encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8-sig")
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{name}, line {line}, isn't UTF-8 text; save the file as UTF-8") from None
-    if "\0" in text:
-        raise UserError(f"{name} holds NUL bytes, so it is binary or UTF-16; save it as UTF-8 text")
-    if not text.strip():
-        raise UserError(f"data.source={name} is empty; give a file with text in it")
-    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n") + "\n"
+        paths += (pathlib.Path(folder, name) for name in sorted(names) if name.endswith(".py"))
+    if not paths:
+        raise UserError(f"no source files in {root}; set --config.data.source=FILE")
+    tally.total += sum(path.stat().st_size for path in paths)
+    for path in paths:
+        tally.done += path.stat().st_size
+        draw = zlib.crc32(path.relative_to(root).as_posix().encode()) / 2**32
+        if text := path.read_text("utf-8", errors="replace"):
+            yield Record(text, str(path), held_out=draw < held_out)

@@ -1,19 +1,179 @@
-"""Text to token ids and back."""
+"""Text to token ids and back: UTF-8 bytes, or a Hugging Face tokenizer."""
 
-from collections.abc import Sequence
+import functools
+import hashlib
+import json
+import pathlib
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
+import tokenizers
 from numpy.typing import NDArray
 
+from zoo import hub
+from zoo.errors import UserError
 
-class ByteTokenizer:
-    """UTF-8 bytes. The end of a document is a byte that UTF-8 never uses."""
+Ids = NDArray[np.integer]
 
-    vocabulary = 256
-    end_of_document = 0xFF
+BYTES = "bytes"
+# Bytes that UTF-8 never uses.
+_BYTE_MARKS = {"<pad>": 0xFC, "<mask>": 0xFD, "<s>": 0xFE, "</s>": 0xFF}
+# The usual spellings, for a tokenizer whose config names none.
+_ROLES = {
+    "eos_token": ("<|endoftext|>", "</s>", "[SEP]"),
+    "cls_token": ("[CLS]", "<s>"),
+    "sep_token": ("[SEP]", "</s>"),
+    "mask_token": ("[MASK]", "<mask>"),
+    "pad_token": ("[PAD]", "<pad>"),
+    "unk_token": ("[UNK]", "<unk>"),
+}
+_VOCABULARY_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "tokenizer.model")
 
-    def encode(self, text: str) -> NDArray[np.uint8]:
-        return np.frombuffer(text.encode(), np.uint8)
+
+class Tokenizer:
+    """`settings` is what `tokenizer_config.json` holds. Special tokens that it lacks are None."""
+
+    def __init__(self, name: str, inner: Any, settings: Mapping[str, Any]) -> None:
+        inner.no_truncation()
+        inner.no_padding()
+        self.name, self._inner, self._settings = name, inner, dict(settings)
+        self.vocabulary: int = max(inner.get_vocab().values(), default=0) + 1
+        ids = {role: self._special(role) for role in _ROLES}
+        self.start, self.separator = ids["cls_token"], ids["sep_token"]
+        self.mask, self.padding = ids["mask_token"], ids["pad_token"]
+        end = self.separator if ids["eos_token"] is None else ids["eos_token"]
+        if end is None:
+            raise UserError(
+                f"the tokenizer {name} has no token to end a document with; "
+                "name one as eos_token in a tokenizer_config.json beside it"
+            )
+        self.end_of_document: int = end
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """The same for tokenizers whose ids mean the same."""
+        listed = json.dumps(sorted(self._inner.get_vocab().items()))
+        return hashlib.sha256(listed.encode()).hexdigest()
+
+    def encode(self, text: str) -> Ids:
+        """The ids of `text`, with no marks around it."""
+        return self.encode_all([text])[0]
+
+    def encode_all(self, texts: Sequence[str]) -> list[Ids]:
+        encoded = self._inner.encode_batch_fast(list(texts), add_special_tokens=False)
+        return [np.array(each.ids, np.uint32) for each in encoded]
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """The ids of `text`, after the mark that the model expects first, if there is one."""
+        encoded = self._inner.encode(text)
+        ids = list(encoded.ids)
+        if text and encoded.special_tokens_mask[-1:] == [1]:  # a closing mark would end the text
+            ids.pop()
+        return ids or [self.end_of_document]
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return bytes(t for t in tokens if t < self.end_of_document).decode(errors="replace")
+        return str(self._inner.decode([t for t in tokens if t < self.vocabulary]))
+
+    def save(self, folder: pathlib.Path, family: str = "") -> None:
+        """As `transformers` reads it. For an encoder's `family`, texts get its marks."""
+        inner = tokenizers.Tokenizer.from_str(self._inner.to_str())
+        settings = {"tokenizer_class": "PreTrainedTokenizerFast", **self._settings}
+        if family in ("bert", "roberta") and inner.post_processor is None:
+            first, last = ((inner.id_to_token(n), n) for n in (self.start, self.separator))
+            marks = tokenizers.processors
+            inner.post_processor = (
+                marks.BertProcessing(last, first)
+                if family == "bert"
+                else marks.RobertaProcessing(last, first)
+            )
+        if family == "bert":
+            settings["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
+        folder.mkdir(exist_ok=True)
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n")
+        inner.save(str(folder / "tokenizer.json"))
+
+    def _special(self, role: str) -> int | None:
+        named = self._settings.get(role)
+        named = named.get("content") if isinstance(named, dict) else named
+        for token in [named] if isinstance(named, str) else _ROLES[role]:
+            if (found := self._inner.token_to_id(token)) is not None:
+                self._settings[role] = token
+                return int(found)
+        return None
+
+
+class ByteTokenizer(Tokenizer):
+    """UTF-8 bytes, with the four bytes that UTF-8 never uses as marks."""
+
+    def __init__(self) -> None:
+        plain = {f"<0x{byte:02X}>": byte for byte in range(min(_BYTE_MARKS.values()))}
+        model = tokenizers.models.BPE({**plain, **_BYTE_MARKS}, [], byte_fallback=True)
+        inner = tokenizers.Tokenizer(model)  # only to be saved: NumPy is much faster
+        inner.add_special_tokens(list(_BYTE_MARKS))
+        inner.decoder = tokenizers.decoders.ByteFallback()
+        super().__init__(BYTES, inner, {})
+
+    def encode_all(self, texts: Sequence[str]) -> list[Ids]:
+        return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+    def encode_prompt(self, text: str) -> list[int]:
+        return list(text.encode()) or [self.end_of_document]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return bytes(t for t in tokens if t < _BYTE_MARKS["<pad>"]).decode(errors="replace")
+
+
+def exists(name: str) -> bool:
+    """Whether the model folder or repository `name` comes with a tokenizer."""
+    return any(hub.find(name, file) for file in _VOCABULARY_FILES)
+
+
+def load(name: str) -> Tokenizer:
+    """`bytes`, a `tokenizer.json`, a folder, or a name on the Hub."""
+    if name == BYTES:
+        return ByteTokenizer()
+    path = pathlib.Path(name).expanduser()
+    place = str(path.parent) if path.is_file() else name
+    whole = path if path.is_file() else hub.find(place, "tokenizer.json")
+    settings: dict[str, Any] = {}
+    for file in ("special_tokens_map.json", "tokenizer_config.json"):
+        if found := hub.find(place, file):
+            settings.update({k: v for k, v in hub.read_json(found).items() if v is not None})
+    if template := hub.find(place, "chat_template.jinja"):
+        settings["chat_template"] = template.read_text("utf-8")
+    try:
+        inner = tokenizers.Tokenizer.from_file(str(whole)) if whole else _older(place, settings)
+    except UserError:
+        raise
+    except Exception as error:  # the library raises nothing narrower
+        raise UserError(f"the tokenizer {name} can't be read ({error}); fetch it again") from None
+    tokenizer = Tokenizer(str(path.resolve()) if path.exists() else name, inner, settings)
+    # Our own, as an export holds it. Bytes that aren't whole characters decode better this way.
+    if tokenizer.vocabulary == 256 and tokenizer.digest == ByteTokenizer().digest:
+        return ByteTokenizer()
+    return tokenizer
+
+
+def _older(place: str, settings: Mapping[str, Any]) -> Any:
+    """BERT's or GPT-2's tokenizer, from the files that came before `tokenizer.json`."""
+    if words := hub.find(place, "vocab.txt"):
+        built = tokenizers.BertWordPieceTokenizer(
+            str(words),
+            lowercase=settings.get("do_lower_case", True),
+            strip_accents=settings.get("strip_accents"),
+        )
+    elif pieces := hub.find(place, "vocab.json"):
+        built = tokenizers.ByteLevelBPETokenizer(
+            str(pieces),
+            str(hub.require(place, "merges.txt")),
+            add_prefix_space=settings.get("add_prefix_space", False),
+        )
+        usual = {token for spellings in _ROLES.values() for token in spellings}
+        built.add_special_tokens(sorted(usual & set(built.get_vocab())))
+    else:
+        raise UserError(
+            f"found no tokenizer.json for {place}; set data.tokenizer to bytes, or to a folder or "
+            "Hugging Face name with one (save_pretrained in transformers converts tokenizer.model)"
+        )
+    return tokenizers.Tokenizer.from_str(built.to_str())

@@ -1,13 +1,28 @@
 """The models. They name no storage or compute dtype: a policy sets those."""
 
+from collections.abc import Callable
+
 from flax import nnx
 
+from zoo.models.bert import BERT
 from zoo.models.config import ModelConfig
+from zoo.models.decoder import Cache, Decoder
 from zoo.models.gpt import GPT
+from zoo.models.llama import LLaMA
+from zoo.models.roberta import RoBERTa
 
-__all__ = ["GPT", "ModelConfig", "build"]
+__all__ = ["BERT", "GPT", "Cache", "LLaMA", "Model", "ModelConfig", "RoBERTa", "build"]
+
+Model = Decoder | BERT
+
+FAMILIES: dict[str, Callable[[ModelConfig, nnx.Rngs], Model]] = {
+    "gpt": GPT,
+    "llama": LLaMA,
+    "bert": BERT,
+    "roberta": RoBERTa,
+}
 
 
-def build(config: ModelConfig, rngs: nnx.Rngs) -> GPT:
+def build(config: ModelConfig, rngs: nnx.Rngs) -> Model:
     """A model with fresh float32 weights."""
-    return GPT(config, rngs)
+    return FAMILIES[config.family](config, rngs)

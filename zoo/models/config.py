@@ -1,8 +1,18 @@
 """A model's shape."""
 
 import dataclasses
+from typing import Any
 
 from zoo.settings import Section
+
+ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "silu")
+# Each family's activation and its norms' epsilon.
+_FAMILIES = {
+    "gpt": ("gelu_tanh", 1e-5),
+    "llama": ("silu", 1e-6),
+    "bert": ("gelu", 1e-12),
+    "roberta": ("gelu", 1e-5),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -13,43 +23,110 @@ class ModelConfig(Section):
     layers: int = 2
     width: int = 128
     heads: int = 4
-    mlp_width: int = 0  # 0: four times the width
+    kv_heads: int = 0  # LLaMA's; 0: as many as heads
+    mlp_width: int = 0  # 0: four times the width, or 8/3 of it for LLaMA
     vocabulary: int = 0  # 0: the tokenizer's
     max_length: int = 0  # 0: the run's seq_len
     positions: str = "rotary"
+    rotary_base: float = 10_000.0
+    activation: str = ""  # "": the family's
+    norm_eps: float = 0.0  # 0: the family's
     tied_head: bool = True
+    segments: int = 0  # an encoder's token types; 0: two for BERT, one for RoBERTa
+    padding_id: int = -1  # RoBERTa counts positions from it; -1: the tokenizer's
+    next_sentence: bool = True  # BERT's second head and objective
+    labels: Any = ()  # an encoder's classes by name; with any, it is a classifier
     dropout: float = 0.0
+    attention_dropout: float = 0.0
     remat: str = "none"
 
     def check(self) -> None:
-        self.require_one_of("family", ["gpt"])
+        self.require_one_of("family", _FAMILIES)
         self.require_one_of("positions", ["learned", "rotary"])
         self.require_one_of("remat", ["none", "full"])
-        self.require_at_least(1, "layers", "width", "heads")
-        self.require_at_least(0, "mlp_width", "vocabulary", "max_length")
-        self.require_fraction("dropout")
+        if self.activation:
+            self.require_one_of("activation", ACTIVATIONS)
+        self.require_at_least(1, "layers", "width", "heads", "rotary_base")
+        self.require_at_least(0, "kv_heads", "mlp_width", "vocabulary", "max_length")
+        self.require_at_least(0, "norm_eps", "segments")
+        self.require_at_least(-1, "padding_id")
+        self.require_fraction("dropout", "attention_dropout")
         if self.width % self.heads:
             raise self.error("width", f"must be a multiple of model.heads={self.heads}")
         if self.positions == "rotary" and self.head_width % 2:
             raise self.error(
                 "width", f"must be a multiple of {2 * self.heads} for rotary positions"
             )
+        if self.heads % self.key_heads:
+            raise self.error("kv_heads", f"must divide model.heads={self.heads}")
+        if self.key_heads != self.heads and self.family != "llama":
+            raise self.error("kv_heads", "needs model.family=llama")
+        if self.family == "llama" and self.positions != "rotary":
+            raise self.error("positions", "must be rotary for llama")
+        self._check_labels()
+
+    def _check_labels(self) -> None:
+        labels = self.labels
+        if isinstance(labels, str):
+            labels = [label.strip() for label in labels.split(",") if label.strip()]
+        if not isinstance(labels, list | tuple) or len(set(map(str, labels))) != len(labels):
+            raise self.error("labels", "must be a list of different names")
+        object.__setattr__(self, "labels", tuple(map(str, labels)))
+        if self.labels and not self.is_encoder:
+            raise self.error("labels", "needs model.family=bert or roberta")
 
     @property
     def head_width(self) -> int:
         return self.width // self.heads
 
-    def completed(self, vocabulary: int, length: int) -> "ModelConfig":
-        """This config with a number for each 0."""
+    @property
+    def key_heads(self) -> int:
+        return self.kv_heads or self.heads
+
+    @property
+    def activation_name(self) -> str:
+        return self.activation or _FAMILIES[self.family][0]
+
+    @property
+    def epsilon(self) -> float:
+        return self.norm_eps or _FAMILIES[self.family][1]
+
+    @property
+    def is_encoder(self) -> bool:
+        return self.family in ("bert", "roberta")
+
+    @property
+    def segment_count(self) -> int:
+        return self.segments or (2 if self.family == "bert" else 1)
+
+    @property
+    def first_position(self) -> int:
+        """The row of the position table that the first token takes."""
+        return self.padding_id + 1 if self.family == "roberta" else 0
+
+    @property
+    def predicts_next_sentence(self) -> bool:
+        return self.family == "bert" and self.next_sentence and not self.labels
+
+    @property
+    def has_dropout(self) -> bool:
+        return bool(self.dropout or self.attention_dropout)
+
+    def completed(self, vocabulary: int, length: int, padding_id: int = 1) -> "ModelConfig":
+        """This config with the numbers that it leaves to the tokenizer and the run."""
         if 0 < self.vocabulary < vocabulary:
             raise self.error("vocabulary", f"must be at least the tokenizer's {vocabulary}")
+        # A gated MLP has three matrices, so two thirds of the width give as many parameters.
+        usual = 32 * -(-self.width // 12) if self.family == "llama" else 4 * self.width
+        needs_padding = self.family == "roberta" and self.padding_id < 0
         return dataclasses.replace(
             self,
-            mlp_width=self.mlp_width or 4 * self.width,
+            mlp_width=self.mlp_width or usual,
             vocabulary=self.vocabulary or vocabulary,
             max_length=self.max_length or length,
+            padding_id=padding_id if needs_padding else self.padding_id,
         )
 
 
 # Keys that change how a model trains, and not what its weights mean.
-TRAINING_KEYS = ("dropout", "remat")
+TRAINING_KEYS = ("dropout", "attention_dropout", "remat")

@@ -1,9 +1,10 @@
 """Layers that the families share.
 
-Every parameter names its axes: layers, vocabulary, position, embed, heads and mlp. Sharding, weight
-decay and figures by layer all go by those names.
+Every parameter names its axes: layers, vocabulary, position, embed, heads and mlp, and in encoders
+segment, hidden and classes. Sharding, weight decay and figures by layer all go by those names.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,10 +12,16 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from zoo.errors import UserError
 from zoo.models.config import ModelConfig
 
 INIT_STD = 0.02
-ROTARY_BASE = 10_000.0
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": jax.nn.gelu,
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+}
 
 
 def axes(*names: str) -> dict[str, Any]:
@@ -49,15 +56,27 @@ def embedding(name: str, count: int, width: int, rngs: nnx.Rngs) -> nnx.Embed:
     )
 
 
-def layer_norm(width: int, rngs: nnx.Rngs) -> nnx.LayerNorm:
+def layer_norm(config: ModelConfig, rngs: nnx.Rngs) -> nnx.LayerNorm:
     return nnx.LayerNorm(
-        width,
-        epsilon=1e-5,
+        config.width,
+        epsilon=config.epsilon,
         use_fast_variance=False,
         scale_metadata=axes("embed"),
         bias_metadata=axes("embed"),
         rngs=rngs,
     )
+
+
+def rms_norm(config: ModelConfig, rngs: nnx.Rngs) -> nnx.RMSNorm:
+    return nnx.RMSNorm(
+        config.width, epsilon=config.epsilon, scale_metadata=axes("embed"), rngs=rngs
+    )
+
+
+def check_length(config: ModelConfig, length: int) -> None:
+    """A lookup past the end of the position table would give NaN."""
+    if config.positions == "learned" and length > config.max_length:
+        raise UserError(f"the model has {config.max_length} positions, not {length}; give fewer")
 
 
 def dropout(x: jax.Array, rate: float, key: jax.Array | None, site: int) -> jax.Array:
@@ -68,10 +87,10 @@ def dropout(x: jax.Array, rate: float, key: jax.Array | None, site: int) -> jax.
     return jnp.where(keep, x / (1 - rate), 0)
 
 
-def rotate(x: jax.Array, positions: jax.Array) -> jax.Array:
+def rotate(x: jax.Array, positions: jax.Array, base: float = 10_000.0) -> jax.Array:
     """Rotary positions for `x` of shape [batch, length, heads, head width]."""
     half = x.shape[-1] // 2
-    frequencies = jnp.asarray([ROTARY_BASE ** (-i / half) for i in range(half)], jnp.float32)
+    frequencies = jnp.asarray([base ** (-i / half) for i in range(half)], jnp.float32)
     angles = positions.astype(jnp.float32)[..., None, None] * frequencies
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     first, second = jnp.split(x, 2, axis=-1)
@@ -80,35 +99,25 @@ def rotate(x: jax.Array, positions: jax.Array) -> jax.Array:
     )
 
 
-class Attention(nnx.Module):
-    """Causal self-attention."""
-
-    def __init__(self, config: ModelConfig, rngs: nnx.Rngs, *, out_std: float) -> None:
-        self.config = config
-        inward = {"embed": config.width, "heads": config.width}
-        self.query, self.key, self.value = (linear(inward, rngs) for _ in range(3))
-        self.out = linear({"heads": config.width, "embed": config.width}, rngs, std=out_std)
-
-    def __call__(self, x: jax.Array, positions: jax.Array) -> jax.Array:
-        shape = (*x.shape[:-1], self.config.heads, self.config.head_width)
-        query, key, value = (
-            layer(x).reshape(shape) for layer in (self.query, self.key, self.value)
-        )
-        if self.config.positions == "rotary":
-            query, key = rotate(query, positions), rotate(key, positions)
-        scores = jnp.einsum("bqhd,bkhd->bhqk", query * shape[-1] ** -0.5, key).astype(jnp.float32)
-        visible = positions[:, None] >= positions
-        weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf)).astype(value.dtype)
-        return self.out(jnp.einsum("bhqk,bkhd->bqhd", weights, value).reshape(x.shape))
-
-
 class MLP(nnx.Module):
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs, *, out_std: float) -> None:
+        self.activation = config.activation_name
         self.up = linear({"embed": config.width, "mlp": config.mlp_width}, rngs)
         self.down = linear({"mlp": config.mlp_width, "embed": config.width}, rngs, std=out_std)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.down(jax.nn.gelu(self.up(x)))
+        return self.down(ACTIVATIONS[self.activation](self.up(x)))
+
+
+class Head(nnx.Module):
+    """Logits over the vocabulary. A module even when tied, so that an override can name it."""
+
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
+        sizes = {"embed": config.width, "vocabulary": config.vocabulary}
+        self.dense = None if config.tied_head else linear(sizes, rngs, bias=False)
+
+    def __call__(self, x: jax.Array, embed: nnx.Embed) -> jax.Array:
+        return embed.attend(x) if self.dense is None else self.dense(x)
 
 
 def stack(make: Callable[[nnx.Rngs], nnx.Module], count: int, rngs: nnx.Rngs) -> Any:
@@ -121,16 +130,21 @@ def stack(make: Callable[[nnx.Rngs], nnx.Module], count: int, rngs: nnx.Rngs) ->
 
 
 def scan(
-    blocks: nnx.Module, config: ModelConfig, x: jax.Array, key: jax.Array | None, *shared: Any
-) -> jax.Array:
-    """Runs `x = block(x, key, *shared)` for each layer of a stack."""
+    blocks: nnx.Module,
+    config: ModelConfig,
+    x: jax.Array,
+    key: jax.Array | None,
+    context: Any,
+    caches: Any = None,
+) -> tuple[jax.Array, Any]:
+    """Runs `x, cache = block(x, key, context, cache)` for each layer of a stack."""
     graphdef, layers = nnx.split(blocks)
     keys = None if key is None else jax.random.split(key, config.layers)
 
-    def run(x: jax.Array, layer: Any) -> tuple[jax.Array, None]:
-        state, key = layer
-        return nnx.merge(graphdef, state)(x, key, *shared), None
+    def run(x: jax.Array, layer: Any) -> tuple[jax.Array, Any]:
+        state, key, cache = layer
+        return nnx.merge(graphdef, state)(x, key, context, cache)
 
     # A scan already keeps the compiler from sharing the recomputed work.
     body = jax.checkpoint(run, prevent_cse=False) if config.remat == "full" else run
-    return jax.lax.scan(body, x, (layers, keys))[0]
+    return jax.lax.scan(body, x, (layers, keys, caches))

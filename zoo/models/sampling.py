@@ -1,37 +1,68 @@
-"""Generating text."""
+"""Generating text, with a key-value cache."""
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
-from zoo.models.gpt import GPT
+from zoo.errors import UserError
+from zoo.models.decoder import Cache, Decoder
 
 
 def generate(
-    model: GPT, prompt: Sequence[int], count: int, seed: int, temperature: float = 0.8
+    model: Decoder,
+    prompt: Sequence[int],
+    count: int,
+    seed: int,
+    temperature: float = 0.8,
+    *,
+    top_k: int = 0,
+    stop: int | None = None,
 ) -> list[int]:
-    """`count` tokens that follow `prompt`."""
-    window = model.config.max_length
+    """`count` tokens that follow `prompt`, or those before the first `stop`.
+
+    A temperature of 0 takes the likeliest token. When the text outgrows the model's
+    `max_length`, the cache starts again from the last half of it.
+    """
+    capacity = min(model.config.max_length, len(prompt) + count)
     graphdef, state = nnx.split(model)
-    tokens = (
-        jnp.zeros(max(window, len(prompt) + count), jnp.int32)
-        .at[: len(prompt)]
-        .set(jnp.array(prompt))
-    )
 
-    @jax.jit
-    def run(state: nnx.State, tokens: jax.Array) -> jax.Array:
-        def step(end: jax.Array, tokens: jax.Array) -> jax.Array:
-            start = jnp.maximum(end - window, 0)
-            context = jax.lax.dynamic_slice(tokens, (start,), (window,))
-            logits = nnx.merge(graphdef, state)(context[None])[0, end - start - 1]
-            key = jax.random.fold_in(jax.random.key(seed), end)
-            return tokens.at[end].set(
-                jax.random.categorical(key, logits.astype(jnp.float32) / temperature)
-            )
+    @functools.partial(jax.jit, donate_argnums=1)
+    def advance(state: Any, cache: Cache, tokens: Any, real: Any, index: Any) -> Any:
+        """Reads the first `real` of `tokens`, and draws the next."""
+        logits, new = nnx.merge(graphdef, state)(tokens[None], cache=cache)
+        last = logits[0, real - 1].astype(jnp.float32)
+        key = jax.random.fold_in(jax.random.key(seed), index)
+        held = jax.tree.map(lambda a, b: a.astype(b.dtype), new.layers, cache.layers)
+        token = _draw(last, key, temperature, top_k)
+        return token, jnp.isnan(last).any(), Cache(held, cache.length + real)
 
-        return jax.lax.fori_loop(len(prompt), len(prompt) + count, step, tokens)
+    text, unread, cached = list(prompt), list(prompt[-capacity:]), 0
+    cache = Cache.empty(model.config, 1, capacity)
+    for index in range(count):
+        if cached == capacity:
+            unread, cached = text[-max(capacity // 2, 1) :], 0
+            cache = cache._replace(length=jnp.int32(0))
+        # Two shapes only, so two compilations: one token, or a whole window.
+        tokens = np.zeros(1 if len(unread) == 1 else capacity, np.int32)
+        tokens[: len(unread)] = unread
+        token, broken, cache = advance(state, cache, tokens, len(unread), index)
+        if broken:
+            raise UserError("the model's logits are NaN; use a policy with more range")
+        if int(token) == stop:
+            break
+        cached, unread = cached + len(unread), [int(token)]
+        text += unread
+    return text[len(prompt) :]
 
-    return run(state, tokens)[len(prompt) : len(prompt) + count].tolist()
+
+def _draw(logits: jax.Array, key: jax.Array, temperature: float, top_k: int) -> jax.Array:
+    if not temperature:
+        return jnp.argmax(logits)
+    if 0 < top_k < len(logits):
+        logits = jnp.where(logits >= jax.lax.top_k(logits, top_k)[0][-1], logits, -jnp.inf)
+    return jax.random.categorical(key, logits / temperature)

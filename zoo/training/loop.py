@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import pathlib
 import time
 from typing import Any
 
@@ -13,6 +14,7 @@ from etils import epath
 from rich.console import Console
 
 from zoo import data, terminal
+from zoo.data import tokenizers
 from zoo.errors import UserError
 from zoo.models import sampling
 from zoo.run import Run
@@ -38,9 +40,12 @@ class Outcome:
 
 def set_up(run: Run) -> tuple[Trainer, data.Data]:
     """Checks all that can be checked before a run, and writes nothing."""
-    run = resume.with_initial_model(run)
-    dataset = data.load(run.data, run.seq_len)
-    model = run.model.completed(dataset.tokenizer.vocabulary, run.seq_len)
+    labels, run = run.model.labels, resume.with_initial_model(run)
+    dataset = data.load(run.data, run.seq_len, run.model)
+    if labels and labels != dataset.labels:
+        raise run.model.error("labels", f"must hold the data's: {', '.join(dataset.labels[:12])}")
+    run = run.updated({"data": {"tokenizer": dataset.tokenizer.name}})
+    model = dataset.complete(run.model)
     mesh = sharding.make_mesh(run.mesh, run.batch_size // run.microbatches)
     return Trainer(dataclasses.replace(run, model=model), mesh), dataset
 
@@ -57,6 +62,8 @@ def train_with(trainer: Trainer, dataset: data.Data, folder: str, out: Console) 
     with contextlib.ExitStack() as stack:
         if existed := root.exists():
             stack.enter_context(workdir.locked(root))
+        for note in dataset.notes:
+            say(note)
         start = resume.start(trainer, root / workdir.CHECKPOINTS, dataset.fingerprint, say)
         display.show_memory(out, run.policy, trainer.memory_of(start.state))
 
@@ -69,15 +76,18 @@ def train_with(trainer: Trainer, dataset: data.Data, folder: str, out: Console) 
         outcome = Outcome(trainer, start.state, 0)
         if start.step < run.steps:
             workdir.write_json(root / workdir.CONFIG, run.to_dict())
+            if run.data.tokenizer != tokenizers.BYTES and "://" not in folder:
+                dataset.tokenizer.save(pathlib.Path(root / workdir.TOKENIZER))
             outcome = _Loop(trainer, dataset, root, start, out, stack).run()
 
     if outcome.signal:
         say(f"Stopped and saved at step {int(outcome.state['step'])}; the same command resumes")
         return outcome
     say(f"Step {run.steps} is saved in {folder}")
-    if run.sample_tokens:
+    has_text = dataset.vocabulary == dataset.tokenizer.vocabulary and not run.model.is_encoder
+    if run.sample_tokens and has_text:
         model, _ = trainer.objects(outcome.state)
-        prompt = dataset.tokenizer.encode("\n").tolist()
+        prompt = dataset.tokenizer.encode_prompt("\n")
         tokens = sampling.generate(model, prompt, run.sample_tokens, run.seed)
         say(f"\nSample:\n{dataset.tokenizer.decode(tokens)}")
     return outcome

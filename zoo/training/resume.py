@@ -8,7 +8,9 @@ import jax
 from etils import epath
 
 import policies
+from zoo.data import tokenizers
 from zoo.errors import UserError
+from zoo.models import huggingface, weights
 from zoo.models.config import TRAINING_KEYS
 from zoo.run import Run
 from zoo.training import checkpoints, sharding, workdir
@@ -25,6 +27,16 @@ class Start:
     step: int = 0
     examples: int = 0
     damaged: tuple[epath.Path, ...] = ()  # newer checkpoints that were passed over
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """All about a trained model but its weights. A published one's run has the defaults."""
+
+    run: Run
+    tokenizer: str  # "" if it comes with none
+    is_published: bool = False
+    token_ids: dict[str, Any] = dataclasses.field(default_factory=dict)  # from its config.json
 
 
 def start(
@@ -50,23 +62,67 @@ def start(
             f"{next(iter(errors.values()))}, and no whole one is left; "
             "restore it from a copy, or use a new --workdir"
         )
-    return Start(trainer.start(run.seed, initial_weights(run, trainer.mesh)))
+    return Start(trainer.start(run.seed, initial_weights(run, trainer.mesh, say)))
 
 
-def initial_weights(run: Run, mesh: jax.sharding.Mesh) -> dict[str, jax.Array] | None:
-    """The float32 weights that `init_from` names, if it is set."""
+def initial_weights(
+    run: Run, mesh: jax.sharding.Mesh, say: Callable[[str], None] = lambda _: None
+) -> weights.Weights | None:
+    """The float32 weights that `init_from` names, if it is set, with any head that they lack."""
     if not run.init_from:
         return None
-    trainer, state = load(run.init_from, mesh)
-    return trainer.weights(state)
+    found, source = saved_weights(run.init_from, mesh), origin(run.init_from).run.model
+    found, fresh = weights.transfer(found, source, run.model, run.seed)
+    if fresh:
+        say(f"Not from {run.init_from}, so starting afresh: {', '.join(fresh)}")
+    return found
 
 
 def with_initial_model(run: Run) -> Run:
-    """`run` with the model's shape taken from `init_from`, if that is set."""
+    """`run` with the model's shape and the tokenizer taken from `init_from`, if that is set."""
     if not run.init_from:
         return run
-    shape = checkpoints.read_manifest(locate(run.init_from)).config["model"]
-    return run.updated({"model": {k: v for k, v in shape.items() if k not in TRAINING_KEYS}})
+    shape = dataclasses.asdict(origin(run.init_from).run.model)
+    shape["next_sentence"] &= run.model.next_sentence
+    shape["labels"] = run.model.labels or shape["labels"]
+    kept = {key: value for key, value in shape.items() if key not in TRAINING_KEYS}
+    return with_initial_tokenizer(run).updated({"model": kept})
+
+
+def with_initial_tokenizer(run: Run) -> Run:
+    if not run.init_from or not (own := origin(run.init_from).tokenizer):
+        return run
+    asked = run.data.tokenizer
+    if asked not in (tokenizers.BYTES, own) and (
+        tokenizers.load(asked).digest != tokenizers.load(own).digest
+    ):
+        raise run.data.error("tokenizer", f"isn't the one that {run.init_from} has; leave it out")
+    return run.updated({"data": {"tokenizer": own}})
+
+
+def origin(name: str) -> Origin:
+    """What `name` stands for: a Hugging Face name or folder, a workdir, or a checkpoint."""
+    if huggingface.is_published(name):
+        published = huggingface.Published(name)
+        model = published.config
+        run = Run(policy="fp32", model=model, seq_len=min(Run.seq_len, model.max_length))
+        return Origin(run, name if tokenizers.exists(name) else "", True, published.token_ids)
+    path = locate(name)
+    run = _saved_run(checkpoints.read_manifest(path))
+    if run.data.tokenizer == tokenizers.BYTES:
+        # With another vocabulary than the bytes', the ids may have come without any text.
+        is_text = run.model.vocabulary == 256
+        return Origin(run, tokenizers.BYTES if is_text else "")
+    copy = path.parent.parent / workdir.TOKENIZER
+    return Origin(run, str(copy) if copy.is_dir() else run.data.tokenizer)
+
+
+def saved_weights(name: str, mesh: jax.sharding.Mesh | None = None) -> weights.Weights:
+    """The float32 weights of the model called `name`, low words included."""
+    if huggingface.is_published(name):
+        return huggingface.Published(name).weights()
+    trainer, state = load(name, mesh)
+    return trainer.weights(state)
 
 
 def locate(name: str) -> epath.Path:

@@ -104,7 +104,7 @@ class Trainer:
         key = jax.random.fold_in(jax.random.key(state["optimizer/seed"]), state["step"])
         loss, grads = self.run.policy.value_and_grad(
             losses.loss, microbatches=self.run.microbatches, weight_fn=losses.weight
-        )(model, optimizer, batch, key if self.run.model.dropout else None)
+        )(model, optimizer, batch, key if self.run.model.has_dropout else None)
 
         # A branch, not a second program: the update's bits can't depend on when we log.
         measured = jax.jit(lambda: policies.descent(model, optimizer, grads))

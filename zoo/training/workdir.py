@@ -12,6 +12,7 @@ from etils import epath
 from zoo.errors import UserError
 
 CHECKPOINTS, CONFIG, METRICS = "checkpoints", "config.json", "metrics.jsonl"
+TOKENIZER = "tokenizer"
 
 
 def absolute(name: str | os.PathLike[str]) -> epath.Path:

@@ -1,0 +1,11 @@
+"""BERT-large, which the Collage paper trains. Giving it BERT-base's settings is our choice."""
+
+from ml_collections import ConfigDict
+
+from zoo.config import load
+
+
+def get_config() -> ConfigDict:
+    config = load("bert_base")
+    config.model.update(layers=24, width=1024, heads=16)
+    return config

@@ -1,0 +1,51 @@
+"""Writes a trained model as a folder that `transformers` loads."""
+
+from collections.abc import Mapping
+
+from absl import flags
+
+from zoo import folders, pretrained, terminal
+from zoo.commands import saved
+from zoo.errors import UserError
+from zoo.models import huggingface, weights
+from zoo.models.huggingface import configs
+from zoo.training import resume
+
+
+def define(values: flags.FlagValues) -> None:
+    saved.define_model(values)
+    flags.DEFINE_string("output", None, "A new folder.", flag_values=values)
+    flags.DEFINE_enum(
+        "dtype",
+        "float32",
+        ["float32", "bfloat16"],
+        "float32 keeps the low words, merged into the weights.",
+        flag_values=values,
+    )
+
+
+def run(values: flags.FlagValues, overrides: Mapping[str, str]) -> None:
+    name = saved.model_name(values)
+    saved.check_overrides(overrides)
+    if not values.output:
+        raise UserError("--output is missing; give a new folder")
+    folders.check_new(values.output)
+    origin = resume.origin(name)
+    config = origin.run.model
+    configs.model_type(config)
+    has_tokenizer = values.tokenizer or origin.tokenizer
+    tokenizer = pretrained.tokenizer(name, values.tokenizer) if has_tokenizer else None
+    end = tokenizer.end_of_document if tokenizer else None
+    ids = {"bos_token_id": end, "eos_token_id": end}
+    if tokenizer and config.is_encoder:
+        ids.update(bos_token_id=tokenizer.start, pad_token_id=tokenizer.padding)
+
+    found = resume.saved_weights(name)
+    if missing := sorted(set(weights.shapes(config)) - set(found)):
+        raise UserError(f"{name} has no weights for {missing[0]}; train them with init_from")
+    with folders.whole(values.output) as folder:
+        huggingface.write(folder, config, found, values.dtype, {**ids, **origin.token_ids})
+        if tokenizer:
+            tokenizer.save(folder, config.family)
+    without = "" if tokenizer else ", without a tokenizer (--tokenizer adds one)"
+    terminal.say(terminal.console(), f"Wrote {values.output} in {values.dtype}{without}")

@@ -1,0 +1,74 @@
+"""Tokenizes a source once, into a folder to give as data.source.
+
+Say what to read with --config.data.KEY=VALUE, alone or on top of --config.
+"""
+
+from collections.abc import Mapping
+
+from absl import flags
+from rich import progress
+
+from zoo import config, folders, terminal
+from zoo.commands import options, saved
+from zoo.data import prepared, token_files, tokenizers
+from zoo.data.records import Tally
+from zoo.errors import UserError
+from zoo.training import resume
+
+
+def define(values: flags.FlagValues) -> None:
+    options.define_config(values)
+    flags.DEFINE_string("output", None, "A new folder.", flag_values=values)
+
+
+def run(values: flags.FlagValues, overrides: Mapping[str, str]) -> None:
+    saved.check_overrides(overrides, "data", "init_from")
+    if not values.output:
+        raise UserError("--output is missing; give a new folder")
+    folders.check_new(values.output)
+    asked = config.override(
+        config.load(values.config).to_dict() if values.config else {}, overrides
+    )
+    data = resume.with_initial_tokenizer(asked).data
+    if data.label_field:
+        raise data.error("label_field", "can't be prepared; train on the labelled source itself")
+    if prepared.exists(data.source) or token_files.find(data.source):
+        raise data.error("source", "holds token ids already; train on it as it is")
+    tokenizer = tokenizers.load(data.tokenizer)
+
+    out, tally = terminal.console(), Tally()
+    bar = progress.Progress(
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+        progress.TimeRemainingColumn(),
+        console=out,
+        transient=True,
+    )
+    task = bar.add_task("", total=None)
+    tenths = 0
+
+    def show() -> None:
+        nonlocal tenths
+        status = f"{tally.tokens:,} tokens"
+        bar.update(task, total=tally.total, completed=tally.done, description=status)
+        now = 10 * tally.done // max(tally.total, 1)
+        if not out.is_terminal and tenths < now < 10:
+            tenths = now
+            terminal.say(out, f"{10 * now}%  {status}")
+
+    try:
+        if out.is_terminal:
+            bar.start()
+        with folders.whole(values.output) as folder:
+            train, held_out = prepared.write(folder, data, tokenizer, tally, show)
+    finally:
+        if out.is_terminal:
+            bar.stop()
+    for note in tally.notes():
+        terminal.say(out, note)
+    terminal.say(
+        out,
+        f"Wrote {values.output}: {tally.documents:,} document{'s' * (tally.documents > 1)}, "
+        f"{len(train):,} tokens to train on and {len(held_out):,} held out",
+    )

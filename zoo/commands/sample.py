@@ -1,0 +1,49 @@
+"""Continues a prompt with a GPT or a LLaMA."""
+
+import math
+from collections.abc import Mapping
+
+from absl import flags
+
+from zoo import pretrained, terminal
+from zoo.commands import saved
+from zoo.errors import UserError
+from zoo.models import Decoder, sampling
+from zoo.training import resume
+
+
+def define(values: flags.FlagValues) -> None:
+    saved.define_model(values)
+    saved.define_policy(values)
+    flags.DEFINE_string("prompt", "", "The text to continue.", flag_values=values)
+    flags.DEFINE_integer("tokens", 100, "The most to add.", 1, flag_values=values)
+    flags.DEFINE_float("temperature", 0.8, "0 takes the likeliest token.", 0, flag_values=values)
+    flags.DEFINE_integer("top_k", 0, "Draw among the k likeliest; 0: all.", 0, flag_values=values)
+    flags.DEFINE_integer("seed", 0, "For the draws.", 0, 2**31 - 1, flag_values=values)
+
+
+def run(values: flags.FlagValues, overrides: Mapping[str, str]) -> None:
+    name = saved.model_name(values)
+    saved.check_overrides(overrides)
+    if not math.isfinite(values.temperature):
+        raise UserError(f"--temperature={values.temperature} must be a finite number")
+    if any("\ud800" <= char <= "\udfff" for char in values.prompt):
+        raise UserError("--prompt isn't UTF-8 text; set the terminal's encoding to UTF-8")
+    trained = resume.origin(name).run
+    if trained.model.is_encoder:
+        raise UserError(f"{name} is a {trained.model.family}, which writes no text; use evaluate")
+    tokenizer = pretrained.tokenizer(name, values.tokenizer)
+    model = pretrained.from_pretrained(name, values.policy or trained.policy)
+    assert isinstance(model, Decoder)
+    prompt = tokenizer.encode_prompt(values.prompt)
+    tokens = sampling.generate(
+        model,
+        prompt,
+        values.tokens,
+        values.seed,
+        values.temperature,
+        top_k=values.top_k,
+        stop=tokenizer.end_of_document,
+    )
+    # Decoded together, since a token's spelling can depend on the one before it.
+    terminal.say(terminal.console(), tokenizer.decode(prompt + tokens))

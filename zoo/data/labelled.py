@@ -1,0 +1,109 @@
+"""Labelled texts for a classifier, one to a row and padded. They are held in memory."""
+
+import array
+import dataclasses
+import hashlib
+import itertools
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from zoo.data import sources
+from zoo.data.config import DataConfig
+from zoo.data.objectives import Batch, Marks, Numbers
+from zoo.data.records import Record, Tally
+from zoo.data.tokenizers import Ids, Tokenizer
+from zoo.errors import UserError
+from zoo.models.config import ModelConfig
+
+
+@dataclasses.dataclass(frozen=True)
+class LabelledTexts:
+    ids: Ids  # all rows, end to end
+    table: Numbers  # each row's start, length, start of its second segment, and class
+    length: int
+    padding: int
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def batch(self, rows: Numbers, epochs: Numbers, seed: int) -> Batch:
+        starts, lengths, seconds, classes = self.table[rows].T[..., None]
+        places = np.arange(self.length)
+        mask = places < lengths
+        inputs = np.where(mask, self.ids[starts + places * mask], self.padding)
+        return {
+            "inputs": inputs.astype(np.int32),
+            "mask": mask,
+            "segments": (mask & (places >= seconds)).astype(np.int32),
+            "targets": classes[:, 0].astype(np.int32),
+            "weights": np.ones(len(rows), np.float32),
+        }
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.ids.tobytes() + self.table.tobytes()).hexdigest()
+
+
+def read(
+    config: DataConfig, tokenizer: Tokenizer, model: ModelConfig, length: int, tally: Tally
+) -> tuple[LabelledTexts, LabelledTexts, tuple[str, ...], int]:
+    """The training and the held-out examples, the classes' names, and how many texts were cut."""
+    marks = Marks.of(tokenizer)
+    between = [marks.separator] * (1 + (model.family == "roberta")) if config.pair_field else []
+    if (room := length - 2 - len(between)) < 2:
+        raise UserError(f"seq_len={length} has no room beside an encoder's marks; raise it")
+    ids, table, cut = array.array("i"), array.array("q"), 0
+    seen: dict[str, tuple[str, int]] = {}
+    records = sources.read(config, tally)
+    while group := list(itertools.islice(records, 512)):
+        firsts = tokenizer.encode_all([record.text for record in group])
+        seconds = tokenizer.encode_all([record.pair for record in group])
+        for record, first, second in zip(group, firsts, seconds, strict=True):
+            cut += len(first) + len(second) > room
+            # The longer text gives way.
+            first = first[: max(room - len(second), -(-room // 2))]
+            head = [marks.start, *first.tolist(), *between]
+            row = [*head, *second[: room - len(first)].tolist(), marks.separator]
+            boundary = len(head) if between and model.family == "bert" else length
+            side = record.held_out
+            side = sources.falls_in(record, config.held_out) if side is None else side
+            table.extend([len(ids), len(row), boundary, _label(record, seen), side])
+            ids.extend(row)
+    names, classes = _classes([name for name, _ in seen.values()], model.labels)
+    rows = np.array(table).reshape(-1, 5)
+    rows[:, 3] = np.array(classes)[rows[:, 3]]
+    train, held_out = (
+        LabelledTexts(np.asarray(ids), rows[rows[:, 4] == side, :4], length, marks.padding)
+        for side in (0, 1)
+    )
+    return train, held_out, names, cut
+
+
+def _label(record: Record, seen: dict[str, tuple[str, int]]) -> int:
+    """The label's number in the order of first sight."""
+    # Spreadsheets and data frames write whole numbers as 1.0.
+    name = re.sub(r"^(-?\d+)[.,]0+$", r"\1", record.label.strip())
+    if not name:
+        raise UserError(f"{record.place}: no label; add one, or leave the record out")
+    if re.fullmatch(r"-?\d*[.,]\d+", name):
+        raise UserError(
+            f"{record.place}: the label {name} is no class; give whole numbers or names"
+        )
+    first, number = seen.setdefault(name.casefold(), (name, len(seen)))
+    if first != name:
+        raise UserError(f"{record.place}: the label {name!r} was {first!r} above; spell it one way")
+    return number
+
+
+def _classes(found: list[str], known: Sequence[str]) -> tuple[tuple[str, ...], list[int]]:
+    """The classes, and each label's. A model's own are kept if the labels name or number them."""
+    for spellings in ([name.casefold() for name in known], list(map(str, range(len(known))))):
+        if all(name.casefold() in spellings for name in found):
+            return tuple(known), [spellings.index(name.casefold()) for name in found]
+    if len(found) < 2:
+        raise UserError(f"every record has the label {found[0]!r}; check data.label_field")
+    numeric = all(re.fullmatch(r"-?\d{1,18}", name) for name in found)
+    names = sorted(found, key=int) if numeric else sorted(found, key=str.casefold)
+    numbers = {name: number for number, name in enumerate(names)}
+    return tuple(names), [numbers[name] for name in found]

@@ -1,0 +1,137 @@
+"""Tokenizes documents into shards, end to end with a mark after each, in constant memory."""
+
+import dataclasses
+import hashlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from zoo.data import records, sources
+from zoo.data.records import Record, Tally
+from zoo.data.streams import Shard, Span, Stream
+from zoo.data.tokenizers import Ids, Tokenizer
+
+SHARD_TOKENS = 2**29  # a shard ends with the document that takes it past this
+FEW_DOCUMENTS = 200  # too few for a draw by hash to come near the share that was asked for
+_BATCH = 2**20  # characters
+# Some tokenizers put a space before a text. A later piece follows this word, whose ids are dropped.
+_LEAD = "a"
+
+
+class _Piece(NamedTuple):
+    text: str
+    held_out: bool
+    first: bool
+    last: bool
+
+
+@dataclasses.dataclass
+class _Output:
+    file: IO[bytes]
+    length: int = 0
+    side: bool = False
+
+
+def dtype_for(vocabulary: int) -> np.dtype[Any]:
+    return np.min_scalar_type(vocabulary - 1).newbyteorder("<")
+
+
+def pack(
+    documents: Iterable[Record],
+    tokenizer: Tokenizer,
+    share: float,
+    new_file: Callable[[], IO[bytes]],
+    tally: Tally,
+    on_progress: Callable[[], None] = lambda: None,
+) -> tuple[Stream, Stream]:
+    """The training and the held-out tokens, in files from `new_file`.
+
+    Unless the source has said which side a document is on, a hash of its text does. Of only a
+    few documents, the last `share` of the tokens is held out instead.
+    """
+    documents = iter(documents)
+    first = next(documents)
+    dtype = dtype_for(tokenizer.vocabulary)
+    end = np.array([tokenizer.end_of_document], dtype)
+    outputs: list[_Output] = []
+    current: dict[bool, _Output] = {}
+    few: list[tuple[bytes, int, int, int]] = []  # each document's hash, file, start and stop
+    count = 0
+    try:
+        pieces = _pieces(itertools.chain([first], documents), share)
+        for piece, ids in _encoded(pieces, tokenizer, on_progress):
+            if piece.first:
+                if piece.held_out not in current or current[piece.held_out].length >= SHARD_TOKENS:
+                    outputs.append(_Output(new_file(), side=piece.held_out))
+                    current[piece.held_out] = outputs[-1]
+                output = current[piece.held_out]
+                start, digest = output.length, hashlib.sha256()
+            content = ids.astype(dtype, copy=False).tobytes() + end.tobytes() * piece.last
+            output.file.write(content)
+            output.length += len(ids) + piece.last
+            tally.tokens += len(ids) + piece.last
+            if count < FEW_DOCUMENTS:
+                digest.update(content)
+                if piece.last:
+                    few.append((digest.digest(), outputs.index(output), start, output.length))
+            count += piece.last
+        for output in outputs:
+            output.file.flush()
+        shards = [Shard(output.file, dtype, str(output.file.name)) for output in outputs]
+    finally:
+        for output in outputs:
+            output.file.close()
+    tally.documents += count
+
+    if count < FEW_DOCUMENTS and first.held_out is None:
+        sides = _cut_at_end([(key, Span(shards[i], a, b)) for key, i, a, b in few], share)
+    else:
+        sides = ([], [])
+        for output, shard in zip(outputs, shards, strict=True):
+            sides[output.side].append(Span(shard, 0, output.length))
+    return Stream(sides[0], tokenizer.vocabulary), Stream(sides[1], tokenizer.vocabulary)
+
+
+def _cut_at_end(documents: list[tuple[bytes, Span]], share: float) -> tuple[list[Span], list[Span]]:
+    """Holds out the end of the distinct documents. A copy is cut where its original is."""
+    lengths = {key: span.stop - span.start for key, span in documents}
+    offsets = dict(zip(lengths, itertools.accumulate(lengths.values(), initial=0), strict=False))
+    boundary = round(sum(lengths.values()) * (1 - share))
+    train, held_out = [], []
+    for key, span in documents:
+        cut = span.start + min(max(boundary - offsets[key], 0), lengths[key])
+        train.append(span._replace(stop=cut))
+        held_out.append(span._replace(start=cut))
+    return train, held_out
+
+
+def _pieces(documents: Iterable[Record], share: float) -> Iterator[_Piece]:
+    for record in documents:
+        side = sources.falls_in(record, share) if record.held_out is None else record.held_out
+        texts = itertools.chain(records.pieces([record.text]), record.rest)
+        text, first = next(texts, ""), True
+        for following in texts:
+            yield _Piece(text, side, first, last=False)
+            text, first = following, False
+        yield _Piece(text, side, first, last=True)
+
+
+def _encoded(
+    pieces: Iterator[_Piece], tokenizer: Tokenizer, on_progress: Callable[[], None]
+) -> Iterator[tuple[_Piece, Ids]]:
+    lead = len(tokenizer.encode(_LEAD))
+    while True:
+        batch, size = [], 0
+        for piece in pieces:
+            batch.append(piece)
+            if (size := size + len(piece.text) + 100) >= _BATCH:  # short texts have overhead too
+                break
+        if not batch:
+            return
+        leads = [not piece.first and piece.text[0] in " \n" for piece in batch]
+        texts = [_LEAD * led + piece.text for piece, led in zip(batch, leads, strict=True)]
+        for piece, led, ids in zip(batch, leads, tokenizer.encode_all(texts), strict=True):
+            yield piece, ids[lead * led :]
+        on_progress()

@@ -1,0 +1,88 @@
+"""What every reader gives, and what it counts on the way."""
+
+import dataclasses
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from zoo.data.config import DataConfig
+from zoo.errors import UserError
+
+MAX_RECORD = 2**25  # characters in a line of JSON or a table's row; a long novel has a tenth
+PIECE = 2**18  # characters tokenized at once
+
+# White space after a letter or digit: the usual tokenizers all end a word there.
+_LAST_WORD_END = re.compile(r".*[^\W_](?=[ \n])", re.DOTALL)
+
+
+class Record(NamedTuple):
+    text: str  # all of it, or its first piece
+    place: str  # for messages, as "reviews.csv, line 7"
+    rest: Iterable[str] = ()  # a long text's other pieces, to be read before the next record
+    pair: str = ""
+    label: str = ""
+    held_out: bool | None = None  # None: not for the source to say
+
+
+@dataclasses.dataclass
+class Tally:
+    """`done` and `total` are in bytes of files, or in records for TFDS."""
+
+    done: int = 0
+    total: int = 0
+    documents: int = 0
+    tokens: int = 0
+    empty: int = 0
+    overlapping: int = 0
+
+    def notes(self) -> list[str]:
+        counts = {
+            "with no text": self.empty,
+            "of training data that the held-out data has too": self.overlapping,
+        }
+        return [f"Skipped {n:,} record{'s' * (n > 1)} {why}" for why, n in counts.items() if n]
+
+
+def pieces(chunks: Iterable[str]) -> Iterator[str]:
+    """The same text, cut again at the ends of words so that the pieces tokenize as the whole."""
+    held = ""
+    for chunk in chunks:
+        for start in range(0, len(chunk), PIECE):
+            held += chunk[start : start + PIECE]
+            while len(held) > PIECE:
+                word = _LAST_WORD_END.match(held, 0, PIECE)
+                cut = word.end() if word else PIECE
+                yield held[:cut]
+                held = held[cut:]
+    if held:
+        yield held
+
+
+def wanted_fields(config: DataConfig) -> dict[str, str]:
+    """The name in the data of each field of `Record` that the config asks for."""
+    names = {"text": config.text_field, "pair": config.pair_field, "label": config.label_field}
+    return {role: name for role, name in names.items() if name}
+
+
+def plain(name: str) -> str:
+    """A field's name without the differences that people don't mean."""
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
+
+
+def find_field(role: str, name: str, present: Sequence[str], place: str) -> int:
+    """Where `name` is among `present`, in another letter case if need be."""
+    found = [i for i, other in enumerate(present) if other == name]
+    found = found or [i for i, other in enumerate(present) if plain(other) == plain(name)]
+    if len(found) > 1:
+        raise UserError(f"{place}: {len(found)} fields are called {name!r}; rename all but one")
+    if not found:
+        shown = ", ".join(repr(other[:40]) for other in present[:12]) or "none"
+        raise UserError(f"{place}: no field {name!r} among {shown}; set data.{role}_field")
+    return found[0]
+
+
+def too_long(place: str) -> UserError:
+    return UserError(
+        f"{place}: a record is over {MAX_RECORD:,} characters; split it, or give it as a text file"
+    )

@@ -1,0 +1,114 @@
+"""A long stream of token ids in memory-mapped files."""
+
+import hashlib
+import mmap
+import os
+from collections.abc import Iterable
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from zoo.errors import UserError
+
+_BLOCK = 2**20  # tokens
+_SMALL = 2**26  # bytes; a stream up to this size may stay in memory, and is always read whole
+
+
+class Shard:
+    """A file of ids. The mapping outlives `file`, and the file's name too."""
+
+    def __init__(self, file: IO[bytes], dtype: Any, name: str) -> None:
+        self.name, size, dtype = name, os.fstat(file.fileno()).st_size, np.dtype(dtype)
+        if not size or size % dtype.itemsize:
+            raise UserError(
+                f"{name} has {size} bytes, so it is no list of {dtype.name} ids; "
+                "write it again, or set data.token_dtype"
+            )
+        self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self.ids = np.frombuffer(self._map, dtype.newbyteorder("<"))
+
+    def release(self) -> None:
+        """Unmaps the pages read so far, which would otherwise count as the process's memory."""
+        self._map.madvise(mmap.MADV_DONTNEED)
+
+
+class Span(NamedTuple):
+    shard: Shard
+    start: int
+    stop: int
+
+
+class Stream:
+    """Spans read as one. Every id that comes out is checked against `vocabulary`."""
+
+    def __init__(self, spans: Iterable[Span], vocabulary: int) -> None:
+        self.spans: list[Span] = []
+        for span in spans:
+            if self.spans and self.spans[-1][::2] == span[:2]:
+                self.spans[-1] = self.spans[-1]._replace(stop=span.stop)
+            elif span.stop > span.start:
+                self.spans.append(span)
+        self.vocabulary = vocabulary
+        self._starts = np.cumsum([0, *(span.stop - span.start for span in self.spans)])
+        self._large = sum((s.stop - s.start) * s.shard.ids.itemsize for s in self.spans) > _SMALL
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def part(self, start: int, stop: int) -> "Stream":
+        return Stream(self._spans_of(start, stop), self.vocabulary)
+
+    def read(self, start: int, stop: int) -> NDArray[np.integer]:
+        parts = [np.zeros(0, np.uint8)]
+        for shard, first, last in self._spans_of(start, stop):
+            parts.append(self._checked(shard.ids[first:last].copy(), shard))
+        return np.concatenate(parts)
+
+    def windows(self, starts: NDArray[np.integer], length: int) -> NDArray[np.int32]:
+        """`length` ids from each of `starts`."""
+        result = np.empty((len(starts), length), np.int32)
+        owners = np.searchsorted(self._starts, starts, side="right") - 1
+        straddles = starts + length > self._starts[owners + 1]
+        for owner in np.unique(owners[~straddles]):
+            rows, span = (owners == owner) & ~straddles, self.spans[owner]
+            offsets = starts[rows] - self._starts[owner] + span.start
+            every = np.lib.stride_tricks.sliding_window_view(span.shard.ids, length)
+            result[rows] = self._checked(every[offsets], span.shard)
+        for row in np.flatnonzero(straddles):
+            result[row] = self.read(starts[row], starts[row] + length)
+        return result
+
+    def fingerprint(self) -> str:
+        """A hash of all ids, or for a large stream of its length and 1,024 stretches of it."""
+        total = len(self)
+        if self._large:
+            digest, size = hashlib.sha256(str(total).encode()), 2**13
+            starts: Iterable[int] = (n * (total - size) // 1023 for n in range(1024))
+        else:
+            digest, size, starts = hashlib.sha256(), _BLOCK, range(0, total, _BLOCK)
+        for start in starts:
+            digest.update(self.read(start, start + size))
+        return digest.hexdigest()
+
+    def _spans_of(self, start: int, stop: int) -> list[Span]:
+        spans = []
+        for index in range(int(np.searchsorted(self._starts, start, "right")) - 1, len(self.spans)):
+            (shard, first, last), offset = self.spans[index], int(self._starts[index])
+            if offset >= stop:
+                break
+            shift = first - offset
+            spans.append(Span(shard, max(first, start + shift), min(last, stop + shift)))
+        return spans
+
+    def _checked(self, ids: NDArray[np.integer], shard: Shard) -> NDArray[np.integer]:
+        if self._large:
+            shard.release()
+        for extreme in (ids.max(initial=0), ids.min(initial=0)):
+            if not 0 <= int(extreme) < self.vocabulary:
+                raise UserError(
+                    f"{shard.name} holds the id {extreme}, outside a vocabulary of "
+                    f"{self.vocabulary}; set data.tokenizer to the one that made it, "
+                    "or raise model.vocabulary"
+                )
+        return ids

@@ -1,0 +1,119 @@
+"""Records from a prepared TensorFlow Datasets set, without TensorFlow or a network."""
+
+import itertools
+import json
+import os
+import re
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+import grain
+from etils import epath
+
+from zoo.data import records
+from zoo.data.config import DataConfig
+from zoo.data.records import Record, Tally
+from zoo.errors import UserError
+
+PREFIX = "tfds:"
+_NAME = re.compile(r"(?P<set>\w+)(/(?P<config>[\w.-]+))?(:(?P<version>[\d*]+\.[\d*]+\.[\d*]+))?")
+_NEED_BEAM = ("c4", "wikipedia", "wiki40b")
+
+
+def read(config: DataConfig, tally: Tally) -> Iterator[Record]:
+    folder = _folder(config)
+    import tensorflow_datasets as tfds  # noqa: PLC0415 (slow to import)
+
+    try:
+        info = tfds.builder_from_directory(folder).info
+    except Exception as error:  # TFDS and protobuf raise many kinds
+        raise UserError(f"{folder} can't be read ({error}); prepare the set again") from error
+    try:
+        parts = info.splits[config.split].file_instructions
+    except (KeyError, ValueError, AssertionError):
+        raise UserError(
+            f"{config.source} has no split {config.split!r}; use one of {', '.join(info.splits)}, "
+            "or a slice such as train[:90%]"
+        ) from None
+    present = list(info.features.keys())
+    names = {
+        role: present[records.find_field(role, name, present, config.source)]
+        for role, name in records.wanted_fields(config).items()
+    }
+    tally.total += sum(part.num_examples for part in parts)
+    for part in parts:
+        for place, example in _examples(part, info):
+            tally.done += 1
+            fields: dict[str, Any] = {
+                role: _as_text(example[name], info.features[name], role, f"{place}: {name!r}")
+                for role, name in names.items()
+            }
+            if len(fields["text"]) > records.MAX_RECORD:
+                raise records.too_long(place)
+            yield Record(place=place, **fields)
+
+
+def _folder(config: DataConfig) -> epath.Path:
+    """The newest prepared version. `tfds.builder` would ask a cloud bucket about a missing one."""
+    name = config.source.removeprefix(PREFIX)
+    if not (parsed := _NAME.fullmatch(name)):
+        raise UserError(f"data.source={config.source} must look like tfds:NAME[/CONFIG][:1.0.0]")
+    data_dir = config.data_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
+    root = epath.Path(os.path.expanduser(data_dir)) / parsed["set"]
+    variant, default = parsed["config"] or "", root / ".config" / "metadata.json"
+    if not variant and default.exists():
+        variant = json.loads(default.read_text()).get("default_config_name") or ""
+    found = (root / variant).glob(f"{parsed['version'] or '*'}/dataset_info.json")
+    versions = [path.parent for path in found if re.fullmatch(r"\d+\.\d+\.\d+", path.parent.name)]
+    if versions:
+        return max(versions, key=lambda path: [int(part) for part in path.name.split(".")])
+    others = sorted({path.parent.parent.name for path in root.glob("*/*/dataset_info.json")})
+    beam = " and Apache Beam" if parsed["set"] in _NEED_BEAM else ""
+    raise UserError(
+        f"{config.source} isn't prepared in {data_dir}"
+        + (f", which has its configs {', '.join(others)}" if others else "")
+        + f"; set data.data_dir, or prepare it once, which needs TensorFlow{beam}: "
+        f"pip install tensorflow{' apache-beam' * bool(beam)} && tfds build {shlex.quote(name)} "
+        f"--data_dir={shlex.quote(str(root.parent))} --file_format=array_record"
+    )
+
+
+def _examples(part: Any, info: Any) -> Iterator[tuple[str, Any]]:
+    """The examples that a split takes from one file."""
+    kind = info.file_format.value if info.file_format else "tfrecord"
+    if kind not in ("array_record", "tfrecord"):
+        raise UserError(f"{part.filename} is {kind}; prepare it with --file_format=array_record")
+    first, end = part.skip, part.skip + part.num_examples
+    raw = _serialized(str(part.filename), kind, first, end)
+    for index in range(first, end):
+        place = f"{part.filename}, record {index + 1}"
+        try:
+            example = info.features.deserialize_example_np(next(raw))
+        except Exception as error:  # a file that ends early, too
+            reason = str(error).partition("\n")[0][:100] or "the file ends before it"
+            raise UserError(f"{place} can't be read ({reason}); prepare the set again") from error
+        yield place, example
+
+
+def _serialized(path: str, kind: str, first: int, end: int) -> Iterator[bytes]:
+    if kind == "tfrecord":
+        yield from itertools.islice(grain.experimental.TFRecordIterDataset(path), first, end)
+        return
+    with grain.sources.ArrayRecordDataSource(path) as source:
+        for start in range(first, end, 256):
+            yield from source.__getitems__(range(start, min(start + 256, end)))
+
+
+def _as_text(value: Any, feature: Any, role: str, what: str) -> str:
+    value = value.item() if getattr(value, "ndim", None) == 0 else value
+    if role == "label" and isinstance(value, int | float):
+        if hasattr(feature, "int2str"):
+            return str(feature.int2str(value)) if value >= 0 else ""
+        return json.dumps(value)
+    if not isinstance(value, bytes | str):
+        raise UserError(f"{what} isn't text; set data.{role}_field")
+    try:
+        return value.decode() if isinstance(value, bytes) else value
+    except UnicodeDecodeError:
+        raise UserError(f"{what} isn't UTF-8 text; set data.{role}_field") from None

@@ -1,0 +1,48 @@
+"""Output folders that appear whole or not at all."""
+
+import contextlib
+import pathlib
+import shutil
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+
+from zoo.errors import UserError
+from zoo.training import workdir
+
+
+def check_new(name: str) -> pathlib.Path:
+    target = pathlib.Path(name).expanduser().resolve()
+    if target.exists() and not (target.is_dir() and not any(target.iterdir())):
+        raise UserError(f"{name} already exists; give a new --output, or delete it")
+    return target
+
+
+@contextlib.contextmanager
+def whole(name: str) -> Iterator[pathlib.Path]:
+    """A hidden folder to fill, which takes the name `name` only if all goes well."""
+    target = check_new(name)
+    partial = target.with_name(f".{target.name}.partial")
+    partial.mkdir(parents=True, exist_ok=True)
+    with workdir.locked(workdir.absolute(partial)), _exit_on_sigterm():
+        try:
+            for leftover in partial.iterdir():  # of a process that was killed outright
+                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+            yield partial
+            partial.replace(target)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _exit_on_sigterm() -> Iterator[None]:
+    """So that `finally` runs."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

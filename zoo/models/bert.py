@@ -1,0 +1,103 @@
+"""BERT: a post-norm encoder with a masked-token and a next-sentence head, or a classifier."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from zoo.errors import UserError
+from zoo.models import layers
+from zoo.models.attention import Attention, Context
+from zoo.models.config import ModelConfig
+
+
+class Block(nnx.Module):
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
+        self.dropout = config.dropout
+        self.attention = Attention(config, rngs, out_std=layers.INIT_STD)
+        self.attention_norm = layers.layer_norm(config, rngs)
+        self.mlp = layers.MLP(config, rngs, out_std=layers.INIT_STD)
+        self.mlp_norm = layers.layer_norm(config, rngs)
+
+    def __call__(
+        self, x: jax.Array, key: jax.Array | None, context: Context, cache: None
+    ) -> tuple[jax.Array, None]:
+        attended, _ = self.attention(x, key, context)
+        x = self.attention_norm(x + layers.dropout(attended, self.dropout, key, 0))
+        return self.mlp_norm(x + layers.dropout(self.mlp(x), self.dropout, key, 1)), cache
+
+
+class MaskedHead(layers.Head):
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
+        super().__init__(config, rngs)
+        self.activation = config.activation_name
+        self.transform = layers.linear({"embed": config.width, "hidden": config.width}, rngs)
+        self.norm = layers.layer_norm(config, rngs)
+        self.bias = nnx.Param(jnp.zeros(config.vocabulary), **layers.axes("vocabulary"))
+
+    def __call__(self, x: jax.Array, embed: nnx.Embed) -> jax.Array:
+        x = self.norm(layers.ACTIVATIONS[self.activation](self.transform(x)))
+        return super().__call__(x, embed) + self.bias[...]
+
+
+class BERT(nnx.Module):
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
+        self.config, width = config, config.width
+        self.embed = layers.embedding("vocabulary", config.vocabulary, width, rngs)
+        if config.positions == "learned":
+            rows = config.first_position + config.max_length
+            self.position_embed = layers.embedding("position", rows, width, rngs)
+        self.segment_embed = layers.embedding("segment", config.segment_count, width, rngs)
+        self.embed_norm = layers.layer_norm(config, rngs)
+        self.blocks = layers.stack(lambda rngs: Block(config, rngs), config.layers, rngs)
+        if config.labels or config.predicts_next_sentence:
+            self.pooler = layers.linear({"embed": width, "hidden": width}, rngs)
+        if config.labels:
+            self.classifier = layers.linear({"hidden": width, "classes": len(config.labels)}, rngs)
+        else:
+            self.head = MaskedHead(config, rngs)
+        if config.predicts_next_sentence:
+            self.next_sentence = layers.linear({"hidden": width, "classes": 2}, rngs)
+
+    def __call__(
+        self,
+        tokens: jax.Array,
+        *,
+        mask: jax.Array | None = None,
+        segments: jax.Array | None = None,
+        key: jax.Array | None = None,
+        next_sentence: bool = False,
+    ) -> Any:
+        """Logits [batch, length, vocabulary], or a classifier's [batch, classes].
+
+        Args:
+          tokens: [batch, length].
+          mask: [batch, length], 0 at padding.
+          segments: [batch, length], each token's type; 0 by default.
+          key: turns dropout on.
+          next_sentence: adds logits [batch, 2] to the result. Class 0 is "the second follows".
+        """
+        config = self.config
+        if next_sentence and not config.predicts_next_sentence:
+            raise UserError("this model has no next-sentence head; leave next_sentence out")
+        layers.check_length(config, tokens.shape[1])
+        x = self.embed(tokens)
+        x += self.segment_embed(jnp.zeros_like(tokens) if segments is None else segments)
+        if config.positions == "learned":
+            x += self.position_embed(self._position_rows(tokens))
+        x = layers.dropout(self.embed_norm(x), config.dropout, key, config.layers)
+        if mask is not None:  # a row of nothing but padding would give NaN
+            mask = (mask != 0) | jnp.all(mask == 0, axis=1, keepdims=True)
+        x, _ = layers.scan(self.blocks, config, x, key, Context(jnp.arange(tokens.shape[1]), mask))
+        if config.labels:
+            pooled = layers.dropout(self._pool(x), config.dropout, key, config.layers + 1)
+            return self.classifier(pooled)
+        logits = self.head(x, self.embed)
+        return (logits, self.next_sentence(self._pool(x))) if next_sentence else logits
+
+    def _position_rows(self, tokens: jax.Array) -> jax.Array:
+        return jnp.arange(tokens.shape[1])
+
+    def _pool(self, x: jax.Array) -> jax.Array:
+        return jnp.tanh(self.pooler(x[:, 0]))

@@ -1,0 +1,138 @@
+"""Reads a published model's config and safetensors."""
+
+import contextlib
+import dataclasses
+import functools
+import pathlib
+from collections.abc import Iterator
+from typing import Any
+
+import ml_dtypes  # noqa: F401 (teaches NumPy, and so safetensors, bfloat16)
+import numpy as np
+import safetensors
+
+from zoo import hub
+from zoo.errors import UserError
+from zoo.models import weights
+from zoo.models.config import ModelConfig
+from zoo.models.huggingface import configs, names
+
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+_FLOATS = ("F32", "BF16", "F16")
+# An encoder may be published without these, and gets new ones to train.
+_HEADS = ("head/", "pooler/")
+
+
+def is_published(name: str) -> bool:
+    """Whether `name` is a Hugging Face folder or Hub name, and not a run of ours."""
+    folder = pathlib.Path(name).expanduser()
+    if folder.is_dir():
+        return (folder / "config.json").is_file() and not (folder / "checkpoints").is_dir()
+    return hub.is_hub_name(name)
+
+
+class Published:
+    """A model in a folder or on the Hub. An unsupported one is refused before its weights load."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        theirs = hub.read_json(hub.require(name, "config.json"))
+        self.token_ids = {key: theirs[key] for key in _TOKEN_IDS if key in theirs}
+        try:
+            self._declared = configs.read(theirs)
+        except UserError as error:
+            raise UserError(f"{name}: {error}") from None
+        except (TypeError, ValueError, AttributeError) as error:
+            raise UserError(f"{name}: config.json has a wrong value ({error}); mend it") from None
+
+    @functools.cached_property
+    def config(self) -> ModelConfig:
+        if self._declared.family != "bert":
+            return self._declared
+        has_head = "cls.seq_relationship.weight" in self._places
+        return dataclasses.replace(self._declared, next_sentence=has_head)
+
+    def weights(self) -> weights.Weights:
+        """The weights as float32, by our names. An encoder's heads may be missing."""
+        config, unread = self.config, dict(self._places)
+        shapes, aliases = weights.shapes(config), names.aliases(config)
+        for alias, first in aliases.items():
+            if alias not in unread:
+                continue
+            place = unread.pop(alias)
+            other = unread.setdefault(first, place)
+            if other != place and not np.array_equal(_load(*other), _load(*place)):
+                raise UserError(
+                    f"{self.name}: {alias} differs from {first}, to which it is tied; "
+                    "set tie_word_embeddings to false in config.json, or drop the wrong one"
+                )
+        found: weights.Weights = {}
+        for tensor in names.tensors(config):
+            if tensor.name not in unread:
+                if config.is_encoder and tensor.ours[0].startswith(_HEADS):
+                    continue
+                raise UserError(f"{self.name} has no tensor {tensor.name}; save the whole model")
+            array, shape = _load(*unread.pop(tensor.name)), shapes[tensor.ours[0]]
+            if array.shape != tensor.shape(shape):
+                raise UserError(
+                    f"{self.name}: {tensor.name} has shape {array.shape}, and config.json makes "
+                    f"it {tensor.shape(shape)}; use the config that belongs to these weights"
+                )
+            for ours, part in zip(tensor.ours, tensor.split(array), strict=True):
+                if ours not in found:
+                    found[ours] = np.empty(shape, np.float32)
+                found[ours][... if tensor.layer is None else tensor.layer] = part
+        self._take_pooler(unread, found)
+        if unread:
+            raise UserError(
+                f"{self.name} has a tensor {unread[min(unread)][1]} that its config.json has no "
+                "place for; use the config that belongs to these weights"
+            )
+        return found
+
+    def _take_pooler(self, unread: dict[str, Any], found: dict[str, Any]) -> None:
+        """A BERT with no head on its pooler still hands it on to a new classifier."""
+        for theirs, ours in (("weight", "kernel"), ("bias", "bias")):
+            if place := unread.pop(f"bert.pooler.dense.{theirs}", None):
+                found[f"pooler/{ours}"] = _load(*place).T.astype(np.float32)
+
+    @functools.cached_property
+    def _places(self) -> dict[str, tuple[pathlib.Path, str]]:
+        """Each tensor's file and its name there, by the name that it would have today."""
+        kind, places = configs.model_type(self._declared), {}
+        for path in self._files():
+            with _opened(path) as file:
+                keys = file.keys()
+            places.update({n: (path, key) for key in keys if (n := names.canonical(kind, key))})
+        return places
+
+    def _files(self) -> list[pathlib.Path]:
+        if single := hub.find(self.name, WEIGHTS):
+            return [single]
+        if not (index := hub.find(self.name, INDEX)):
+            raise UserError(
+                f"{self.name} has no {WEIGHTS}, and pickled weights such as pytorch_model.bin "
+                "are never read; save it again with save_pretrained in transformers"
+            )
+        listed = hub.read_json(index).get("weight_map")
+        shards = sorted(set(map(str, listed.values()))) if isinstance(listed, dict) else []
+        if not shards or any(pathlib.Path(shard).name != shard for shard in shards):
+            raise UserError(f"{index} must have a weight_map of files beside it; fetch it again")
+        return [hub.require(self.name, shard) for shard in shards]
+
+
+@contextlib.contextmanager
+def _opened(path: pathlib.Path) -> Iterator[Any]:
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            yield file
+    except safetensors.SafetensorError as error:
+        raise UserError(f"{path} is no whole safetensors file ({error}); fetch it again") from None
+
+
+def _load(path: pathlib.Path, key: str) -> Any:
+    with _opened(path) as file:
+        if (dtype := file.get_slice(key).get_dtype()) not in _FLOATS:
+            raise UserError(f"{path}: {key} is {dtype}; use weights in {', '.join(_FLOATS)}")
+        return file.get_tensor(key)

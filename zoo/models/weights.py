@@ -1,0 +1,52 @@
+"""A model's weights as a flat mapping, by paths such as `blocks/mlp/up/kernel`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from policies import paths
+from zoo import models
+from zoo.models.config import ModelConfig
+
+Weights = dict[str, Any]
+
+
+def of(model: nnx.Module) -> Weights:
+    leaves = jax.tree.leaves_with_path(nnx.state(model, nnx.Param))
+    return {paths.name_of(path): leaf for path, leaf in leaves}
+
+
+def shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+    """Each parameter's shape. Allocates nothing."""
+    return {name: leaf.shape for name, leaf in of(_abstract(config)).items()}
+
+
+def into_model(config: ModelConfig, weights: Mapping[str, Any]) -> models.Model:
+    graphdef, state = nnx.split(_abstract(config))
+    given = jax.tree.map_with_path(lambda path, _: jnp.asarray(weights[paths.name_of(path)]), state)
+    return nnx.merge(graphdef, given)
+
+
+def transfer(
+    weights: Mapping[str, Any], source: ModelConfig, target: ModelConfig, seed: int
+) -> tuple[Weights, list[str]]:
+    """`weights` for a model that may have other heads, and the modules that start afresh."""
+    stale = ("classifier/",) if source.labels != target.labels else ()
+    wanted = shapes(target)
+    kept = {n: w for n, w in weights.items() if n in wanted and not n.startswith(stale)}
+    missing = sorted(set(wanted) - set(kept))
+
+    @jax.jit  # so that the other weights are never made
+    def fresh(key: jax.Array) -> Weights:
+        whole = of(models.build(target, nnx.Rngs(key)))
+        return {name: whole[name] for name in missing}
+
+    new = jax.device_get(fresh(jax.random.key(seed))) if missing else {}
+    return {**kept, **new}, sorted({name.partition("/")[0] for name in missing})
+
+
+def _abstract(config: ModelConfig) -> models.Model:
+    return nnx.eval_shape(lambda: models.build(config, nnx.Rngs(0)))
