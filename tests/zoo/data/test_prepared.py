@@ -1,0 +1,144 @@
+import json
+import os
+import pathlib
+import shutil
+import signal
+import struct
+
+import numpy as np
+import pytest
+
+from tests.zoo.data.helpers import documents, ids, load, write_tokenizer
+from zoo.commands import main
+from zoo.data import packing
+from zoo.errors import UserError
+from zoo.models import ModelConfig
+
+SAMPLE = pathlib.Path(__file__).parent / "prepared_v1"
+
+
+def prepare(source, output, **keys):
+    changes = [f"--config.data.{key}={value}" for key, value in keys.items()]
+    return main(["prepare", f"--config.data.source={source}", f"--output={output}", *changes])
+
+
+def write_megatron(prefix, sequences, bounds):
+    sizes = [len(sequence) for sequence in sequences]
+    prefix.with_suffix(".bin").write_bytes(struct.pack(f"<{sum(sizes)}i", *np.hstack(sequences)))
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 4, len(sizes), len(bounds))
+    pointers = [4 * sum(sizes[:n]) for n in range(len(sizes))]
+    tables = struct.pack(f"<{len(sizes)}i{len(sizes) + len(bounds)}q", *sizes, *pointers, *bounds)
+    prefix.with_suffix(".idx").write_bytes(header + tables)
+
+
+def test_version_1_stays_readable():
+    found = load(SAMPLE)
+    assert documents(found.train) == ["The first text.", "Die zweite, größer."]
+    assert documents(found.held_out) == ["Held out."]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"format_version": 2}, "format version 2, and this release reads up to 1"),
+        ({"shards": {"tokens-00000.bin": 99}}, "tokens-00000.bin doesn't hold its 99 tokens"),
+        ({"train": [["tokens-00000.bin", 0, 99]]}, "is damaged"),
+    ],
+)
+def test_a_newer_or_damaged_folder_is_refused(changes, message, tmp_path):
+    manifest = shutil.copytree(SAMPLE, tmp_path / "copy") / "prepared.json"
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), **changes}))
+    with pytest.raises(UserError, match=message):
+        load(manifest.parent)
+
+
+def test_shards_give_the_batches_of_the_source(tmp_path, monkeypatch):
+    source = tmp_path / "a.jsonl"
+    source.write_text("".join(f'{{"text": "text {n}"}}\n' for n in range(300)))
+    direct = load(source, 16)
+    expected = next(direct.train_batches(400, 0, 0))
+    monkeypatch.setattr(packing, "SHARD_TOKENS", 100)
+    assert prepare(source, tmp_path / "out") == 0
+    assert len(list((tmp_path / "out").glob("*.bin"))) > 10
+    assert load(tmp_path / "out", 16).fingerprint == direct.fingerprint
+    np.testing.assert_equal(next(load(tmp_path / "out", 16).train_batches(400, 0, 0)), expected)
+
+
+def test_ids_past_16_bits_round_trip(tmp_path):
+    tokenizer = write_tokenizer(tmp_path / "t", ["</s>", *map(str, range(1, 70_000))])
+    (tmp_path / "a.txt").write_text("65535 65536 " * 10)
+    assert prepare(tmp_path / "a.txt", tmp_path / "out", tokenizer=tokenizer) == 0
+    shutil.rmtree(tokenizer)
+    found = load(tmp_path / "out", 1)
+    assert ids(found.train)[:2].tolist() == [65535, 65536] and found.vocabulary == 70_000
+    with pytest.raises(UserError, match="another tokenizer"):
+        load(tmp_path / "out", 1, tokenizer=write_tokenizer(tmp_path / "t", ["</s>", "a"]))
+
+
+def test_a_stopped_prepare_leaves_nothing_and_the_next_starts_clean(tmp_path, monkeypatch):
+    (tmp_path / "a.txt").write_text("text")
+    pack = packing.pack
+
+    def stopped(*args):
+        pack(*args)
+        assert not (tmp_path / "out").exists()
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
+        patch.setattr(packing, "pack", stopped)
+        prepare(tmp_path / "a.txt", tmp_path / "out")
+    assert os.listdir(tmp_path) == ["a.txt"]
+
+    (tmp_path / ".out.partial").mkdir()  # what SIGKILL leaves
+    (tmp_path / ".out.partial" / "tokens-00007.bin").write_text("stale")
+    assert prepare(tmp_path / "a.txt", tmp_path / "out") == 0
+    assert sorted(os.listdir(tmp_path / "out")) == ["prepared.json", "tokens-00000.bin"]
+    assert prepare(tmp_path / "a.txt", tmp_path / "out") == 1
+
+
+def test_nanogpt_files(tmp_path):
+    np.arange(100, dtype="<u2").tofile(tmp_path / "train.bin")
+    np.arange(100, 120, dtype="<u2").tofile(tmp_path / "val.bin")
+    (tmp_path / "meta.pkl").write_text("never read")
+    both, alone = load(tmp_path), load(tmp_path / "train.bin")
+    assert [ids(side)[[0, -1]].tolist() for side in (both.train, both.held_out)] == [
+        [0, 99],
+        [100, 119],
+    ]
+    assert ids(alone.held_out).tolist() == list(range(90, 100)) and len(ids(alone.train)) == 90
+
+
+def test_wide_ids_need_their_dtype(tmp_path):
+    np.arange(100, dtype="<u4").tofile(tmp_path / "a.bin")
+    with pytest.raises(UserError, match="token_dtype=uint32"):
+        load(tmp_path / "a.bin")
+    assert ids(load(tmp_path / "a.bin", token_dtype="uint32").train).tolist() == list(range(90))
+
+
+def test_an_id_outside_the_vocabulary_is_named(tmp_path):
+    np.array([1, 2, 3] * 30 + [4], "<u2").tofile(tmp_path / "a.bin")
+    with pytest.raises(UserError, match=r"a\.bin holds the id 4, outside a vocabulary of 4"):
+        load(tmp_path / "a.bin", model=ModelConfig(vocabulary=4))
+
+
+def test_a_large_file_is_read_in_place_and_checked_as_it_goes(tmp_path):
+    with (tmp_path / "a.bin").open("wb") as file:  # sparse
+        file.seek(2 * 20_000)
+        file.write(struct.pack("<3H", 7, 8, 300))
+        file.truncate(2**27)
+    tokens = load(tmp_path / "a.bin").train.tokens
+    assert tokens.windows(np.array([19_999]), 3).tolist() == [[0, 7, 8]]
+    with pytest.raises(UserError, match="holds the id 300"):
+        tokens.windows(np.array([20_000]), 3)
+
+
+@pytest.mark.parametrize("name", ["wiki", "wiki.bin", "wiki.idx"])
+def test_megatron_files_are_cut_between_documents(name, tmp_path):
+    write_megatron(tmp_path / "wiki", [[65535, 65536] * 10, [1, 2, 3], [4, 5, 6]], [0, 1, 3])
+    model = ModelConfig(vocabulary=70_000)
+    found = load(tmp_path / name, model=model)
+    assert ids(found.train).tolist() == [65535, 65536] * 10
+    assert ids(found.held_out).tolist() == [1, 2, 3, 4, 5, 6]
+    os.truncate(tmp_path / "wiki.bin", 40)
+    with pytest.raises(UserError, match="doesn't have the 104 bytes"):
+        load(tmp_path / name, model=model)

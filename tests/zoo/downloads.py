@@ -1,0 +1,12 @@
+import pytest
+
+from zoo import hub
+from zoo.errors import UserError
+
+
+def require(name):
+    """Skips the test unless the Hub, or its cache, has the model."""
+    try:
+        hub.require(name, "config.json")
+    except UserError as error:
+        pytest.skip(f"no network: {error}")

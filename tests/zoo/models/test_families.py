@@ -1,0 +1,151 @@
+import dataclasses
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import policies
+import zoo
+from tests.zoo.models.make_reference import FOLDER, inputs
+from zoo import config, data
+from zoo.errors import UserError
+from zoo.models import Cache, ModelConfig, layers, sampling, weights
+from zoo.training import losses, sharding
+from zoo.training.step import Trainer
+
+FAMILIES = ["gpt", "llama", "bert", "roberta"]
+TINY = {"model.layers": "1", "model.width": "16", "seq_len": "8", "batch_size": "4"}
+# Every pair is traced. These, a preset for each family, are compiled and run too.
+COMPILED = {"gpt": "bf16", "llama": "collage_light", "bert": "mixed_fp16", "roberta": "mixed_bf16"}
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "text.txt"
+    path.write_text("abc" * 200)
+    return str(path)
+
+
+def set_up(family, preset, text):
+    changes = {"policy": preset, "optimizer.warmup_steps": "0", "optimizer.learning_rate": "0.02"}
+    run = config.resolve(f"{family}_collage", {**TINY, **changes, "data.source": text})
+    dataset = data.load(run.data, run.seq_len, run.model)
+    run = dataclasses.replace(run, model=dataset.complete(run.model))
+    mesh = sharding.make_mesh(run.mesh, 4, jax.devices()[:1])
+    return Trainer(run, mesh), dataset.train_batches(4, 0, 0)
+
+
+@pytest.mark.parametrize("preset", policies.names())
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_steps_under_every_preset(family, preset, text):
+    trainer, batches = set_up(family, preset, text)
+    state, loss, _ = trainer.step.eval_shape(trainer.shapes, next(batches), np.bool_(False))
+    assert (loss.shape, loss.dtype) == ((), jnp.float32)
+    assert {name: (leaf.shape, leaf.dtype) for name, leaf in state.items()} == {
+        name: (leaf.shape, leaf.dtype) for name, leaf in trainer.shapes.items()
+    }
+
+
+@pytest.mark.parametrize(("family", "preset"), COMPILED.items())
+def test_every_family_learns(family, preset, text):
+    trainer, batches = set_up(family, preset, text)
+    rng = np.random.default_rng(0)  # drawn here, since compiling JAX's generator is slow
+    drawn = {
+        name: (rng.normal(0, 0.02, shape) + name.endswith("scale")).astype("f4")
+        for name, shape in weights.shapes(trainer.run.model).items()
+    }
+    state, history = trainer.start(0, drawn), []
+    for _ in range(40):
+        state, loss, _ = trainer.step(state, next(batches), np.bool_(False))
+        history.append(float(loss))
+    assert history[0] > 5 and history[-1] < 2.5
+
+
+def gpt_count(layers, width):
+    return layers * (12 * width**2 + 13 * width) + 2 * 50_304 * width + 2 * width
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [
+        ("gpt_125m", gpt_count(12, 768)),
+        ("gpt_1b3", gpt_count(24, 2048)),
+        ("gpt_2b7", gpt_count(32, 2560)),
+        ("gpt_6b7", gpt_count(32, 4096)),
+        # The counts that transformers gives for these architectures.
+        ("openllama_7b", 6_738_415_616),
+        ("bert_base", 110_106_428),
+        ("bert_base_phase2", 110_106_428),
+        ("bert_large", 336_226_108),
+        ("roberta_base", 124_697_433),
+    ],
+)
+def test_parameter_counts(name, count):
+    run = config.resolve(name, {})
+    model = run.model.completed(run.model.vocabulary, run.seq_len)
+    assert sum(map(math.prod, weights.shapes(model).values())) == count
+
+
+def test_rotary_angles_stay_exact_under_bfloat16():
+    positions = np.array([256, 257, 4095])
+    x = np.zeros((1, 3, 1, 128), np.float32)
+    x[..., :64] = 1
+    rotate = policies.get("bf16").transform(lambda w, at: layers.rotate(w["x"], at))
+    found = jax.jit(rotate)({"x": x}, positions)
+    angles = positions[:, None] * 10_000.0 ** (-np.arange(64) / 64)
+    expected = np.concatenate([np.cos(angles), np.sin(angles)], -1)
+    np.testing.assert_allclose(np.asarray(found, np.float64)[0, :, 0], expected, atol=0.005)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_the_cache_gives_the_logits_of_the_whole_text(name):
+    model, tokens = zoo.from_pretrained(FOLDER / name), inputs(False)["tokens"]
+    call = nnx.jit(lambda model, tokens, cache: model(tokens, cache=cache))
+    first, cache = call(model, tokens[:, :4], Cache.empty(model.config, 2, 10))
+    second, _ = call(model, tokens[:, 4:], cache)
+    whole = call(model, tokens, None)
+    np.testing.assert_allclose(np.concatenate([first, second], 1), whole, atol=2e-5)
+
+
+def test_generation_goes_on_from_half_a_window_when_it_is_full():
+    model = zoo.from_pretrained(FOLDER / "gpt2")
+    logits = functools.partial(nnx.jit(lambda model, tokens: model(tokens)), model)
+    text, start = [5, 9, 4], 0
+    for _ in range(20):
+        start = len(text) - 6 if len(text) - start > 12 else start
+        window = np.array([text[start:] + [0] * (12 - len(text) + start)])
+        text.append(int(np.asarray(logits(window))[0, len(text) - start - 1].argmax()))
+    assert sampling.generate(model, text[:3], 20, 0, temperature=0) == text[3:]
+
+
+def test_bert_loss_adds_up_over_microbatches_and_is_zero_with_nothing_masked():
+    model, given = zoo.from_pretrained(FOLDER / "bert"), inputs(True)
+    batch = {"inputs": given["tokens"], "targets": given["tokens"], "mask": given["mask"]}
+    batch["next_sentence"] = np.array([0, 1])
+    counted = (np.arange(8) < np.array([[1], [3]])).astype("f4")
+    measure = nnx.jit(nnx.value_and_grad(losses.loss))
+    whole, first, second = (
+        measure(model, {**batch, "weights": counted * np.array(rows, "f4")})[0]
+        for rows in ([[1], [1]], [[1], [0]], [[0], [1]])
+    )
+    assert float(whole) == pytest.approx(float(first + 3 * second) / 4, rel=1e-5)
+    loss, grads = measure(model, {**batch, "weights": 0 * counted, "mask": 0 * given["mask"]})
+    assert loss == 0 and not any(np.any(leaf) for leaf in jax.tree.leaves(grads))
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"family": "llama", "kv_heads": 3}, "must divide"),
+        ({"kv_heads": 2}, "needs model.family=llama"),
+        ({"labels": "a,b"}, "needs model.family=bert"),
+        ({"family": "bert", "labels": "a,a"}, "different names"),
+    ],
+)
+def test_shapes_that_make_no_sense_are_refused(fields, named):
+    with pytest.raises(UserError, match=named):
+        ModelConfig(**fields)

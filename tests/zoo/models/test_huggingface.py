@@ -1,0 +1,132 @@
+import json
+import shutil
+
+import jax
+import ml_dtypes
+import numpy as np
+import pytest
+from flax import nnx
+from safetensors.numpy import load_file, save_file
+
+import zoo
+from tests.zoo.models.make_reference import FOLDER, MODELS, inputs
+from zoo.commands import main
+from zoo.errors import UserError
+from zoo.models import huggingface, weights
+
+
+def changed(name, tmp_path, tensors=lambda found: found, **options):
+    folder = shutil.copytree(FOLDER / name, tmp_path / "my model")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({**config, **options}))
+    save_file(tensors(load_file(folder / "model.safetensors")), folder / "model.safetensors")
+    return str(folder)
+
+
+def assert_same_weights(folder, name):
+    found, expected = (huggingface.Published(str(f)).weights() for f in (folder, FOLDER / name))
+    np.testing.assert_equal(found, expected)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_are_those_of_transformers(name):
+    model = zoo.from_pretrained(FOLDER / name)
+    expected = load_file(FOLDER / name / "expected.safetensors")
+    extra = {"next_sentence": True} if name == "bert" else {}
+    found = nnx.jit(lambda model, given: model(**given, **extra))(model, inputs("bert" in name))
+    for ours, key in zip(jax.tree.leaves(found), sorted(expected), strict=True):
+        np.testing.assert_allclose(ours, expected[key], atol=2e-5)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_import_then_export_gives_the_same_bits(name, tmp_path):
+    assert main(["export", f"--model={FOLDER / name}", f"--output={tmp_path}/out"]) == 0
+    before, after = (load_file(f / "model.safetensors") for f in (FOLDER / name, tmp_path / "out"))
+    assert {k: (v.shape, v.tobytes()) for k, v in before.items()} == {
+        k: (v.shape, v.tobytes()) for k, v in after.items()
+    }
+    configs = [huggingface.Published(str(f)).config for f in (FOLDER / name, tmp_path / "out")]
+    assert configs[0] == configs[1]
+
+
+def test_sharded_bfloat16_loads(tmp_path):
+    source = huggingface.Published(str(FOLDER / "llama"))
+    huggingface.write(tmp_path, source.config, source.weights(), "bfloat16", {}, shard_bytes=2000)
+    assert len(list(tmp_path.glob("model-*.safetensors"))) > 2
+    rounded = {k: v.astype(ml_dtypes.bfloat16).astype("f4") for k, v in source.weights().items()}
+    np.testing.assert_equal(huggingface.Published(str(tmp_path)).weights(), rounded)
+    next(tmp_path.glob("model-00002-*")).unlink()
+    with pytest.raises(UserError, match="has no model-00002"):
+        zoo.from_pretrained(tmp_path)
+
+
+def test_older_spellings_of_bert_load(tmp_path):
+    def older(found):
+        found["bert.embeddings.position_ids"] = np.arange(12)
+        found["cls.predictions.decoder.bias"] = found["cls.predictions.bias"]
+        found["cls.predictions.decoder.weight"] = found["bert.embeddings.word_embeddings.weight"]
+        return {
+            name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): value
+            for name, value in found.items()
+        }
+
+    assert_same_weights(changed("bert", tmp_path, older), "bert")
+
+
+def test_gpt2_loads_with_no_prefix_and_only_the_heads_copy_of_the_embedding(tmp_path):
+    def older(found):
+        found["lm_head.weight"] = found.pop("transformer.wte.weight")
+        found["h.0.attn.bias"] = np.ones((1, 1, 12, 12), np.uint8)
+        return {name.removeprefix("transformer."): value for name, value in found.items()}
+
+    assert_same_weights(changed("gpt2", tmp_path, older), "gpt2")
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "named"),
+    [
+        ("gpt2", {"model_type": "t5"}, "model_type='t5'"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        ("gpt2", {"activation_function": "mish"}, "activation_function='mish'"),
+        ("gpt2", {"quantization_config": {"bits": 4}}, "quantization_config"),
+        ("gpt2", {"n_layer": 1}, r"tensor transformer\.h\.1\."),
+        ("gpt2", {"n_layer": 3}, r"no tensor transformer\.h\.2\."),
+        ("gpt2", {"n_inner": 16}, "c_fc.weight has shape"),
+        ("gpt_neox", {"use_parallel_residual": True}, "use_parallel_residual"),
+        ("gpt_neox", {"rope_parameters": {"partial_rotary_factor": 0.25}}, "rotary_pct"),
+        ("llama", {"rope_scaling": {"type": "linear", "factor": 2}}, "rope_scaling"),
+        ("llama", {"rope_parameters": {"rope_type": "llama3"}}, "llama3"),
+        ("llama", {"head_dim": 8}, "head_dim"),
+        ("llama", {"mlp_bias": True}, "mlp_bias"),
+        ("llama", {"tie_word_embeddings": True}, "lm_head.weight differs"),
+        ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
+        ("bert", {"architectures": ["BertForTokenClassification"]}, "BertForTokenClassification"),
+        ("bert_classifier", {"problem_type": "regression"}, "regression"),
+    ],
+)
+def test_what_is_unsupported_is_refused_by_name(name, options, named, tmp_path):
+    with pytest.raises(UserError, match=named):
+        zoo.from_pretrained(changed(name, tmp_path, **options))
+
+
+def test_pickled_and_truncated_weights_are_refused(tmp_path):
+    path = tmp_path / changed("gpt2", tmp_path) / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-10])
+    with pytest.raises(UserError, match="no whole safetensors file"):
+        zoo.from_pretrained(path.parent)
+    path.rename(path.with_name("pytorch_model.bin"))
+    with pytest.raises(UserError, match="pickled weights"):
+        zoo.from_pretrained(path.parent)
+
+
+def test_an_encoder_without_heads_only_becomes_a_classifier(tmp_path):
+    def bare(found):
+        return {k.removeprefix("bert."): v for k, v in found.items() if not k.startswith("cls.")}
+
+    folder = changed("bert", tmp_path, bare, architectures=["BertModel"])
+    with pytest.raises(UserError, match="no weights for its head"):
+        zoo.from_pretrained(folder)
+    found = weights.of(zoo.from_pretrained(folder, labels=["a", "b", "c"]))
+    saved = load_file(FOLDER / "bert" / "model.safetensors")
+    np.testing.assert_array_equal(found["pooler/kernel"], saved["bert.pooler.dense.weight"].T)
+    assert found["classifier/kernel"].shape == (16, 3)
