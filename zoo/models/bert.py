@@ -37,7 +37,7 @@ class MaskedHead(layers.Head):
         self.bias = nnx.Param(jnp.zeros(config.vocabulary), **layers.axes("vocabulary"))
 
     def __call__(self, x: jax.Array, embed: nnx.Embed) -> jax.Array:
-        x = self.norm(layers.ACTIVATIONS[self.activation](self.transform(x)))
+        x = self.norm(layers.activate(self.activation, self.transform(x)))
         return super().__call__(x, embed) + self.bias[...]
 
 

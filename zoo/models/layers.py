@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from policies import scaling
 from zoo.errors import UserError
 from zoo.models.config import ModelConfig
 
@@ -79,6 +80,10 @@ def check_length(config: ModelConfig, length: int) -> None:
         raise UserError(f"the model has {config.max_length} positions, not {length}; give fewer")
 
 
+def activate(name: str, x: jax.Array) -> jax.Array:
+    return scaling.activation(ACTIVATIONS[name])(x)
+
+
 def dropout(x: jax.Array, rate: float, key: jax.Array | None, site: int) -> jax.Array:
     """Does nothing without a key. `site` tells apart the places that share one."""
     if key is None or not rate:
@@ -106,7 +111,7 @@ class MLP(nnx.Module):
         self.down = linear({"mlp": config.mlp_width, "embed": config.width}, rngs, std=out_std)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.down(ACTIVATIONS[self.activation](self.up(x)))
+        return self.down(activate(self.activation, self.up(x)))
 
 
 class Head(nnx.Module):

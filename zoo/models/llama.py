@@ -18,7 +18,7 @@ class GatedMLP(nnx.Module):
         self.down = layers.linear(outward, rngs, bias=False, std=out_std)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.down(layers.ACTIVATIONS[self.activation](self.gate(x)) * self.up(x))
+        return self.down(layers.activate(self.activation, self.gate(x)) * self.up(x))
 
 
 class LLaMA(Decoder):
