@@ -41,7 +41,7 @@ def read(config: DataConfig, tally: Tally) -> Iterator[Record]:
         role: present[records.find_field(role, name, present, config.source)]
         for role, name in records.wanted_fields(config).items()
     }
-    tally.total += sum(part.num_examples for part in parts)
+    tally.total += sum(_length(part) for part in parts)
     for part in parts:
         for place, example in _examples(part, info):
             tally.done += 1
@@ -84,7 +84,7 @@ def _examples(part: Any, info: Any) -> Iterator[tuple[str, Any]]:
     kind = info.file_format.value if info.file_format else "tfrecord"
     if kind not in ("array_record", "tfrecord"):
         raise UserError(f"{part.filename} is {kind}; prepare it with --file_format=array_record")
-    first, end = part.skip, part.skip + part.num_examples
+    first, end = part.skip, part.skip + _length(part)
     raw = _serialized(str(part.filename), kind, first, end)
     for index in range(first, end):
         place = f"{part.filename}, record {index + 1}"
@@ -94,6 +94,10 @@ def _examples(part: Any, info: Any) -> Iterator[tuple[str, Any]]:
             reason = str(error).partition("\n")[0][:100] or "the file ends before it"
             raise UserError(f"{place} can't be read ({reason}); prepare the set again") from error
         yield place, example
+
+
+def _length(part: Any) -> int:
+    return int(part.examples_in_shard - part.skip if part.take < 0 else part.take)
 
 
 def _serialized(path: str, kind: str, first: int, end: int) -> Iterator[bytes]:

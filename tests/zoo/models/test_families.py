@@ -1,10 +1,10 @@
-import dataclasses
 import functools
 import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 
@@ -14,54 +14,61 @@ from tests.zoo.models.make_reference import FOLDER, inputs
 from zoo import config, data
 from zoo.errors import UserError
 from zoo.models import Cache, ModelConfig, layers, sampling, weights
-from zoo.training import losses, sharding
-from zoo.training.step import Trainer
+from zoo.training import losses
 
 FAMILIES = ["gpt", "llama", "bert", "roberta"]
-TINY = {"model.layers": "1", "model.width": "16", "seq_len": "8", "batch_size": "4"}
-# Every pair is traced. These, a preset for each family, are compiled and run too.
-COMPILED = {"gpt": "bf16", "llama": "collage_light", "bert": "mixed_fp16", "roberta": "mixed_bf16"}
+TINY = {"model.layers": "1", "model.width": "16", "seq_len": "8"}
+# Every pair is traced. These are compiled and run too.
+COMPILED = {
+    "gpt": "bf16",
+    "llama": "collage_fp8",
+    "bert": "mixed_fp16",
+    "roberta": "scalify_fp16",
+}
 
 
-@pytest.fixture(scope="module")
-def text(tmp_path_factory):
+@pytest.fixture(scope="module", params=FAMILIES)
+def tiny(request, tmp_path_factory):
+    """A family's model from its bundled config, and a batch."""
     path = tmp_path_factory.mktemp("text") / "text.txt"
     path.write_text("abc" * 200)
-    return str(path)
-
-
-def set_up(family, preset, text):
-    changes = {"policy": preset, "optimizer.warmup_steps": "0", "optimizer.learning_rate": "0.02"}
-    run = config.resolve(f"{family}_collage", {**TINY, **changes, "data.source": text})
+    run = config.resolve(f"{request.param}_collage", {**TINY, "data.source": str(path)})
     dataset = data.load(run.data, run.seq_len, run.model)
-    run = dataclasses.replace(run, model=dataset.complete(run.model))
-    mesh = sharding.make_mesh(run.mesh, 4, jax.devices()[:1])
-    return Trainer(run, mesh), dataset.train_batches(4, 0, 0)
+    shape, rng = dataset.complete(run.model), np.random.default_rng(0)
+    drawn = {  # by NumPy, since JAX's generator is slow to compile
+        name: (rng.normal(0, 0.02, size) + name.endswith("scale")).astype("f4")
+        for name, size in weights.shapes(shape).items()
+    }
+    return weights.into_model(shape, drawn), next(dataset.train_batches(4, 0, 0))
 
 
 @pytest.mark.parametrize("preset", policies.names())
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_steps_under_every_preset(family, preset, text):
-    trainer, batches = set_up(family, preset, text)
-    state, loss, _ = trainer.step.eval_shape(trainer.shapes, next(batches), np.bool_(False))
+def test_every_family_has_gradients_under_every_preset(tiny, preset):
+    (model, batch), policy = tiny, policies.get(preset)
+
+    def gradients():
+        prepared = policy.prepare(model, optax.sgd(0.1))
+        return policy.value_and_grad(losses.loss)(*prepared, batch)
+
+    loss, grads = jax.eval_shape(gradients)
     assert (loss.shape, loss.dtype) == ((), jnp.float32)
-    assert {name: (leaf.shape, leaf.dtype) for name, leaf in state.items()} == {
-        name: (leaf.shape, leaf.dtype) for name, leaf in trainer.shapes.items()
-    }
+    assert sorted(leaf.shape for leaf in jax.tree.leaves(grads) if leaf.ndim) == sorted(
+        leaf.shape for leaf in weights.of(model).values()
+    )
 
 
-@pytest.mark.parametrize(("family", "preset"), COMPILED.items())
-def test_every_family_learns(family, preset, text):
-    trainer, batches = set_up(family, preset, text)
-    rng = np.random.default_rng(0)  # drawn here, since compiling JAX's generator is slow
-    drawn = {
-        name: (rng.normal(0, 0.02, shape) + name.endswith("scale")).astype("f4")
-        for name, shape in weights.shapes(trainer.run.model).items()
-    }
-    state, history = trainer.start(0, drawn), []
-    for _ in range(40):
-        state, loss, _ = trainer.step(state, next(batches), np.bool_(False))
-        history.append(float(loss))
+def test_every_family_learns(tiny):
+    model, batch = tiny
+    policy = policies.get(COMPILED[model.config.family])
+    model, optimizer = nnx.jit(lambda model: policy.prepare(model, optax.sgd(0.2)))(model)
+
+    @nnx.jit
+    def step(model, optimizer):
+        loss, grads = policy.value_and_grad(losses.loss)(model, optimizer, batch)
+        optimizer.update(model, grads)
+        return loss
+
+    history = [float(step(model, optimizer)) for _ in range(30)]
     assert history[0] > 5 and history[-1] < 2.5
 
 

@@ -74,7 +74,7 @@ def test_published_models(name, tmp_path):
     kind = getattr(transformers, PUBLISHED[name])
     theirs = kind.from_pretrained(name, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    if "bert" in name:
+    if tokenizer.mask_token:
         encoded = tokenizer(TEXTS, padding=True, return_tensors="np")
         given = {"tokens": encoded["input_ids"], "mask": encoded["attention_mask"]}
     else:
