@@ -1,5 +1,6 @@
 """The files of a model or tokenizer, in a local folder or on the Hugging Face Hub."""
 
+import functools
 import json
 import pathlib
 import re
@@ -21,6 +22,11 @@ def find(name: str, file: str) -> pathlib.Path | None:
         return folder / file if (folder / file).is_file() else None
     if not is_hub_name(name):
         raise UserError(f"{name} is no folder; give one, or a Hugging Face name")
+    return _download(name, file)
+
+
+@functools.cache
+def _download(name: str, file: str) -> pathlib.Path | None:
     import huggingface_hub  # noqa: PLC0415 (most runs never need it)
 
     try:

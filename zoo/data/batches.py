@@ -11,6 +11,9 @@ from zoo.data.objectives import Batch, Examples, Numbers
 from zoo.data.tokenizers import Tokenizer
 from zoo.models.config import ModelConfig
 
+# Small batches are made several at a time: handing one between threads costs more than making it.
+_BLOCK_TOKENS = 2**15
+
 
 @dataclasses.dataclass(frozen=True)
 class Data:
@@ -40,14 +43,18 @@ class Data:
     def train_batches(self, size: int, seed: int, start: int) -> Iterator[Batch]:
         """Endless batches, from the example numbered `start`. Each epoch has its own order."""
         count = len(self.train)
+        block = size * max(min(_BLOCK_TOKENS // (size * self.length), 16), 1)
 
         def make(index: int, rows: Numbers) -> Batch:
-            return self.train.batch(rows, (start + index * size + np.arange(size)) // count, seed)
+            return self.train.batch(rows, (start + index * block + np.arange(block)) // count, seed)
 
         order = grain.MapDataset.range(count).shuffle(seed).repeat()[start:]
-        batches = order.batch(size).map_with_index(make)
-        return iter(
-            batches.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=8))
+        blocks = order.batch(block).map_with_index(make)
+        options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)
+        return (
+            {name: array[first : first + size] for name, array in examples.items()}
+            for examples in blocks.to_iter_dataset(options)
+            for first in range(0, block, size)
         )
 
     def eval_batches(self, size: int, most: int) -> Iterator[Batch]:

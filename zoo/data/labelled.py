@@ -5,6 +5,7 @@ import dataclasses
 import hashlib
 import itertools
 import re
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,6 +17,8 @@ from zoo.data.records import Record, Tally
 from zoo.data.tokenizers import Ids, Tokenizer
 from zoo.errors import UserError
 from zoo.models.config import ModelConfig
+
+_NUMBER = re.compile(r"[+-]?(\d{1,15}([.,]\d*)?|[.,]\d+)([eE][+-]?\d\d?)?")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,15 +85,15 @@ def read(
 
 def _label(record: Record, seen: dict[str, tuple[str, int]]) -> int:
     """The label's number in the order of first sight."""
-    # Spreadsheets and data frames write whole numbers as 1.0.
-    name = re.sub(r"^(-?\d+)[.,]0+$", r"\1", record.label.strip())
+    name = unicodedata.normalize("NFKC", record.label).strip()
     if not name:
         raise UserError(f"{record.place}: no label; add one, or leave the record out")
-    if re.fullmatch(r"-?\d*[.,]\d+", name):
-        raise UserError(
-            f"{record.place}: the label {name} is no class; give whole numbers or names"
-        )
-    first, number = seen.setdefault(name.casefold(), (name, len(seen)))
+    if _NUMBER.fullmatch(name):  # spreadsheets and data frames write 1 as 1.0 or 1E+00
+        value = float(name.replace(",", "."))
+        if not value.is_integer():
+            raise UserError(f"{record.place}: the label {name} is no class; give whole numbers")
+        name = str(int(value))
+    first, number = seen.setdefault(name.casefold().rstrip("."), (name, len(seen)))
     if first != name:
         raise UserError(f"{record.place}: the label {name!r} was {first!r} above; spell it one way")
     return number

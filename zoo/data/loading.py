@@ -3,6 +3,8 @@
 import dataclasses
 import tempfile
 
+import numpy as np
+
 from zoo.data import labelled, packing, prepared, sources, token_files, tokenizers
 from zoo.data.batches import Data
 from zoo.data.config import DataConfig
@@ -80,13 +82,17 @@ def _labelled(
     if not model.is_encoder:
         raise config.error("label_field", "needs model.family=bert or roberta")
     config, tally = dataclasses.replace(config, label_field=config.label_field or "label"), Tally()
-    if whole:  # every hash falls below this share
-        config = dataclasses.replace(config, held_out=1 - 2**-53)
     train, held_out, labels, cut = labelled.read(config, tokenizer, model, length, tally)
+    if whole:
+        held_out = dataclasses.replace(train, table=np.concatenate([train.table, held_out.table]))
     if not len(held_out) or not (whole or len(train)):
         raise UserError(
             f"data.source={config.source} gives {len(train)} examples to train on and "
             f"{len(held_out)} held out; use more, or set data.held_out or data.held_out_source"
         )
-    notes = tally.notes() + [f"Cut {cut:,} texts to seq_len={length}"] * bool(cut)
+    notes = tally.notes() + [f"Texts cut to seq_len={length}: {cut:,}"] * bool(cut)
+    # So that a stray label, or a row of totals, shows as the class that it has become.
+    counts = np.bincount((held_out if whole else train).table[:, 3], minlength=len(labels))
+    shown = [f"{label} ({count:,})" for label, count in zip(labels[:20], counts, strict=False)]
+    notes.append(f"{len(labels)} classes: {', '.join(shown)}{', ...' * (len(labels) > 20)}")
     return Data(tokenizer, train, held_out, length, tokenizer.vocabulary, labels, tuple(notes))

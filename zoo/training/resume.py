@@ -71,8 +71,10 @@ def initial_weights(
     """The float32 weights that `init_from` names, if it is set, with any head that they lack."""
     if not run.init_from:
         return None
-    found, source = saved_weights(run.init_from, mesh), origin(run.init_from).run.model
-    found, fresh = weights.transfer(found, source, run.model, run.seed)
+    found, source = saved_weights(run.init_from, mesh), origin(run.init_from)
+    if not source.tokenizer and run.data.tokenizer == tokenizers.BYTES:
+        say(f"warning: {run.init_from} has no tokenizer, so any text is read as bytes")
+    found, fresh = weights.transfer(found, source.run.model, run.model, run.seed)
     if fresh:
         say(f"Not from {run.init_from}, so starting afresh: {', '.join(fresh)}")
     return found

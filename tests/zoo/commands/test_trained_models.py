@@ -92,7 +92,11 @@ def test_bert_becomes_a_classifier(tmp_path, capsys):
     (tmp_path / "a.csv").write_text("\n".join(["text,label", *rows]))
     flags = [f"--config.init_from={published('bert', tmp_path)}", f"--workdir={tmp_path}/run"]
     flags += [f"--config.data.source={tmp_path}/a.csv", "--config.policy=fp32"]
-    flags += ["--config.optimizer.learning_rate=0.02", "--config.optimizer.name=sgd", "--config.eval_every=0"]
+    flags += [
+        "--config.optimizer.learning_rate=0.02",
+        "--config.optimizer.name=sgd",
+        "--config.eval_every=0",
+    ]
     flags += ["--config.model.dropout=0", "--config.checkpoint.every=0"]
     log = output_of(capsys, "train", "--config=finetune_classifier", *SHORT, *flags)
     assert "starting afresh: classifier" in log

@@ -81,7 +81,9 @@ def test_masking_follows_berts_recipe(counting):
     assert not np.isin(inputs[chosen], [0, 2, 3]).any() and inputs.max() < 20_000
 
 
-@pytest.mark.parametrize(("model", "same"), [(BERT, True), (ROBERTA, False)], ids=["bert", "roberta"])
+@pytest.mark.parametrize(
+    ("model", "same"), [(BERT, True), (ROBERTA, False)], ids=["bert", "roberta"]
+)
 def test_only_roberta_masks_anew_in_each_epoch(model, same, counting):
     found = load(length=102, model=model, **counting)
     epochs = take(found.train_batches(len(found.train), 0, 0), 2)
@@ -108,8 +110,9 @@ def labelled(tmp_path, rows, model=BERT, length=8, **keys):
 
 
 def test_labelled_pairs_are_padded_and_cut(tmp_path):
-    found, batch = labelled(tmp_path, "a;b;10\ncdefgh;ij;2.0\n", pair_field="other")
+    found, batch = labelled(tmp_path, "a;b;1E+01\ncdefgh;ij;2.0\n", pair_field="other")
     assert found.labels == ("2", "10") and batch["targets"].tolist() == [1, 0]
+    assert found.notes == ("Texts cut to seq_len=8: 1", "2 classes: 2 (1), 10 (1)")
     assert batch["inputs"].tolist() == [
         [START, *b"a", END, *b"b", END, PAD, PAD, PAD],
         [START, *b"cde", END, *b"ij", END],
@@ -132,6 +135,7 @@ def test_a_classifier_keeps_its_own_order_of_labels(rows, tmp_path):
     [
         ("a;;\nb;;x\n", r"train\.csv, line 2: no label"),
         ("a;;Yes\nb;;yes\n", "line 2: the label 'Yes' was 'yes'"),
+        ("a;;yes.\nb;;yes\n", "line 2: the label 'yes.' was 'yes'"),
         ("a;;0.25\nb;;1\n", "line 2: the label 0.25 is no class"),
         ("a;;x\nb;;x\n", "every record has the label 'x'"),
     ],

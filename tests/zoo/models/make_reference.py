@@ -33,7 +33,11 @@ def inputs(is_encoder):
     if not is_encoder:
         return {"tokens": tokens}
     mask = (np.arange(8) < np.array([[8], [5]])).astype(np.int32)
-    return {"tokens": np.where(mask, tokens, 1), "mask": mask, "segments": mask * (np.arange(8) > 2)}
+    return {
+        "tokens": np.where(mask, tokens, 1),
+        "mask": mask,
+        "segments": mask * (np.arange(8) > 2),
+    }
 
 
 def their_logits(model, given):

@@ -28,7 +28,10 @@ def is_published(name: str) -> bool:
     """Whether `name` is a Hugging Face folder or Hub name, and not a run of ours."""
     folder = pathlib.Path(name).expanduser()
     if folder.is_dir():
-        return (folder / "config.json").is_file() and not (folder / "checkpoints").is_dir()
+        is_run = (folder / "checkpoints").is_dir()
+        return any(folder.glob("*.safetensors")) or (
+            (folder / "config.json").exists() and not is_run
+        )
     return hub.is_hub_name(name)
 
 
