@@ -152,4 +152,6 @@ def scan(
 
     # A scan already keeps the compiler from sharing the recomputed work.
     body = jax.checkpoint(run, prevent_cse=False) if config.remat == "full" else run
-    return jax.lax.scan(body, x, (layers, keys, caches))
+    # A loop of two layers saves no compile time, and costs a CPU much in stacking fp8 values.
+    unroll = config.layers <= 2 and config.remat == "none"
+    return jax.lax.scan(body, x, (layers, keys, caches), unroll=unroll)
