@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import grain
 import numpy as np
 
-from zoo.data.objectives import Batch, Examples, Numbers
+from zoo.data.objectives import Batch, Examples
 from zoo.data.tokenizers import Tokenizer
 from zoo.models.config import ModelConfig
 
@@ -45,11 +45,18 @@ class Data:
         count = len(self.train)
         block = size * max(min(_BLOCK_TOKENS // (size * self.length), 16), 1)
 
-        def make(index: int, rows: Numbers) -> Batch:
-            return self.train.batch(rows, (start + index * block + np.arange(block)) // count, seed)
+        def make(index: int) -> Batch:
+            epochs, places = np.divmod(start + index * block + np.arange(block), count)
+            # The order of `MapDataset.shuffle`, without a chain of calls for each example.
+            rows = [
+                grain.experimental.index_shuffle(
+                    place, max_index=count - 1, seed=(seed + epoch) % 2**32, rounds=4
+                )
+                for place, epoch in zip(places.tolist(), epochs.tolist(), strict=True)
+            ]
+            return self.train.batch(np.array(rows), epochs, seed)
 
-        order = grain.MapDataset.range(count).shuffle(seed).repeat()[start:]
-        blocks = order.batch(block).map_with_index(make)
+        blocks = grain.MapDataset.range(2**48).map(make)
         options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)
         return (
             {name: array[first : first + size] for name, array in examples.items()}

@@ -60,7 +60,7 @@ class Stream:
         return Stream(self._spans_of(start, stop), self.vocabulary)
 
     def read(self, start: int, stop: int) -> NDArray[np.integer]:
-        parts = [np.zeros(0, np.uint8)]
+        parts: list[NDArray[np.integer]] = [np.zeros(0, np.uint8)]
         for shard, first, last in self._spans_of(start, stop):
             parts.append(self._checked(shard.ids[first:last].copy(), shard))
         return np.concatenate(parts)

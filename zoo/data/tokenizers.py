@@ -77,10 +77,11 @@ class Tokenizer:
 
     def save(self, folder: pathlib.Path, family: str = "") -> None:
         """As `transformers` reads it. For an encoder's `family`, texts get its marks."""
-        inner = tokenizers.Tokenizer.from_str(self._inner.to_str())
+        inner: Any = tokenizers.Tokenizer.from_str(self._inner.to_str())
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", **self._settings}
         if family in ("bert", "roberta") and inner.post_processor is None:
-            first, last = ((inner.id_to_token(n), n) for n in (self.start, self.separator))
+            ends: list[Any] = [self.start, self.separator]
+            first, last = ((inner.id_to_token(n), n) for n in ends)
             marks = tokenizers.processors
             inner.post_processor = (
                 marks.BertProcessing(last, first)

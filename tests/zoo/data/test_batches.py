@@ -1,6 +1,7 @@
 import itertools
 import json
 
+import grain
 import numpy as np
 import pytest
 
@@ -67,6 +68,13 @@ def test_resuming_gives_the_batches_of_an_unbroken_run(model, tmp_path):
     np.testing.assert_equal(take(found.train_batches(2, 7, 6), 4), unbroken[3:])
     epoch = next(found.train_batches(len(found.train), 7, 0))
     assert len({row.tobytes() for row in epoch["targets"]}) == len(found.train)
+
+
+def test_the_order_is_grains_shuffle(counting):
+    found = load(length=100, **counting)
+    order = grain.MapDataset.range(len(found.train)).shuffle(3).repeat()[5:505]
+    firsts = [batch["inputs"][:, 0] for batch in take(found.train_batches(4, 3, 5), 125)]
+    assert np.concatenate(firsts).tolist() == [4 + 100 * row for row in order]
 
 
 def test_masking_follows_berts_recipe(counting):

@@ -122,11 +122,13 @@ def test_generation_goes_on_from_half_a_window_when_it_is_full():
     model = zoo.from_pretrained(FOLDER / "gpt2")
     logits = functools.partial(nnx.jit(lambda model, tokens: model(tokens)), model)
     text, start = [5, 9, 4], 0
-    for _ in range(20):
+    for index in range(40):
         start = len(text) - 6 if len(text) - start > 12 else start
         window = np.array([text[start:] + [0] * (12 - len(text) + start)])
-        text.append(int(np.asarray(logits(window))[0, len(text) - start - 1].argmax()))
-    assert sampling.generate(model, text[:3], 20, 0, temperature=0) == text[3:]
+        last = np.asarray(logits(window))[0, len(text) - start - 1]
+        text.append(int(jax.random.categorical(jax.random.fold_in(jax.random.key(7), index), last)))
+    assert len(set(text)) > 8
+    assert sampling.generate(model, text[:3], 40, 7, temperature=1) == text[3:]
 
 
 def test_bert_loss_adds_up_over_microbatches_and_is_zero_with_nothing_masked():
