@@ -11,6 +11,11 @@ from tests.zoo.runs import ROOT
 from zoo.run import Run
 
 PAGES = [ROOT / "README.md", ROOT / "WORKSPACE.md", *sorted(ROOT.glob("docs/*.md"))]
+STAND_INS = {
+    "openai-community/gpt2": "gpt2",
+    "google-bert/bert-base-uncased": "bert",
+    "FacebookAI/roberta-base": "roberta",
+}
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
@@ -29,6 +34,8 @@ def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": __name__}
     for block in BLOCK.findall(page.read_text()):
+        for published, tiny in STAND_INS.items():
+            block = block.replace(published, str(ROOT / "tests/zoo/models/reference" / tiny))
         exec(compile(block, str(page), "exec"), names)
     assert len(names) > 2
 
@@ -50,4 +57,6 @@ def test_every_preset_format_and_config_key_is_documented():
         inner = dataclasses.fields(field.type) if dataclasses.is_dataclass(field.type) else None
         keys += [f"{field.name}.{key.name}" for key in inner] if inner else [field.name]
     names = [*policies.names(), *policies.storage.names(), *keys]
-    assert [name for name in names if f"`{name}`" not in manual] == []
+    # The tables for models and data give their keys without the section.
+    spelled = {name: re.sub(r"^(model|data)\.", "", name) for name in names}
+    assert [name for name in names if f"`{spelled[name]}`" not in manual] == []

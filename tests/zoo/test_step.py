@@ -92,7 +92,7 @@ def test_a_checksum_sees_every_bit_and_no_mesh():
 @pytest.mark.parametrize(
     "folder", sorted(FORMATS.glob("version*/*/")), ids=lambda p: f"{p.parent.name}-{p.name}"
 )
-def test_checkpoints_of_every_released_format_open(folder):
+def test_checkpoints_of_every_format_version_open(folder):
     trainer, state = resume.load(str(folder))
     weights = trainer.weights(state)
     assert trainer.run.policy.name == folder.name

@@ -202,6 +202,15 @@ def test_another_runs_workdir_is_refused_and_untouched(changes, message, unbroke
     assert runs.snapshot(unbroken) == before
 
 
+def test_a_run_resumes_after_its_init_from_is_gone(copy, text, tmp_path):
+    assert runs.train(tmp_path / "tuned", text, steps=STEPS, init_from=copy, model__width=64) == 0
+    assert runs.records(tmp_path / "tuned")[0]["eval_loss"] == runs.records(copy)[-1]["eval_loss"]
+    shutil.rmtree(copy)
+    assert (
+        runs.train(tmp_path / "tuned", text, steps=STEPS + 2, init_from=copy, model__width=64) == 0
+    )
+
+
 def test_a_diverging_run_stops_with_the_cause(text, tmp_path, capsys):
     assert runs.train(tmp_path, text, steps=50, max_skipped=3, optimizer__learning_rate=1e30) == 1
     assert "steps in a row were skipped; lower optimizer.learning_rate" in capsys.readouterr().err

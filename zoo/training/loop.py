@@ -38,9 +38,9 @@ class Outcome:
         return 128 + self.signal if self.signal else 0
 
 
-def set_up(run: Run) -> tuple[Trainer, data.Data]:
+def set_up(run: Run, folder: str = "") -> tuple[Trainer, data.Data]:
     """Checks all that can be checked before a run, and writes nothing."""
-    labels, run = run.model.labels, resume.with_initial_model(run)
+    labels, run = run.model.labels, resume.with_initial_model(run, folder)
     dataset = data.load(run.data, run.seq_len, run.model)
     if labels and labels != dataset.labels:
         raise run.model.error("labels", f"must hold the data's: {', '.join(dataset.labels[:12])}")
@@ -52,7 +52,7 @@ def set_up(run: Run) -> tuple[Trainer, data.Data]:
 
 def train(run: Run, folder: str, out: Console | None = None) -> Outcome:
     """Trains in `folder`, from its newest checkpoint if it has one."""
-    return train_with(*set_up(run), folder, out or terminal.console())
+    return train_with(*set_up(run, folder), folder, out or terminal.console())
 
 
 def train_with(trainer: Trainer, dataset: data.Data, folder: str, out: Console) -> Outcome:

@@ -82,11 +82,18 @@ def initial_weights(
     return found
 
 
-def with_initial_model(run: Run) -> Run:
+def with_initial_model(run: Run, folder: str = "") -> Run:
     """`run` with the model's shape and the tokenizer taken from `init_from`, if that is set."""
     if not run.init_from:
         return run
-    shape = dataclasses.asdict(origin(run.init_from).run.model)
+    try:
+        shape = dataclasses.asdict(origin(run.init_from).run.model)
+    except UserError:
+        if not (folder and checkpoints.steps(workdir.absolute(folder) / workdir.CHECKPOINTS)):
+            raise
+        # A run that has its own checkpoint in `folder` no longer needs its source.
+        own = with_initial_model(dataclasses.replace(run, init_from=folder))
+        return dataclasses.replace(own, init_from=run.init_from)
     shape["next_sentence"] &= run.model.next_sentence
     shape["labels"] = run.model.labels or shape["labels"]
     kept = {key: value for key, value in shape.items() if key not in TRAINING_KEYS}
