@@ -4,6 +4,8 @@ VERSION := $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2
 VENV ?= .venv-$(VERSION)
 BIN := $(VENV)/bin
 UV ?= uv
+# Packages are installed without bytecode, which is written as they are first imported.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: train test lint pins
 

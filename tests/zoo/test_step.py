@@ -98,7 +98,7 @@ def test_checkpoints_of_every_format_version_open(folder):
     assert trainer.run.policy.name == folder.name
     assert (
         relative_error(
-            weights["embed/embedding"], json.loads((folder / "embedding.json").read_text())
+            weights["embed/embedding"].ravel(), json.loads((folder / "embedding.json").read_text())
         )
         == 0
     )
