@@ -59,7 +59,12 @@ def float32_run(tx):
     return params
 
 
-@pytest.fixture(scope="module", params=OPTIMIZERS)
+ROWS = [
+    pytest.param(n, marks=() if n in ("chain", "muon") else pytest.mark.breadth) for n in OPTIMIZERS
+]
+
+
+@pytest.fixture(scope="module", params=ROWS)
 def optimizer(request):
     return OPTIMIZERS[request.param], float32_run(OPTIMIZERS[request.param])
 

@@ -43,10 +43,26 @@ def save(trainer, state, folder):
     return workdir.absolute(folder) / "2"
 
 
-@pytest.mark.parametrize("policy", [*policies.names(), pytest.param(DELAYED, id="delayed")])
+def fresh(trainer):
+    """A first state from NumPy's weights, which spares compiling the initialisers."""
+    rng = np.random.default_rng(0)
+    weights = {
+        name: rng.normal("scale" in name, 0.02, leaf.shape).astype("f")
+        for name, leaf in jax.eval_shape(trainer.weights, trainer.shapes).items()
+    }
+    return trainer.start(0, weights)
+
+
+SPREAD = ("collage_plus", "collage_8bit", "mixed_fp16", "collage_scalify")
+PRESETS = [
+    pytest.param(n, marks=() if n in SPREAD else pytest.mark.breadth) for n in policies.names()
+]
+
+
+@pytest.mark.parametrize("policy", [*PRESETS, pytest.param(DELAYED, id="delayed")])
 def test_every_preset_learns_and_resumes_bit_for_bit(policy, text, tmp_path):
-    trainer, dataset = set_up(text, policy=policy)
-    halfway, first_loss = advance(trainer, dataset, trainer.start(0), 0, 2)
+    trainer, dataset = set_up(text, policy=policy, model__family="llama")  # the fewest tensors
+    halfway, first_loss = advance(trainer, dataset, fresh(trainer), 0, 2)
     path = save(trainer, halfway, tmp_path)
     unbroken, _ = advance(trainer, dataset, halfway, 2, 2)
     restored = checkpoints.restore(path, checkpoints.read_manifest(path), trainer.shapes)
@@ -131,10 +147,10 @@ def test_microbatches_give_one_batchs_step_and_an_empty_batch_gives_zero(text):
         )
         batch = next(dataset.train_batches(4, 0, 0))
         batch["weights"][:2, 1:] = 0
-        state, loss, _ = trainer.step(trainer.start(0), batch, np.False_)
+        state, loss, _ = trainer.step(fresh(trainer), batch, np.False_)
         moments.append([loss, *(x for name, x in state.items() if "/mu/" in name)])
         state, loss, _ = trainer.step(
-            trainer.start(0), {**batch, "weights": 0 * batch["weights"]}, np.False_
+            fresh(trainer), {**batch, "weights": 0 * batch["weights"]}, np.False_
         )
         assert loss == 0 == state["optimizer/skipped"]
         assert not any(np.any(x) for name, x in state.items() if "/mu/" in name)
@@ -143,12 +159,13 @@ def test_microbatches_give_one_batchs_step_and_an_empty_batch_gives_zero(text):
     assert trainer.memory.by_role["accumulator"] == 4
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("axis", ["fsdp", "tensor"])
 def test_sharded_state_trains_like_replicated_state(axis, text):
     ends = []
     for mesh in ({}, {"mesh__data": 1, f"mesh__{axis}": 2}):
         trainer, dataset = set_up(text, **mesh)
-        ends.append(advance(trainer, dataset, trainer.start(0), 0, 4))
+        ends.append(advance(trainer, dataset, fresh(trainer), 0, 4))
     assert ends[1][1] == pytest.approx(ends[0][1], abs=1e-2)
     kernels = [x for name, x in ends[1][0].items() if "mlp/up/kernel" in name]
     assert len(kernels) == 5 and all(
@@ -156,6 +173,7 @@ def test_sharded_state_trains_like_replicated_state(axis, text):
     )
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("name", ["adamw", "collage_adamw", "lion", "sgd", "muon"])
 def test_only_matrices_decay(name, text):
     trainer, _ = set_up(
@@ -172,10 +190,10 @@ def test_only_matrices_decay(name, text):
         optimizer.update(model, jax.tree.map(lambda weight: 0 * weight, nnx.state(model)))
         return model.blocks.mlp.up.kernel[...], model.blocks.mlp_norm.scale[...]
 
-    state = trainer.start(0)
+    state = fresh(trainer)
     kernel, scale = decayed(state)
     assert relative_error(kernel, 0.9 * state["model/blocks/mlp/up/kernel"].astype("f")) < 0.01
-    assert np.all(scale == 1)
+    assert bits(scale) == bits(state["model/blocks/mlp_norm/scale"])
 
 
 def test_the_gpt_needs_no_fallback_and_logs_fp8_rates(text, tmp_path):
@@ -183,7 +201,7 @@ def test_the_gpt_needs_no_fallback_and_logs_fp8_rates(text, tmp_path):
     trainer, dataset = set_up(text, policy=strict, model__remat="full", model__positions="learned")
     batch = next(dataset.train_batches(4, 0, 0))
     report = policies.report(
-        losses.loss, *trainer.objects(trainer.start(0)), batch, jax.random.key(0)
+        losses.loss, *trainer.objects(fresh(trainer)), batch, jax.random.key(0)
     )
     assert not report.fallbacks and not report.escaped
     assert runs.train(tmp_path, text, policy="collage_fp8", log_fp8=True) == 0

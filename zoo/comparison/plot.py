@@ -38,6 +38,9 @@ def draw(
                 axes.plot(*_mean_curve(runs, key), label=name, **style)
             axes.set(title=title, xlabel="step")
             axes.grid(alpha=0.25)
+        # Whole ranges, so that rounding noise near 1 or 0 doesn't fill a panel.
+        ratio.set_ylim(min(-0.03, ratio.get_ylim()[0]), max(1.08, ratio.get_ylim()[1]))
+        lost.set_ylim(-0.03, 1.03)
         lost.yaxis.set_major_formatter(PercentFormatter(1))
         loss.legend(loss.lines, list(curves), frameon=False, ncols=1 + len(curves) // 9)
         _draw_memory(held, memory)
