@@ -17,7 +17,7 @@ from zoo.training import sharding
 from zoo.training.step import Trainer
 
 MODEL = {"layers": 2, "width": 1024, "heads": 8, "tied_head": False}
-DENSE_MATMULS = 3 * (6 + 1)  # forward and two backward, for a scanned block's six and the head
+DENSE_MATMULS = 3 * (2 * 6 + 1)  # one forward and two backward, for each block's six and the head
 
 
 def policy_for(recipe: str) -> policies.Policy:
@@ -47,7 +47,7 @@ def count_matmuls(policy: policies.Policy, device: jax.Device) -> collections.Co
 
 def main(recipes: list[str]) -> None:
     device = offline.h100()
-    print(f"The step has {DENSE_MATMULS} dense matmuls.")
+    print(f"The step has {DENSE_MATMULS} dense matmuls; XLA may merge some into one call.")
     for recipe in recipes or ["current", "delayed", "propagate", "scalify_fp8"]:
         print(
             f"{recipe:14}{dict(sorted(count_matmuls(policy_for(recipe), device).items()))}",

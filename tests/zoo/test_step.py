@@ -73,7 +73,7 @@ def test_every_preset_learns_and_resumes_bit_for_bit(policy, text, tmp_path):
 
 @pytest.mark.parametrize(("policy", "most"), [("collage_light", 8.1), ("collage_plus", 10.1)])
 def test_pairs_stay_narrow_on_disk(policy, most, text, tmp_path):
-    trainer, _ = set_up(text, policy=policy, model__width=256)
+    trainer, _ = set_up(text, policy=policy, model__width=384)
     # Random bits, which can't be compressed.
     rng = np.random.default_rng(0)
     state = {
@@ -155,7 +155,7 @@ def test_microbatches_give_one_batchs_step_and_an_empty_batch_gives_zero(text):
         assert loss == 0 == state["optimizer/skipped"]
         assert not any(np.any(x) for name, x in state.items() if "/mu/" in name)
     assert relative_error(moments[0][1:], moments[1][1:]) < 1e-5
-    assert moments[0][0] == pytest.approx(moments[1][0], rel=1e-6)
+    assert float(moments[0][0]) == pytest.approx(float(moments[1][0]), rel=1e-6)
     assert trainer.memory.by_role["accumulator"] == 4
 
 
