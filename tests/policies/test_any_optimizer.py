@@ -23,7 +23,7 @@ OPTIMIZERS = {
     "adamw": optax.adamw(1e-2),
     "momentum": optax.sgd(1e-2, momentum=0.9),
     "lion": optax.lion(1e-2),
-    "adafactor": optax.adafactor(1e-2, min_dim_size_to_factor=16),
+    "adafactor": optax.adafactor(1e-1, min_dim_size_to_factor=16),
     "muon": optax.contrib.muon(5e-2),
     "chain": optax.chain(
         optax.clip_by_global_norm(1),
