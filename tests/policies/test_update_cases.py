@@ -25,11 +25,10 @@ def constant(value):
     ("gradient", "rate", "decay", "expected"), [(1, 1e-4, 0, 0.9), (0, 1e-3, 0.1, 0.9048)]
 )
 def test_small_updates_add_up(compile, name, gradient, rate, decay, expected):
-    # Single bfloat16 moments stall below their limit, and only the long-run mean is promised.
+    # At 0.999 light's single second moment stalls, and its steps are too long; docs/formats.md.
     tx = optax.adamw(rate, weight_decay=decay, **({"b2": 0.95} if name == "collage_light" else {}))
     end = run_steps(policies.get(name), tx, jnp.ones(2048), constant(gradient), 1000, compile)
-    tolerance = 0.005 if name == "collage_light" and gradient else 0.002
-    assert float(policies.full_precision(*end).mean()) == pytest.approx(expected, abs=tolerance)
+    assert float(policies.full_precision(*end).mean()) == pytest.approx(expected, abs=0.002)
 
 
 def test_plain_bf16_stops_learning():
