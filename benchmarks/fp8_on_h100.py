@@ -7,14 +7,10 @@ import collections
 import re
 import sys
 
-import jax
-import numpy as np
-
 import policies
-from benchmarks import offline
+from zoo.planning import plan
+from zoo.planning.topology import Topology
 from zoo.run import Run
-from zoo.training import sharding
-from zoo.training.step import Trainer
 
 MODEL = {"layers": 2, "width": 1024, "heads": 8, "tied_head": False}
 DENSE_MATMULS = 3 * (2 * 6 + 1)  # one forward and two backward, for each block's six and the head
@@ -26,16 +22,12 @@ def policy_for(recipe: str) -> policies.Policy:
     return policies.get("collage_plus").replace(fp8=policies.Fp8(scaling=recipe, attention=False))
 
 
-def count_matmuls(policy: policies.Policy, device: jax.Device) -> collections.Counter[str]:
+def count_matmuls(policy: policies.Policy) -> collections.Counter[str]:
     model = {**MODEL, "mlp_width": 4096, "vocabulary": 4096, "max_length": 512}
     run = Run.from_dict({"policy": policy, "batch_size": 8, "seq_len": 512, "model": model})
-    trainer = Trainer(run, sharding.make_mesh(run.mesh, run.batch_size, [device]))
-    tokens = jax.ShapeDtypeStruct((run.batch_size, run.seq_len), np.int32)
-    batch = {"inputs": tokens, "targets": tokens, "weights": tokens.update(dtype=np.float32)}
+    lowered = plan.lower_step(plan.trainer_on(run, Topology.parse("h100:1")))
     # Without Triton, each matmul is a cuBLAS call whose name shows its kind.
-    compiled = trainer.step.lower(trainer.shapes, batch, np.False_).compile(
-        {"xla_gpu_enable_triton_gemm": False}
-    )
+    compiled = lowered.compile({"xla_gpu_enable_triton_gemm": False})
     calls = re.findall(
         r'custom_call_target="__cublas([^"]*)".*?op_name="([^"]*)"', compiled.as_text()
     )
@@ -46,11 +38,10 @@ def count_matmuls(policy: policies.Policy, device: jax.Device) -> collections.Co
 
 
 def main(recipes: list[str]) -> None:
-    device = offline.h100()
     print(f"The step has {DENSE_MATMULS} dense matmuls; XLA may merge some into one call.")
     for recipe in recipes or ["current", "delayed", "propagate", "scalify_fp8"]:
         print(
-            f"{recipe:14}{dict(sorted(count_matmuls(policy_for(recipe), device).items()))}",
+            f"{recipe:14}{dict(sorted(count_matmuls(policy_for(recipe)).items()))}",
             flush=True,
         )
 

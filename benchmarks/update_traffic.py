@@ -13,8 +13,8 @@ import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import policies
-from benchmarks import offline
 from policies.gradients import Gradients
+from zoo.planning.topology import Topology
 
 TOPOLOGIES = ("v5e:2x2", "v5p:2x2x1")
 SHAPES = ((8192, 16384), (8, 2048, 8192))
@@ -29,7 +29,8 @@ class Traffic(NamedTuple):
 
 
 def measure(policy: policies.Policy, topology: str, shapes: tuple = SHAPES) -> Traffic:
-    place = NamedSharding(Mesh([offline.tpu(topology)], ("chip",)), PartitionSpec())
+    chip = Topology.parse(topology).devices()[0]
+    place = NamedSharding(Mesh([chip], ("chip",)), PartitionSpec())
     tx = policy.wrap(optax.chain(optax.clip_by_global_norm(1), optax.adamw(1e-3)))
     wide = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
     params, state = jax.tree.map(

@@ -7,6 +7,7 @@ from zoo.config import load
 
 def get_config() -> ConfigDict:
     config = load("gpt_125m")
+    config.microbatches = 1  # for a pod; `python -m zoo plan` finds what fewer chips take
     config.model.update(layers=24, width=2048, heads=16)
     config.optimizer.learning_rate = 2e-4
     return config

@@ -13,6 +13,7 @@ from zoo.terminal import printable
 COMMANDS = {
     "train": "train a model, or resume its run",
     "compare": "train several policies from the same weights and batches",
+    "plan": "compile a run for TPUs or H100s, and see whether it fits",
     "prepare": "tokenize a source once, into memory-mapped shards",
     "evaluate": "measure a model's perplexity or accuracy",
     "sample": "continue a prompt",

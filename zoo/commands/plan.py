@@ -1,0 +1,119 @@
+"""Compiles a run's step for TPUs or H100s that aren't there, and says whether it fits.
+
+It reads no data and contacts nothing.
+"""
+
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+
+from absl import flags
+
+import policies
+from policies.errors import unknown
+from zoo import terminal
+from zoo.commands import options
+from zoo.data import tokenizers
+from zoo.errors import UserError
+from zoo.planning import topology
+from zoo.planning.plan import Plan, make_plan
+from zoo.run import Run
+from zoo.training import resume, workdir
+
+
+def define(values: flags.FlagValues) -> None:
+    options.define_config(values)
+    flags.DEFINE_string(
+        "topology", None, "Such as v5e:16x16, v5p:2x2x1 or h100:8.", flag_values=values
+    )
+    flags.DEFINE_integer("slices", 1, "How many such TPU slices.", flag_values=values)
+    flags.DEFINE_list(
+        "policies",
+        None,
+        "Presets, or names from the config's variants; the config's policy by default.",
+        flag_values=values,
+    )
+    flags.DEFINE_bool(
+        "find_microbatch",
+        True,
+        "Find the largest microbatch that fits, which may take a few more compilations.",
+        flag_values=values,
+    )
+    flags.DEFINE_bool("json", False, "One object a line, for each policy.", flag_values=values)
+
+
+def run(values: flags.FlagValues, overrides: Mapping[str, str]) -> None:
+    topology.go_offline()
+    base = options.read_config(values, overrides)
+    if not values.topology:
+        raise UserError("--topology is missing; give one such as v5e:16x16, v5p:2x2x1 or h100:8")
+    hardware = topology.Topology.parse(values.topology, values.slices)
+    runs = {name: base.updated(_changes(base, name)) for name in values.policies or []}
+    plans = []
+    for name, each in (runs or {base.policy.name: base}).items():
+        plan = make_plan(_completed(each), hardware, find_microbatch=values.find_microbatch)
+        plans.append(dataclasses.replace(plan, policy=name))
+        if values.json:
+            print(json.dumps(dataclasses.asdict(plans[-1])), flush=True)
+    if not values.json:
+        _show(plans)
+
+
+def _changes(base: Run, name: str) -> Mapping[str, object]:
+    if name not in (*base.variants, *policies.names()):
+        raise UserError(unknown("policy", name, [*policies.names(), *base.variants]))
+    return base.variants.get(name, {"policy": name})
+
+
+def _completed(run: Run) -> Run:
+    """`run` with the numbers that training takes from its data and its first weights."""
+    if run.init_from and not workdir.absolute(run.init_from).exists():
+        raise run.error(
+            "init_from",
+            "isn't a folder here, and plan downloads nothing; "
+            "give a folder, or --config.init_from= with the model's shape",
+        )
+    run = resume.with_initial_model(run)
+    if not run.model.vocabulary and run.data.tokenizer != tokenizers.BYTES:
+        raise run.model.error("vocabulary", "must be set, since plan loads no tokenizer")
+    if run.data.label_field and not run.model.labels:
+        raise run.model.error("labels", "must be set, since plan reads no data")
+    vocabulary = run.model.vocabulary or tokenizers.load(tokenizers.BYTES).vocabulary
+    return dataclasses.replace(run, model=run.model.completed(vocabulary, run.seq_len))
+
+
+def _show(plans: Sequence[Plan]) -> None:
+    def size(count: int | None) -> str:
+        if count is None:
+            return "-"
+        return f"{count / 2**30:,.2f} GiB" if count >= 2**27 else f"{count / 2**20:.2f} MiB"
+
+    first, out = plans[0], terminal.console()
+    held = [plan.bytes_per_device_by_role for plan in plans]
+    rows = {
+        "parameters in all": [f"{plan.parameters:,}" for plan in plans],
+        "mesh: " + " x ".join(first.mesh): [
+            " x ".join(map(str, plan.mesh.values())) for plan in plans
+        ],
+        "microbatch": [str(plan.microbatch) for plan in plans],
+    }
+    for role in {role: None for roles in held for role in roles}:
+        rows[role.replace("_", " ")] = [size(roles.get(role)) for roles in held]
+    rows["state and gradients"] = [size(sum(roles.values())) for roles in held]
+    if not first.missing_extra:
+        rows["the compiler's peak"] = [size(plan.peak_bytes_per_device) for plan in plans]
+        rows["fits"] = ["yes" if plan.fits else "no" for plan in plans]
+    if first.largest_microbatch is not None:
+        rows["largest microbatch"] = [str(plan.largest_microbatch or "none") for plan in plans]
+
+    slices = f"{first.slices} slices of " if first.slices > 1 else ""
+    capacity = size(first.capacity_bytes_per_device)
+    terminal.say(out, f"Memory on each device of {slices}{first.topology}, which has {capacity}")
+    header = ("", *(plan.policy for plan in plans))
+    out.print(terminal.table(header, ((name, *cells) for name, cells in rows.items())))
+    if first.missing_extra:
+        terminal.say(
+            out,
+            "This is arithmetic only, without activations. For the compiler's peak: "
+            f"pip install 'precision-zoo[{first.missing_extra}]'",
+        )

@@ -1,0 +1,1 @@
+"""Compiling a run's step for hardware that isn't there."""
