@@ -10,7 +10,7 @@ from zoo.data import tokenizers
 from zoo.errors import UserError
 from zoo.models import weights
 from zoo.run import as_policy
-from zoo.training import resume
+from zoo.training import origins
 
 
 def from_pretrained(
@@ -26,9 +26,9 @@ def from_pretrained(
       seed: for that new head.
     """
     policy, name = as_policy(policy), os.fspath(name)
-    source = resume.origin(name).run.model
+    source = origins.read(name).run.model
     target = dataclasses.replace(source, labels=labels) if labels else source
-    found, fresh = weights.transfer(resume.saved_weights(name), source, target, seed)
+    found, fresh = weights.transfer(origins.saved_weights(name), source, target, seed)
     if fresh and not labels:
         raise UserError(
             f"{name} has no weights for its {' or '.join(fresh)}; train them with init_from, "
@@ -39,7 +39,7 @@ def from_pretrained(
 
 def tokenizer(name: str, instead: str = "") -> tokenizers.Tokenizer:
     """The tokenizer of the model called `name`, or the one called `instead`."""
-    origin = resume.origin(name)
+    origin = origins.read(name)
     if not (instead or origin.tokenizer):
         raise UserError(f"{name} comes with no tokenizer; name one with --tokenizer")
     found = tokenizers.load(instead or origin.tokenizer)

@@ -62,6 +62,16 @@ class Run(Section):
         values: dict[str, Any] = json.loads(json.dumps(dataclasses.asdict(self)))
         return {**values, "policy": name} if name in policies.names() else values
 
+    def by_key(self) -> dict[str, Any]:
+        """`to_dict`, by keys as users write them: `model.width`."""
+        flat = {}
+        for key, value in self.to_dict().items():
+            if isinstance(getattr(self, key), Section):
+                flat.update({f"{key}.{inner}": item for inner, item in value.items()})
+            else:
+                flat[key] = value
+        return flat
+
     def updated(self, changes: Mapping[str, Any]) -> "Run":
         """A copy with `changes`, which may give only some keys of a section."""
         values = self.to_dict()

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from zoo.commands import main
-from zoo.training import metrics, resume, workdir
+from zoo.training import metrics, origins, workdir
 
 ROOT = pathlib.Path(__file__).parents[2]
 TINY = {
@@ -54,7 +54,7 @@ def start_process(folder, text, **changes):
 
 
 def final_state(folder):
-    return jax.device_get(resume.load(str(folder))[1])
+    return jax.device_get(origins.load(str(folder))[1])
 
 
 def records(folder):

@@ -8,11 +8,11 @@ import pytest
 from tests.helpers import flat
 from tests.zoo import runs
 from zoo.commands import main
-from zoo.training import resume
+from zoo.training import origins
 
 
 def weights(folder):
-    trainer, state = resume.load(str(folder))
+    trainer, state = origins.load(str(folder))
     return flat(trainer.weights(state))
 
 

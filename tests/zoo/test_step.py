@@ -13,7 +13,7 @@ from tests.helpers import bits, relative_error
 from tests.zoo import runs
 from zoo import config
 from zoo.errors import UserError
-from zoo.training import checkpoints, checksums, loop, losses, resume, workdir
+from zoo.training import checkpoints, checksums, init_from, loop, losses, origins, workdir
 
 DELAYED = policies.get("collage_fp8").replace(fp8=policies.Fp8(scaling="delayed")).to_json()
 FORMATS = pathlib.Path(__file__).parent / "checkpoint_formats"
@@ -109,7 +109,7 @@ def test_a_checksum_sees_every_bit_and_no_mesh():
     "folder", sorted(FORMATS.glob("version*/*/")), ids=lambda p: f"{p.parent.name}-{p.name}"
 )
 def test_checkpoints_of_every_format_version_open(folder):
-    trainer, state = resume.load(str(folder))
+    trainer, state = origins.load(str(folder))
     weights = trainer.weights(state)
     assert trainer.run.policy.name == folder.name
     assert (
@@ -133,8 +133,8 @@ def test_init_from_carries_low_words_to_another_policy(text, tmp_path):
     trainer, _ = set_up(text)
     state = trainer.start(3)
     save(trainer, state, tmp_path)
-    other, _ = set_up(text, policy="fp32", init_from=tmp_path, model__width=64)
-    start = other.start(0, resume.initial_weights(other.run, other.mesh))
+    other, _ = set_up(text, policy="fp32", init_from=tmp_path)
+    start = other.start(0, init_from.first_weights(other))
     assert bits(other.weights(start)) == bits(trainer.weights(state))
     assert bits(start["model/embed/embedding"]) != bits(state["model/embed/embedding"].astype("f"))
 

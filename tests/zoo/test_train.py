@@ -203,12 +203,15 @@ def test_another_runs_workdir_is_refused_and_untouched(changes, message, unbroke
 
 
 def test_a_run_resumes_after_its_init_from_is_gone(copy, text, tmp_path):
-    assert runs.train(tmp_path / "tuned", text, steps=STEPS, init_from=copy, model__width=64) == 0
+    assert runs.train(tmp_path / "tuned", text, steps=STEPS, init_from=copy) == 0
     assert runs.records(tmp_path / "tuned")[0]["eval_loss"] == runs.records(copy)[-1]["eval_loss"]
     shutil.rmtree(copy)
-    assert (
-        runs.train(tmp_path / "tuned", text, steps=STEPS + 2, init_from=copy, model__width=64) == 0
-    )
+    assert runs.train(tmp_path / "tuned", text, steps=STEPS + 2, init_from=copy) == 0
+
+
+def test_a_shape_that_init_from_would_override_is_refused(unbroken, text, tmp_path, capsys):
+    assert runs.train(tmp_path / "tuned", text, init_from=unbroken, model__width=64) == 1
+    assert f"model.width=64 isn't the 32 of {unbroken}" in capsys.readouterr().err
 
 
 def test_a_diverging_run_stops_with_the_cause(text, tmp_path, capsys):

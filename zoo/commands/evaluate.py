@@ -19,7 +19,7 @@ from zoo.commands import saved
 from zoo.data import prepared
 from zoo.errors import UserError
 from zoo.run import Run, as_policy
-from zoo.training import losses, metrics, resume
+from zoo.training import losses, metrics, origins
 
 
 def define(values: flags.FlagValues) -> None:
@@ -40,13 +40,13 @@ def define(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues, overrides: Mapping[str, str]) -> None:
     name = saved.model_name(values)
     saved.check_overrides(overrides, "data", "seq_len", "batch_size", "policy")
-    origin = resume.origin(name)
+    origin = origins.read(name)
     asked = config.override({**origin.run.to_dict(), "microbatches": 1}, overrides)
     if "batch_size" not in overrides:  # a run's is for all its devices
         asked = dataclasses.replace(asked, batch_size=min(asked.batch_size, 16))
     instead = values.tokenizer or overrides.get("data.tokenizer", "")
     tokenizer = instead or origin.tokenizer
-    if not tokenizer and origin.is_published:
+    if not tokenizer and origin.published:
         raise UserError(f"{name} comes with no tokenizer; name one with --tokenizer")
     changes = {"tokenizer": tokenizer or asked.data.tokenizer}
 

@@ -9,7 +9,7 @@ from zoo.commands import saved
 from zoo.errors import UserError
 from zoo.models import huggingface, weights
 from zoo.models.huggingface import configs
-from zoo.training import resume
+from zoo.training import origins
 
 
 def define(values: flags.FlagValues) -> None:
@@ -30,7 +30,7 @@ def run(values: flags.FlagValues, overrides: Mapping[str, str]) -> None:
     if not values.output:
         raise UserError("--output is missing; give a new folder")
     folders.check_new(values.output)
-    origin = resume.origin(name)
+    origin = origins.read(name)
     config = origin.run.model
     configs.model_type(config)
     has_tokenizer = values.tokenizer or origin.tokenizer
@@ -39,12 +39,14 @@ def run(values: flags.FlagValues, overrides: Mapping[str, str]) -> None:
     ids = {"bos_token_id": end, "eos_token_id": end}
     if tokenizer and config.is_encoder:
         ids.update(bos_token_id=tokenizer.start, pad_token_id=tokenizer.padding)
+    if origin.published:
+        ids.update(origin.published.token_ids)
 
-    found = resume.saved_weights(name)
+    found = origins.saved_weights(name)
     if missing := sorted(set(weights.shapes(config)) - set(found)):
         raise UserError(f"{name} has no weights for {missing[0]}; train them with init_from")
     with folders.whole(values.output) as folder:
-        huggingface.write(folder, config, found, values.dtype, {**ids, **origin.token_ids})
+        huggingface.write(folder, config, found, values.dtype, ids)
         if tokenizer:
             tokenizer.save(folder, config.family)
     without = "" if tokenizer else ", without a tokenizer (--tokenizer adds one)"

@@ -13,7 +13,7 @@ from zoo.commands import options, saved
 from zoo.data import prepared, token_files, tokenizers
 from zoo.data.records import Tally
 from zoo.errors import UserError
-from zoo.training import resume
+from zoo.training import init_from
 
 
 def define(values: flags.FlagValues) -> None:
@@ -29,7 +29,7 @@ def run(values: flags.FlagValues, overrides: Mapping[str, str]) -> None:
     asked = config.override(
         config.load(values.config).to_dict() if values.config else {}, overrides
     )
-    data = resume.with_initial_tokenizer(asked).data
+    data = init_from.with_tokenizer(asked).data
     if data.label_field:
         raise data.error("label_field", "can't be prepared; train on the labelled source itself")
     if prepared.exists(data.source) or token_files.find(data.source):

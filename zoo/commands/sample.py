@@ -9,7 +9,7 @@ from zoo import pretrained, terminal
 from zoo.commands import saved
 from zoo.errors import UserError
 from zoo.models import Decoder, sampling
-from zoo.training import resume
+from zoo.training import origins
 
 
 def define(values: flags.FlagValues) -> None:
@@ -29,7 +29,7 @@ def run(values: flags.FlagValues, overrides: Mapping[str, str]) -> None:
         raise UserError(f"--temperature={values.temperature} must be a finite number")
     if any("\ud800" <= char <= "\udfff" for char in values.prompt):
         raise UserError("--prompt isn't UTF-8 text; set the terminal's encoding to UTF-8")
-    trained = resume.origin(name).run
+    trained = origins.read(name).run
     if trained.model.is_encoder:
         raise UserError(f"{name} is a {trained.model.family}, which writes no text; use evaluate")
     tokenizer = pretrained.tokenizer(name, values.tokenizer)

@@ -17,7 +17,7 @@ from zoo import terminal
 from zoo.comparison import plot
 from zoo.errors import UserError
 from zoo.run import Run
-from zoo.training import loop, metrics, resume, workdir
+from zoo.training import init_from, loop, metrics, resume, workdir
 
 Weights = dict[str, np.ndarray[Any, Any]]
 
@@ -80,7 +80,7 @@ def compare(
             loss = records[-1].get("eval_loss") if records else None
             loss = np.nan if loss is None else loss
             if name == reference:
-                first = trainer.start(seed, resume.initial_weights(trainer.run, trainer.mesh))
+                first = trainer.start(seed, init_from.first_weights(trainer))
                 reference_loss, reference_weights = loss, weights
                 travelled = _distance(weights, jax.device_get(trainer.weights(first))) or np.nan
             drift = _distance(weights, reference_weights) / travelled

@@ -18,7 +18,16 @@ from zoo.data import tokenizers
 from zoo.errors import UserError
 from zoo.models import sampling
 from zoo.run import Run
-from zoo.training import checkpoints, display, metrics, optimizers, resume, sharding, workdir
+from zoo.training import (
+    checkpoints,
+    display,
+    init_from,
+    metrics,
+    optimizers,
+    resume,
+    sharding,
+    workdir,
+)
 from zoo.training.interrupts import Interrupts
 from zoo.training.step import State, Trainer
 
@@ -40,7 +49,7 @@ class Outcome:
 
 def set_up(run: Run, folder: str = "") -> tuple[Trainer, data.Data]:
     """Checks all that can be checked before a run, and writes nothing."""
-    labels, run = run.model.labels, resume.with_initial_model(run, folder)
+    labels, run = run.model.labels, init_from.with_model(run, folder)
     dataset = data.load(run.data, run.seq_len, run.model)
     if labels and labels != dataset.labels:
         raise run.model.error("labels", f"must hold the data's: {', '.join(dataset.labels[:12])}")
@@ -64,7 +73,9 @@ def train_with(trainer: Trainer, dataset: data.Data, folder: str, out: Console) 
             stack.enter_context(workdir.locked(root))
         for note in dataset.notes:
             say(note)
-        start = resume.start(trainer, root / workdir.CHECKPOINTS, dataset.fingerprint, say)
+        start = resume.newest(trainer, root, dataset.fingerprint, say) or resume.Start(
+            trainer.start(run.seed, init_from.first_weights(trainer, say))
+        )
         display.show_memory(out, run.policy, trainer.memory_of(start.state))
 
         # Nothing was written until here, so bad input leaves the workdir as it was.

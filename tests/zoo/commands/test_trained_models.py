@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from tests.zoo.models.make_reference import FOLDER, inputs
 from zoo import config
 from zoo.commands import main
 from zoo.errors import UserError
-from zoo.training import loop, metrics, resume, workdir
+from zoo.training import init_from, loop, metrics, workdir
 
 WORDS = ["[PAD]", "[MASK]", "[CLS]", "[SEP]", *(f"w{n}" for n in range(4, 32))]
 SHORT = ["--config.seq_len=8", "--config.batch_size=4", "--config.optimizer.warmup_steps=0"]
@@ -79,12 +80,25 @@ def test_a_checkpoint_starts_a_run_under_another_policy(tuned):
     changes["data.source"] = str(tuned.parent / "a.txt")
     trainer, dataset = loop.set_up(config.resolve("gpt_collage", changes))
     assert (trainer.run.model.width, dataset.vocabulary) == (16, 32)
-    found = resume.initial_weights(trainer.run, trainer.mesh)["embed/embedding"]
+    found = init_from.first_weights(trainer)["embed/embedding"]
     start = load_file(FOLDER / "gpt2" / "model.safetensors")["transformer.wte.weight"]
     np.testing.assert_allclose(found, start, atol=5e-5)
     changes["data.tokenizer"] = write_tokenizer(tuned.parent / "other", WORDS[::-1])
     with pytest.raises(UserError, match="isn't the one that"):
         loop.set_up(config.resolve("gpt_collage", changes))
+
+
+@pytest.mark.parametrize(("axis", "policy"), [("fsdp", "fp32"), ("tensor", "collage_scalify")])
+def test_published_weights_arrive_in_shards(axis, policy, tmp_path):
+    (tmp_path / "a.txt").write_text(" ".join(WORDS[4:] * 10))
+    changes = {"init_from": str(published("gpt2", tmp_path)), "policy": policy, "seq_len": "8"}
+    changes |= {"data.source": f"{tmp_path}/a.txt", "mesh.data": "1", f"mesh.{axis}": "2"}
+    trainer, _ = loop.set_up(config.resolve("gpt_collage", changes))
+    key = init_from.first_weights(trainer)["blocks/attention/key/kernel"]
+    assert [shard.data.size for shard in key.addressable_shards] == [key.size // 2] * 2
+    theirs = load_file(FOLDER / "gpt2" / "model.safetensors")
+    fused = [theirs[f"transformer.h.{n}.attn.c_attn.weight"] for n in range(len(key))]
+    np.testing.assert_array_equal(jax.device_get(key), np.stack(fused)[..., 16:32])
 
 
 def test_bert_becomes_a_classifier(tmp_path, capsys):

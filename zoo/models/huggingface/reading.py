@@ -58,6 +58,13 @@ class Published:
 
     def weights(self) -> weights.Weights:
         """The weights as float32, by our names. An encoder's heads may be missing."""
+        whole = {}
+        for name, weight in self.unread_weights().items():
+            whole[name] = weight[(slice(None),) * len(weight.shape)]
+        return whole
+
+    def unread_weights(self) -> dict[str, Any]:
+        """As `weights`, and checked, but read only where they are sliced."""
         config, unread = self.config, dict(self._places)
         shapes, aliases = weights.shapes(config), names.aliases(config)
         for alias, first in aliases.items():
@@ -76,16 +83,14 @@ class Published:
                 if config.is_encoder and tensor.ours[0].startswith(_HEADS):
                     continue
                 raise UserError(f"{self.name} has no tensor {tensor.name}; save the whole model")
-            array, shape = _load(*unread.pop(tensor.name)), shapes[tensor.ours[0]]
-            if array.shape != tensor.shape(shape):
+            place, shape = unread.pop(tensor.name), shapes[tensor.ours[0]]
+            if (theirs := _shape(*place)) != tensor.shape(shape):
                 raise UserError(
-                    f"{self.name}: {tensor.name} has shape {array.shape}, and config.json makes "
+                    f"{self.name}: {tensor.name} has shape {theirs}, and config.json makes "
                     f"it {tensor.shape(shape)}; use the config that belongs to these weights"
                 )
-            for ours, part in zip(tensor.ours, tensor.split(array), strict=True):
-                if ours not in found:
-                    found[ours] = np.empty(shape, np.float32)
-                found[ours][... if tensor.layer is None else tensor.layer] = part
+            for ours in tensor.ours:
+                found.setdefault(ours, _Unread(ours, shape, [])).sources.append((tensor, place))
         self._take_pooler(unread, found)
         if unread:
             raise UserError(
@@ -125,6 +130,24 @@ class Published:
         return [hub.require(self.name, shard) for shard in shards]
 
 
+@dataclasses.dataclass(frozen=True)
+class _Unread:
+    """One of our parameters. A slice of it is read one of their tensors at a time."""
+
+    name: str
+    shape: tuple[int, ...]
+    sources: list[tuple[names.Tensor, tuple[pathlib.Path, str]]]  # by layer, if it is stacked
+
+    def __getitem__(self, index: Any) -> Any:
+        if self.sources[0][0].layer is None:
+            return self._read(*self.sources[0], index)
+        return np.stack([self._read(t, place, index[1:]) for t, place in self.sources[index[0]]])
+
+    def _read(self, tensor: names.Tensor, place: tuple[pathlib.Path, str], index: Any) -> Any:
+        part = tensor.split(_load(*place))[tensor.ours.index(self.name)]
+        return np.array(part[index], np.float32, order="C")
+
+
 @contextlib.contextmanager
 def _opened(path: pathlib.Path) -> Iterator[Any]:
     try:
@@ -134,8 +157,14 @@ def _opened(path: pathlib.Path) -> Iterator[Any]:
         raise UserError(f"{path} is no whole safetensors file ({error}); fetch it again") from None
 
 
-def _load(path: pathlib.Path, key: str) -> Any:
+def _shape(path: pathlib.Path, key: str) -> tuple[int, ...]:
     with _opened(path) as file:
         if (dtype := file.get_slice(key).get_dtype()) not in _FLOATS:
             raise UserError(f"{path}: {key} is {dtype}; use weights in {', '.join(_FLOATS)}")
+        return tuple(file.get_slice(key).get_shape())
+
+
+def _load(path: pathlib.Path, key: str) -> Any:
+    _shape(path, key)  # refuses other dtypes
+    with _opened(path) as file:
         return file.get_tensor(key)

@@ -1,0 +1,97 @@
+"""A new run that starts from a trained model: its shape, its tokenizer and its weights."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from zoo.data import tokenizers
+from zoo.errors import UserError
+from zoo.models import weights
+from zoo.models.config import TRAINING_KEYS, ModelConfig
+from zoo.run import Run
+from zoo.training import checkpoints, origins, workdir
+from zoo.training.step import Trainer
+
+_HEAD_KEYS = ("next_sentence", "labels")  # a run may have other heads than its origin
+# The properties that give a key's value where the key leaves it to the family.
+_RESOLVED = {
+    "kv_heads": "key_heads",
+    "activation": "activation_name",
+    "norm_eps": "epsilon",
+    "segments": "segment_count",
+}
+
+
+def with_model(run: Run, folder: str = "") -> Run:
+    """`run` with the model's shape and the tokenizer taken from `init_from`, if that is set."""
+    if not run.init_from:
+        return run
+    try:
+        origin = origins.read(run.init_from)
+    except UserError:
+        if not (folder and checkpoints.steps(workdir.absolute(folder) / workdir.CHECKPOINTS)):
+            raise
+        origin = origins.read(folder)  # a run with a checkpoint of its own no longer needs it
+    shape = _shape(run, origin.run.model)
+    return _with_tokenizer(run, origin).updated({"model": shape})
+
+
+def with_tokenizer(run: Run) -> Run:
+    return _with_tokenizer(run, origins.read(run.init_from)) if run.init_from else run
+
+
+def first_weights(
+    trainer: Trainer, say: Callable[[str], None] = lambda _: None
+) -> weights.Weights | None:
+    """The float32 weights that `init_from` names, with any head that they lack, on the mesh."""
+    run = trainer.run
+    if not run.init_from:
+        return None
+    origin = origins.read(run.init_from)
+    if not origin.tokenizer and run.data.tokenizer == tokenizers.BYTES:
+        say(f"warning: {run.init_from} has no tokenizer, so any text is read as bytes")
+    if origin.published:
+        found = origin.published.unread_weights()
+    else:
+        found = origins.saved_weights(run.init_from, trainer.mesh)
+    found, fresh = weights.transfer(found, origin.run.model, run.model, run.seed)
+    if fresh:
+        say(f"Not from {run.init_from}, so starting afresh: {', '.join(fresh)}")
+    return {name: _placed(weight, _word(trainer, name)) for name, weight in found.items()}
+
+
+def _shape(run: Run, source: ModelConfig) -> dict[str, Any]:
+    """The keys that the origin settles. Refuses one that the run has set to something else."""
+    shape = {k: v for k, v in dataclasses.asdict(source).items() if k not in TRAINING_KEYS}
+    for key in shape:
+        asked, theirs = getattr(run.model, key), getattr(source, _RESOLVED.get(key, key))
+        if key not in _HEAD_KEYS and asked not in (getattr(ModelConfig, key), theirs):
+            raise run.model.error(key, f"isn't the {theirs!r} of {run.init_from}; leave it out")
+    shape["next_sentence"] &= run.model.next_sentence
+    shape["labels"] = run.model.labels or shape["labels"]
+    return shape
+
+
+def _with_tokenizer(run: Run, origin: origins.Origin) -> Run:
+    if not (own := origin.tokenizer):
+        return run
+    asked = run.data.tokenizer
+    if asked not in (tokenizers.BYTES, own) and (
+        tokenizers.load(asked).digest != tokenizers.load(own).digest
+    ):
+        raise run.data.error("tokenizer", f"isn't the one that {run.init_from} has; leave it out")
+    return run.updated({"data": {"tokenizer": own}})
+
+
+def _word(trainer: Trainer, name: str) -> jax.ShapeDtypeStruct:
+    """The array that the model holds for a parameter. A scaled one lies beside its scale."""
+    return trainer.shapes.get(f"model/{name}") or trainer.shapes[f"model/{name}/data"]
+
+
+def _placed(weight: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
+    if isinstance(weight, jax.Array):
+        return jax.device_put(weight, like.sharding)
+    # A published weight is read here, so a host gets only the parts that its devices hold.
+    return jax.make_array_from_callback(like.shape, like.sharding, weight.__getitem__)

@@ -1,0 +1,72 @@
+"""What a trained model's name stands for: a Hugging Face model, a workdir, or a checkpoint."""
+
+import dataclasses
+
+import jax
+from etils import epath
+
+import policies
+from zoo.data import tokenizers
+from zoo.errors import UserError
+from zoo.models import huggingface, weights
+from zoo.run import Run
+from zoo.training import checkpoints, sharding, workdir
+from zoo.training.step import State, Trainer
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """All about a trained model but its weights. A published one's run has the defaults."""
+
+    run: Run
+    tokenizer: str  # "" if it comes with none
+    published: huggingface.Published | None = None
+
+
+def read(name: str) -> Origin:
+    if huggingface.is_published(name):
+        published = huggingface.Published(name)
+        model = published.config
+        run = Run(policy="fp32", model=model, seq_len=min(Run.seq_len, model.max_length))
+        return Origin(run, name if tokenizers.exists(name) else "", published)
+    path = locate(name)
+    run = saved_run(checkpoints.read_manifest(path))
+    if run.data.tokenizer == tokenizers.BYTES:
+        # With another vocabulary than the bytes', the ids may have come without any text.
+        is_text = run.model.vocabulary == 256
+        return Origin(run, tokenizers.BYTES if is_text else "")
+    copy = path.parent.parent / workdir.TOKENIZER
+    return Origin(run, str(copy) if copy.is_dir() else run.data.tokenizer)
+
+
+def saved_weights(name: str, mesh: jax.sharding.Mesh | None = None) -> weights.Weights:
+    """The float32 weights of the model called `name`, low words included."""
+    if huggingface.is_published(name):
+        return huggingface.Published(name).weights()
+    trainer, state = load(name, mesh)
+    return trainer.weights(state)
+
+
+def locate(name: str) -> epath.Path:
+    """The checkpoint `name`, or the newest one in the workdir `name`."""
+    path = workdir.absolute(name)
+    if (path / "manifest").is_dir():
+        return path
+    for folder in (path / workdir.CHECKPOINTS, path):
+        if found := checkpoints.steps(folder):
+            return folder / str(found[-1])
+    raise UserError(f"{name} holds no checkpoint; give a run's workdir, or one of its checkpoints")
+
+
+def load(name: str, mesh: jax.sharding.Mesh | None = None) -> tuple[Trainer, State]:
+    """A checkpoint or a workdir's newest, under the policy that wrote it."""
+    path = locate(name)
+    manifest = checkpoints.read_manifest(path)
+    mesh = mesh or sharding.make_mesh(sharding.MeshConfig(), 1, jax.local_devices()[:1])
+    trainer = Trainer(saved_run(manifest), mesh)
+    return trainer, checkpoints.restore(path, manifest, trainer.shapes)
+
+
+def saved_run(manifest: checkpoints.Manifest) -> Run:
+    policy = policies.Policy.from_dict(manifest.policy)
+    return Run.from_dict({**manifest.config, "policy": policy})
