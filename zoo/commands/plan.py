@@ -18,7 +18,7 @@ from zoo.errors import UserError
 from zoo.planning import topology
 from zoo.planning.plan import Plan, make_plan
 from zoo.run import Run
-from zoo.training import resume, workdir
+from zoo.training import init_from, workdir
 
 
 def define(values: flags.FlagValues) -> None:
@@ -73,7 +73,7 @@ def _completed(run: Run) -> Run:
             "isn't a folder here, and plan downloads nothing; "
             "give a folder, or --config.init_from= with the model's shape",
         )
-    run = resume.with_initial_model(run)
+    run = init_from.with_model(run)
     if not run.model.vocabulary and run.data.tokenizer != tokenizers.BYTES:
         raise run.model.error("vocabulary", "must be set, since plan loads no tokenizer")
     if run.data.label_field and not run.model.labels:
