@@ -134,6 +134,6 @@ def _h100_description() -> str:
     ):
         chips = re.findall(rb"gpu_device_info \{[^\0]*", content)
     for text in chips:
-        if b"NVIDIA H100 80GB HBM3" in text:
+        if b'"NVIDIA H100 80GB HBM3"' in text:  # with its quotes: a MIG slice's name is longer
             return str(text.decode())
     raise UserError(f"{library} doesn't describe an H100; upgrade 'precision-zoo[cuda]'")
