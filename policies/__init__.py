@@ -23,6 +23,7 @@ from policies.diagnostics.report import Matmul, Report, report
 from policies.errors import EscapedMatmulWarning, PolicyError
 from policies.fields import Formats, Fp8, Override
 from policies.gradients import gradient_tree, map_gradients
+from policies.matmul.kernels import fused
 from policies.optimizers.collage import collage_adamw
 from policies.optimizers.nnx_optimizer import Optimizer
 from policies.optimizers.sharding import state_shardings
@@ -49,6 +50,7 @@ __all__ = [
     "descent",
     "fp8_rates",
     "full_precision",
+    "fused",
     "get",
     "gradient_tree",
     "map_gradients",

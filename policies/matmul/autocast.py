@@ -15,7 +15,7 @@ from jax import lax
 from policies import interpreter, paths
 from policies.errors import EscapedMatmulWarning, PolicyError
 from policies.interpreter import Equation, bind
-from policies.matmul import custom_derivatives, fp8, operations
+from policies.matmul import custom_derivatives, fp8, lookup, operations
 from policies.matmul.slots import TENSORS, Slots
 from policies.matmul.value import Value
 
@@ -64,6 +64,8 @@ class Autocast(interpreter.Rules[Value]):
         name = eqn.primitive.name
         if name in interpreter.MATMULS:
             return [self._matmul(eqn, values)]
+        if any(interpreter.bodies(eqn)) and FOLLOWED in self.stack_at(eqn):
+            return [Value.of(result) for result in _as_traced(eqn, values)]  # a fused kernel
         if name in interpreter.CUSTOM_DERIVATIVES and not operations.is_elementwise(eqn):
             return custom_derivatives.rebuild(self, eqn, values)
         if all(getattr(out.aval, "dtype", None) == jnp.float32 for out in eqn.outvars):
@@ -166,25 +168,11 @@ def _as_traced(eqn: Equation, values: list[Value]) -> list[Any]:
 def _move(eqn: Equation, values: list[Value]) -> list[Value]:
     source, *indices = values
     if eqn.primitive.name == "gather":
-        return [source.replace(array=_gather(eqn, source.array, indices[0].array), weight=None)]
+        return [
+            source.replace(array=lookup.gather(eqn, source.array, indices[0].array), weight=None)
+        ]
     if math.prod(eqn.outvars[0].aval.shape) > jnp.size(source.array):
         results = _as_traced(eqn, values)  # the backward pass sums over the copies
     else:
         results = bind(eqn, [value.array for value in values])
     return [source.replace(array=result) for result in results]
-
-
-def _gather(eqn: Equation, table: jax.Array, indices: jax.Array) -> jax.Array:
-    """A lookup whose gradient is summed in float32: a common token's would stall in bfloat16."""
-
-    @jax.custom_jvp
-    def lookup(table: jax.Array, indices: jax.Array) -> jax.Array:
-        return bind(eqn, [table, indices])[0]
-
-    @lookup.defjvp
-    def lookup_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-        table, indices = primals
-        wide = bind(eqn, [tangents[0].astype(jnp.float32), indices], fill_value=0)[0]
-        return lookup(table, indices), wide.astype(table.dtype)
-
-    return lookup(table, indices)

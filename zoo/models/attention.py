@@ -1,16 +1,20 @@
 """Self-attention: causal or padded, with grouped queries and a key-value cache."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from zoo.models import layers
+import policies
+from zoo.models import kernels, layers, placement
 from zoo.models.config import ModelConfig
 
 # A layer's keys and values, each [batch, capacity, key heads, head width].
 KeyValues = tuple[jax.Array, jax.Array]
+QUERY_BLOCK = 256
 
 
 class Context(NamedTuple):
@@ -42,7 +46,8 @@ class Attention(nnx.Module):
         config, positions = self.config, context.positions
         shape = (*x.shape[:-1], -1, config.head_width)
         query, key, value = (
-            layer(x).reshape(shape) for layer in (self.query, self.key, self.value)
+            placement.constrain(layer(x), "batch", "length", "heads").reshape(shape)
+            for layer in (self.query, self.key, self.value)
         )
         if config.positions == "rotary":
             query, key = (layers.rotate(y, positions, config.rotary_base) for y in (query, key))
@@ -51,17 +56,80 @@ class Attention(nnx.Module):
                 _write(cache[0], key, positions),
                 _write(cache[1], value, positions),
             )
-        if (group := config.heads // config.key_heads) > 1:
-            key, value = (jnp.repeat(y, group, axis=2) for y in (key, value))
 
-        scores = jnp.einsum("bqhd,bkhd->bhqk", query * shape[-1] ** -0.5, key).astype(jnp.float32)
-        if not config.is_encoder:
-            scores = jnp.where(positions[:, None] >= jnp.arange(key.shape[1]), scores, -jnp.inf)
-        elif context.mask is not None:
-            scores = jnp.where(context.mask[:, None, None], scores, -jnp.inf)
-        weights = jax.nn.softmax(scores).astype(value.dtype)
-        weights = layers.dropout(weights, config.attention_dropout, dropout_key, 2)
-        return self.out(jnp.einsum("bhqk,bkhd->bqhd", weights, value).reshape(x.shape)), cache
+        attend = _form(config, query.shape, context, dropout_key, cached=cache is not None)
+        attended = attend(query * shape[-1] ** -0.5, key, value, context.mask).reshape(x.shape)
+        return self.out(placement.constrain(attended, "batch", "length", "heads")), cache
+
+
+def _form(
+    config: ModelConfig,
+    shape: tuple[int, ...],
+    context: Context,
+    dropout_key: jax.Array | None,
+    *,
+    cached: bool,
+) -> Callable[..., jax.Array]:
+    """The leanest form of attention that the config, the devices and the policy allow."""
+    where, causal = placement.current.value, not config.is_encoder
+    options: dict[str, Any] = {"positions": context.positions if causal else None}
+    if drops := dropout_key is not None and config.attention_dropout > 0:
+        options.update(dropout=config.attention_dropout, dropout_key=dropout_key)
+    is_auto = config.attention == "auto"
+    if where is None or config.attention == "plain" or (is_auto and where.device.platform == "cpu"):
+        return functools.partial(plain, **options)
+    unfused = functools.partial(blockwise if where.may_loop else plain, **options)
+    if not is_auto or drops or cached:
+        return unfused
+    kernel = kernels.choose(where, shape, causal=causal, padded=context.mask is not None)
+    return unfused if kernel is None else policies.fused(kernel.run, unfused, dtypes=kernel.dtypes)
+
+
+def plain(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    mask: jax.Array | None,
+    *,
+    positions: jax.Array | None,
+    dropout: float = 0.0,
+    dropout_key: jax.Array | None = None,
+) -> jax.Array:
+    """Attention of scaled queries. With their `positions`, it is causal."""
+    if (group := query.shape[2] // key.shape[2]) > 1:
+        key, value = (jnp.repeat(y, group, axis=2) for y in (key, value))
+    scores = jnp.einsum("bqhd,bkhd->bhqk", query, key).astype(jnp.float32)
+    if positions is not None:
+        scores = jnp.where(positions[:, None] >= jnp.arange(key.shape[1]), scores, -jnp.inf)
+    if mask is not None:
+        scores = jnp.where(mask[:, None, None], scores, -jnp.inf)
+    weights = jax.nn.softmax(scores).astype(value.dtype)
+    return jnp.einsum("bhqk,bkhd->bqhd", layers.dropout(weights, dropout, dropout_key, 2), value)
+
+
+def blockwise(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    mask: jax.Array | None,
+    *,
+    positions: jax.Array | None,
+    dropout: float = 0.0,
+    dropout_key: jax.Array | None = None,
+) -> jax.Array:
+    """`plain` on a block of queries at a time, whose scores the backward pass computes again."""
+
+    def attend(index: jax.Array | None, query: jax.Array, positions: jax.Array | None) -> jax.Array:
+        own_key = dropout_key
+        if dropout_key is not None and index is not None:
+            own_key = jax.random.fold_in(jax.random.fold_in(dropout_key, 2), index)
+        places = None if positions is None else positions[0]
+        return plain(
+            query, key, value, mask, positions=places, dropout=dropout, dropout_key=own_key
+        )
+
+    rows = None if positions is None else positions[None]
+    return layers.in_blocks(attend, QUERY_BLOCK, query, rows)
 
 
 def _write(held: jax.Array, new: jax.Array, positions: jax.Array) -> jax.Array:

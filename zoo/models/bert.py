@@ -24,7 +24,7 @@ class Block(nnx.Module):
         self, x: jax.Array, key: jax.Array | None, context: Context, cache: None
     ) -> tuple[jax.Array, None]:
         attended, _ = self.attention(x, key, context)
-        x = self.attention_norm(x + layers.dropout(attended, self.dropout, key, 0))
+        x = self.attention_norm(layers.stream(x + layers.dropout(attended, self.dropout, key, 0)))
         return self.mlp_norm(x + layers.dropout(self.mlp(x), self.dropout, key, 1)), cache
 
 
@@ -37,7 +37,7 @@ class MaskedHead(layers.Head):
         self.bias = nnx.Param(jnp.zeros(config.vocabulary), **layers.axes("vocabulary"))
 
     def __call__(self, x: jax.Array, embed: nnx.Embed) -> jax.Array:
-        x = self.norm(layers.activate(self.activation, self.transform(x)))
+        x = self.norm(layers.activate(self.activation, layers.stream(self.transform(x))))
         return super().__call__(x, embed) + self.bias[...]
 
 
@@ -81,6 +81,22 @@ class BERT(nnx.Module):
         config = self.config
         if next_sentence and not config.predicts_next_sentence:
             raise UserError("this model has no next-sentence head; leave next_sentence out")
+        x = self.features(tokens, mask=mask, segments=segments, key=key)
+        if config.labels:
+            pooled = layers.dropout(self._pool(x), config.dropout, key, config.layers + 1)
+            return self.classifier(pooled)
+        return (self.logits(x), self.sentence_logits(x)) if next_sentence else self.logits(x)
+
+    def features(
+        self,
+        tokens: jax.Array,
+        *,
+        mask: jax.Array | None = None,
+        segments: jax.Array | None = None,
+        key: jax.Array | None = None,
+    ) -> jax.Array:
+        """What the heads read: [batch, length, width]."""
+        config = self.config
         layers.check_length(config, tokens.shape[1])
         x = self.embed(tokens)
         x += self.segment_embed(jnp.zeros_like(tokens) if segments is None else segments)
@@ -89,12 +105,14 @@ class BERT(nnx.Module):
         x = layers.dropout(self.embed_norm(x), config.dropout, key, config.layers)
         if mask is not None:  # a row of nothing but padding would give NaN
             mask = (mask != 0) | jnp.all(mask == 0, axis=1, keepdims=True)
-        x, _ = layers.scan(self.blocks, config, x, key, Context(jnp.arange(tokens.shape[1]), mask))
-        if config.labels:
-            pooled = layers.dropout(self._pool(x), config.dropout, key, config.layers + 1)
-            return self.classifier(pooled)
-        logits = self.head(x, self.embed)
-        return (logits, self.next_sentence(self._pool(x))) if next_sentence else logits
+        context = Context(jnp.arange(tokens.shape[1]), mask)
+        return layers.scan(self.blocks, config, x, key, context)[0]
+
+    def logits(self, features: jax.Array) -> jax.Array:
+        return self.head(layers.stream(features), self.embed)
+
+    def sentence_logits(self, features: jax.Array) -> jax.Array:
+        return self.next_sentence(self._pool(features))
 
     def _position_rows(self, tokens: jax.Array) -> jax.Array:
         return jnp.arange(tokens.shape[1])

@@ -38,12 +38,14 @@ class ModelConfig(Section):
     labels: Any = ()  # an encoder's classes by name; with any, it is a classifier
     dropout: float = 0.0
     attention_dropout: float = 0.0
+    attention: str = "auto"
     remat: str = "none"
 
     def check(self) -> None:
         self.require_one_of("family", _FAMILIES)
         self.require_one_of("positions", ["learned", "rotary"])
-        self.require_one_of("remat", ["none", "full"])
+        self.require_one_of("attention", ["auto", "blockwise", "plain"])
+        self.require_one_of("remat", ["none", "matmuls", "full"])
         if self.activation:
             self.require_one_of("activation", ACTIVATIONS)
         self.require_at_least(1, "layers", "width", "heads", "rotary_base")
@@ -129,4 +131,4 @@ class ModelConfig(Section):
 
 
 # Keys that change how a model trains, and not what its weights mean.
-TRAINING_KEYS = ("dropout", "attention_dropout", "remat")
+TRAINING_KEYS = ("dropout", "attention_dropout", "attention", "remat")

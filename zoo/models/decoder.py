@@ -46,7 +46,7 @@ class Block(nnx.Module):
         self, x: jax.Array, key: jax.Array | None, context: Context, cache: KeyValues | None
     ) -> tuple[jax.Array, KeyValues | None]:
         attended, cache = self.attention(self.attention_norm(x), key, context, cache)
-        x += layers.dropout(attended, self.dropout, key, 0)
+        x = layers.stream(x + layers.dropout(attended, self.dropout, key, 0))
         return x + layers.dropout(self.mlp(self.mlp_norm(x)), self.dropout, key, 1), cache
 
 
@@ -70,6 +70,19 @@ class Decoder(nnx.Module):
         `key` turns dropout on. With a `cache` that has room for them, `tokens` follow those
         that it holds, and the result is `(logits, cache)`.
         """
+        features, cache = self._run(tokens, key, cache)
+        return self.logits(features) if cache is None else (self.logits(features), cache)
+
+    def features(self, tokens: jax.Array, *, key: jax.Array | None = None) -> jax.Array:
+        """What the head reads: [batch, length, width]."""
+        return self._run(tokens, key, None)[0]
+
+    def logits(self, features: jax.Array) -> jax.Array:
+        return self.head(layers.stream(features), self.embed)
+
+    def _run(
+        self, tokens: jax.Array, key: jax.Array | None, cache: Cache | None
+    ) -> tuple[jax.Array, Cache | None]:
         config, length = self.config, tokens.shape[1]
         layers.check_length(config, length)
         positions = jnp.arange(length) if cache is None else cache.length + jnp.arange(length)
@@ -79,5 +92,4 @@ class Decoder(nnx.Module):
         x = layers.dropout(x, config.dropout, key, config.layers)
         held = None if cache is None else cache.layers
         x, held = layers.scan(self.blocks, config, x, key, Context(positions), held)
-        logits = self.head(self.final_norm(x), self.embed)
-        return logits if cache is None else (logits, Cache(held, cache.length + length))
+        return self.final_norm(x), None if cache is None else Cache(held, cache.length + length)

@@ -15,6 +15,7 @@ from flax import nnx
 from policies import scaling
 from zoo.errors import UserError
 from zoo.models.config import ModelConfig
+from zoo.models.placement import constrain
 
 INIT_STD = 0.02
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -23,6 +24,8 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
     "silu": jax.nn.silu,
 }
+# What a layer keeps for the backward pass, beside its input.
+_KEPT = {"matmuls": jax.checkpoint_policies.dots_with_no_batch_dims_saveable, "full": None}
 
 
 def axes(*names: str) -> dict[str, Any]:
@@ -92,6 +95,33 @@ def dropout(x: jax.Array, rate: float, key: jax.Array | None, site: int) -> jax.
     return jnp.where(keep, x / (1 - rate), 0)
 
 
+def stream(x: jax.Array) -> jax.Array:
+    """Places the residual stream: split by row, and whole on each device of the tensor axis."""
+    return constrain(x, "batch", "length", "embed")
+
+
+def in_blocks(fn: Callable[..., Any], size: int, *arrays: Any) -> Any:
+    """`fn(index, *blocks)` on `size` tokens at a time, keeping only its inputs for the gradient.
+
+    Arrays and results are [batch, length, ...]. If one block holds them all, `index` is None.
+    """
+    length = arrays[0].shape[1]
+    if length <= size:
+        return fn(None, *arrays)
+    count = -(-length // size)
+
+    def cut(x: jax.Array) -> jax.Array:
+        if missing := count * size - length:
+            x = jnp.pad(x, [(0, missing * (axis == 1)) for axis in range(x.ndim)])
+        return x.reshape(len(x), count, size, *x.shape[2:]).swapaxes(0, 1)
+
+    def join(x: jax.Array) -> jax.Array:
+        return x.swapaxes(0, 1).reshape(x.shape[1], count * size, *x.shape[3:])[:, :length]
+
+    run = jax.checkpoint(lambda block: fn(*block), prevent_cse=False)
+    return jax.tree.map(join, jax.lax.map(run, (jnp.arange(count), *jax.tree.map(cut, arrays))))
+
+
 def rotate(x: jax.Array, positions: jax.Array, base: float = 10_000.0) -> jax.Array:
     """Rotary positions for `x` of shape [batch, length, heads, head width]."""
     half = x.shape[-1] // 2
@@ -111,7 +141,8 @@ class MLP(nnx.Module):
         self.down = linear({"mlp": config.mlp_width, "embed": config.width}, rngs, std=out_std)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.down(activate(self.activation, self.up(x)))
+        hidden = constrain(self.up(x), "batch", "length", "mlp")
+        return self.down(activate(self.activation, hidden))
 
 
 class Head(nnx.Module):
@@ -122,7 +153,8 @@ class Head(nnx.Module):
         self.dense = None if config.tied_head else linear(sizes, rngs, bias=False)
 
     def __call__(self, x: jax.Array, embed: nnx.Embed) -> jax.Array:
-        return embed.attend(x) if self.dense is None else self.dense(x)
+        logits = embed.attend(x) if self.dense is None else self.dense(x)
+        return constrain(logits, "batch", "length", "vocabulary")
 
 
 def stack(make: Callable[[nnx.Rngs], nnx.Module], count: int, rngs: nnx.Rngs) -> Any:
@@ -148,10 +180,12 @@ def scan(
 
     def run(x: jax.Array, layer: Any) -> tuple[jax.Array, Any]:
         state, key, cache = layer
-        return nnx.merge(graphdef, state)(x, key, context, cache)
+        x, cache = nnx.merge(graphdef, state)(stream(x), key, context, cache)
+        return stream(x), cache
 
-    # A scan already keeps the compiler from sharing the recomputed work.
-    body = jax.checkpoint(run, prevent_cse=False) if config.remat == "full" else run
+    if config.remat != "none":
+        # A scan already keeps the compiler from sharing the recomputed work.
+        run = jax.checkpoint(run, prevent_cse=False, policy=_KEPT[config.remat])
     # A loop of two layers saves no compile time, and costs a CPU much in stacking fp8 values.
     unroll = config.layers <= 2 and config.remat == "none"
-    return jax.lax.scan(body, x, (layers, keys, caches), unroll=unroll)
+    return jax.lax.scan(run, stream(x), (layers, keys, caches), unroll=unroll)

@@ -6,6 +6,7 @@ from flax import nnx
 from zoo.models import layers
 from zoo.models.config import ModelConfig
 from zoo.models.decoder import Decoder, Parts
+from zoo.models.placement import constrain
 
 
 class GatedMLP(nnx.Module):
@@ -18,7 +19,8 @@ class GatedMLP(nnx.Module):
         self.down = layers.linear(outward, rngs, bias=False, std=out_std)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.down(layers.activate(self.activation, self.gate(x)) * self.up(x))
+        gate, up = (constrain(f(x), "batch", "length", "mlp") for f in (self.gate, self.up))
+        return self.down(layers.activate(self.activation, gate) * up)
 
 
 class LLaMA(Decoder):

@@ -67,7 +67,7 @@ def make_plan(run: Run, topology: Topology, *, find_microbatch: bool = True) -> 
         return plan
 
     def fits_with(size: int) -> bool:
-        other = dataclasses.replace(run, microbatches=run.batch_size // size)
+        other = dataclasses.replace(trainer.run, microbatches=run.batch_size // size)
         return _fit(Trainer(other, trainer.mesh), topology).fits
 
     ways = math.prod(plan.mesh[axis] for axis in sharding.BATCH)
@@ -78,6 +78,9 @@ def make_plan(run: Run, topology: Topology, *, find_microbatch: bool = True) -> 
 
 def trainer_on(run: Run, topology: Topology) -> Trainer:
     """A trainer on the topology's first devices; without a compiler, on a mesh of none."""
+    if topology.chip == "h100" and run.model.attention == "auto":
+        # cuDNN compiles nothing without a driver. This form takes somewhat more memory.
+        run = dataclasses.replace(run, model=dataclasses.replace(run.model, attention="blockwise"))
     microbatch, given = run.batch_size // run.microbatches, dataclasses.astuple(run.mesh)
     count = topology.device_count if -1 in given else min(math.prod(given), topology.device_count)
     if topology.missing_extra:

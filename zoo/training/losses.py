@@ -1,13 +1,17 @@
 """The training objectives. A batch's keys say which one applies."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
-from flax import nnx
 
 from zoo.data import Batch
+from zoo.models import layers, placement
+
+# The most logits that a device holds at once: 512 MiB in bfloat16. Each further block sends the
+# head's gradient over the network once more.
+MOST_LOGITS = 2**28
 
 
 def weight(batch: Batch, key: jax.Array | None = None) -> jax.Array:
@@ -15,23 +19,22 @@ def weight(batch: Batch, key: jax.Array | None = None) -> jax.Array:
     return batch["weights"].sum()
 
 
-def loss(model: nnx.Module, batch: Batch, key: jax.Array | None = None) -> jax.Array:
+def loss(model: Any, batch: Batch, key: jax.Array | None = None) -> jax.Array:
     """The mean cross-entropy in nats, plus that of next sentences; 0 if no target counts."""
-    logits, sentence_logits = _logits(model, batch, key)
-    losses = _cross_entropy(logits, batch["targets"])
+    losses, sentence_logits = _by_target(cross_entropy, model, batch, key)
     if sentence_logits is not None:
         # Once for each target of its row, so that microbatches add up to the whole batch.
-        losses += _cross_entropy(sentence_logits, batch["next_sentence"])[:, None]
+        losses += cross_entropy(sentence_logits, batch["next_sentence"])[:, None]
     return jnp.sum(losses * batch["weights"]) / jnp.maximum(weight(batch), 1)
 
 
-def sums(model: nnx.Module, batch: Batch) -> dict[str, jax.Array]:
+def sums(model: Any, batch: Batch) -> dict[str, jax.Array]:
     """The targets' count, and sums over them to divide by it."""
-    logits, sentence_logits = _logits(model, batch, None)
-    figures = {
-        "loss": _cross_entropy(logits, batch["targets"]),
-        "accuracy": logits.argmax(-1) == batch["targets"],
-    }
+
+    def measure(logits: jax.Array, targets: jax.Array) -> dict[str, jax.Array]:
+        return {"loss": cross_entropy(logits, targets), "accuracy": logits.argmax(-1) == targets}
+
+    figures, sentence_logits = _by_target(measure, model, batch, None)
     if sentence_logits is not None:
         right = sentence_logits.argmax(-1) == batch["next_sentence"]
         figures["next_sentence_accuracy"] = right[:, None]
@@ -39,12 +42,55 @@ def sums(model: nnx.Module, batch: Batch) -> dict[str, jax.Array]:
     return {**totals, "targets": weight(batch)}
 
 
-def _logits(model: nnx.Module, batch: Batch, key: jax.Array | None) -> Any:
+def _by_target(
+    measure: Callable[[jax.Array, jax.Array], Any], model: Any, batch: Batch, key: jax.Array | None
+) -> tuple[Any, jax.Array | None]:
+    """`measure(logits, targets)`, and the logits of next sentences if the batch has them."""
     extras = {name: batch[name] for name in ("mask", "segments") if name in batch}
-    if "next_sentence" in batch:
-        return model(batch["inputs"], key=key, next_sentence=True, **extras)
-    return model(batch["inputs"], key=key, **extras), None
+    if model.config.labels:
+        return measure(model(batch["inputs"], key=key, **extras), batch["targets"]), None
+    features = model.features(batch["inputs"], key=key, **extras)
+    figures = layers.in_blocks(
+        lambda _, x, targets: measure(model.logits(x), targets),
+        _block_length(len(features), features.shape[1], model.config.vocabulary),
+        features,
+        batch["targets"],
+    )
+    return figures, model.sentence_logits(features) if "next_sentence" in batch else None
 
 
-def _cross_entropy(logits: jax.Array, targets: jax.Array) -> jax.Array:
-    return optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), targets)
+def _block_length(rows: int, length: int, vocabulary: int) -> int:
+    where = placement.current.value
+    if where is not None and not where.may_loop:
+        return length
+    ways = 1 if where is None else where.ways("batch") * where.ways("vocabulary")
+    most = max(MOST_LOGITS * ways // (rows * vocabulary), 1)
+    return length if most >= length else 1 << (most.bit_length() - 1)
+
+
+@jax.custom_vjp
+def cross_entropy(logits: jax.Array, targets: jax.Array) -> jax.Array:
+    """In float32. The backward pass keeps only the logits, as narrow as they came."""
+    return _forward(logits, targets)[0]
+
+
+def _forward(logits: jax.Array, targets: jax.Array) -> tuple[jax.Array, Any]:
+    wide = logits.astype(jnp.float32)
+    normaliser = jax.nn.logsumexp(wide, axis=-1)
+    chosen = jnp.where(_is_target(logits, targets), wide, 0).sum(-1)
+    return normaliser - chosen, (logits, targets, normaliser)
+
+
+def _backward(residuals: Any, gradient: jax.Array) -> tuple[jax.Array, None]:
+    logits, targets, normaliser = residuals
+    chances = jnp.exp(logits.astype(jnp.float32) - normaliser[..., None])
+    errors = jnp.where(_is_target(logits, targets), chances - 1, chances)
+    return (errors * gradient[..., None]).astype(logits.dtype), None
+
+
+def _is_target(logits: jax.Array, targets: jax.Array) -> jax.Array:
+    """A comparison fuses and splits over devices, where a lookup's gradient would do neither."""
+    return targets[..., None] == jnp.arange(logits.shape[-1])
+
+
+cross_entropy.defvjp(_forward, _backward)

@@ -15,11 +15,12 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 import policies
 from policies import paths
 from zoo.errors import UserError
+from zoo.models import Model
 from zoo.models.layers import axes_of
+from zoo.models.placement import BATCH
 from zoo.settings import Section
 
-BATCH = ("data", "fsdp")
-# The mesh axis that each logical axis is split over. The others are never split.
+# The mesh axis that each logical axis of a parameter is split over. The others are never split.
 RULES = {"embed": "fsdp", "heads": "tensor", "mlp": "tensor", "vocabulary": "tensor"}
 
 
@@ -103,17 +104,25 @@ def replicated(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec())
 
 
-def state_shardings(mesh: Mesh, model: nnx.Module, state: policies.PolicyState) -> tuple[Any, Any]:
+def state_shardings(mesh: Mesh, model: Model, state: policies.PolicyState) -> tuple[Any, Any]:
     """Shardings for a model's parameters and for its optimizer's state."""
+    if model.config.heads % mesh.shape["tensor"]:
+        raise model.config.error(
+            "heads", f"must be a multiple of mesh.tensor={mesh.shape['tensor']}; change either"
+        )
 
     def place(path: Sequence[Any], param: nnx.Variable[Any]) -> Any:
-        spec = [RULES.get(axis) for axis in axes_of(param)]
+        spec: list[Any] = [RULES.get(axis) for axis in axes_of(param)]
         for axis, length, over in zip(axes_of(param), param.shape, spec, strict=True):
             if over and length % mesh.shape[over]:
                 raise UserError(
                     f"mesh.{over}={mesh.shape[over]} doesn't divide the {axis} axis of "
                     f"{paths.name_of(path)}, which is {length} long; change the mesh or the model"
                 )
+        # A bias has no embed axis. Whole on each of hundreds of devices, it would start to count.
+        last = (*filter(None, spec[-1:]), "fsdp")
+        if "fsdp" not in spec and param.shape[-1] % math.prod(map(mesh.shape.get, last)) == 0:
+            spec[-1] = last
         # A scaled weight has a scalar beside its data.
         shardings = (replicated(mesh), NamedSharding(mesh, PartitionSpec(*spec)))
         return jax.tree.map(

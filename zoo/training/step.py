@@ -2,7 +2,8 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -15,6 +16,7 @@ import policies
 from policies import paths
 from zoo import models
 from zoo.data import Batch
+from zoo.models import placement
 from zoo.run import Run
 from zoo.training import losses, optimizers, sharding
 
@@ -44,7 +46,7 @@ class Trainer:
         }
         self._start = jax.jit(self._first_state, out_shardings=placed)
         self.step = jax.jit(
-            self._step,
+            self._on_mesh(self._step),
             in_shardings=(placed, by_example, everywhere),
             out_shardings=(placed, everywhere, everywhere),
             donate_argnums=0,
@@ -52,8 +54,8 @@ class Trainer:
         self._merged = jax.jit(
             lambda state: _by_name(policies.full_precision(*self.objects(state)))
         )
-        self.fp8_rates = jax.jit(self._rates, in_shardings=(placed, by_example))
-        self._eval = jax.jit(self._loss_sum, in_shardings=(placed, by_example))
+        self.fp8_rates = jax.jit(self._on_mesh(self._rates), in_shardings=(placed, by_example))
+        self._eval = jax.jit(self._on_mesh(self._loss_sum), in_shardings=(placed, by_example))
 
     @property
     def memory(self) -> policies.Memory:
@@ -89,6 +91,18 @@ class Trainer:
         sums = jax.device_get([self._eval(state, batch) for batch in batches])
         total, weight = np.sum(sums, axis=0, dtype=np.float64)
         return float(total / max(weight, 1))
+
+    def _on_mesh(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """`fn`, in which the model knows its devices."""
+        # Delayed scaling keeps a history for each matmul, so their number can't vary with the mesh.
+        delayed = any(recipe.scaling == "delayed" for recipe in self.run.policy.recipes)
+
+        @functools.wraps(fn)
+        def placed(*args: Any) -> Any:
+            with placement.current(placement.Placement(self.mesh, may_loop=not delayed)):
+                return fn(*args)
+
+        return placed
 
     def _prepare(self, model: nnx.Module, seed: Any = 0) -> tuple[Any, policies.Optimizer]:
         example = np.zeros((1, self.run.seq_len), np.int32)

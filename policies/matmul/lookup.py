@@ -1,0 +1,52 @@
+"""A lookup whose gradient is summed in float32: a common token's would stall in bfloat16."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from policies.interpreter import Equation, bind
+
+_ROWS_FOR_EACH_ID = 4  # from here on, summing among the ids takes less memory than in the table
+
+
+def gather(eqn: Equation, table: jax.Array, indices: jax.Array) -> jax.Array:
+    """Runs a `gather` from a narrow table."""
+
+    @jax.custom_jvp
+    def lookup(table: jax.Array, indices: jax.Array) -> jax.Array:
+        return bind(eqn, [table, indices])[0]
+
+    @lookup.defjvp
+    def lookup_jvp(primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> tuple:
+        (table, indices), change = primals, tangents[0]
+        if not _takes_few_rows(eqn):
+            wide = bind(eqn, [change.astype(jnp.float32), indices], fill_value=0)[0]
+            return lookup(table, indices), wide.astype(table.dtype)
+        # Transposed, this sums an id's gradients at its first place, and leaves zeros at its
+        # others. Adding those to a narrow table is exact.
+        rows = bind(eqn, [change, indices], fill_value=0)[0]
+        wide = rows.astype(jnp.float32).reshape(indices.size, -1)
+        wide = wide[_first_places(indices.ravel(), len(table))]
+        return lookup(table, indices), wide.reshape(rows.shape).astype(table.dtype)
+
+    return lookup(table, indices)
+
+
+def _takes_few_rows(eqn: Equation) -> bool:
+    """Whether `eqn` is `table[ids]`, with far fewer ids than rows."""
+    numbers, (table, ids) = eqn.params["dimension_numbers"], (v.aval for v in eqn.invars)
+    return bool(
+        numbers.start_index_map == numbers.collapsed_slice_dims == (0,)
+        and not numbers.operand_batching_dims
+        and all(axis >= ids.ndim - 1 for axis in numbers.offset_dims)
+        and 0 < math.prod(ids.shape) * _ROWS_FOR_EACH_ID <= table.shape[0]
+    )
+
+
+def _first_places(ids: jax.Array, rows: int) -> jax.Array:
+    """For each id, where it first occurs. One outside the table stands alone."""
+    ids, places = ids.astype(jnp.int32), jnp.arange(len(ids), dtype=jnp.int32)
+    ids = jnp.where(ids < 0, rows, ids)
+    firsts = jnp.full(rows, len(ids), jnp.int32).at[ids].min(places, mode="drop")
+    return jnp.minimum(firsts.at[ids].get(mode="fill", fill_value=len(ids)), places)
