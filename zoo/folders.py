@@ -9,10 +9,12 @@ import threading
 from collections.abc import Iterator
 
 from zoo.errors import UserError
-from zoo.training import workdir
+from zoo.training import locks, workdir
 
 
 def check_new(name: str) -> pathlib.Path:
+    if workdir.is_remote(name):
+        raise UserError(f"--output={name} must be a local folder; copy it there afterwards")
     target = pathlib.Path(name).expanduser().resolve()
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
         raise UserError(f"{name} already exists; give a new --output, or delete it")
@@ -25,7 +27,7 @@ def whole(name: str) -> Iterator[pathlib.Path]:
     target = check_new(name)
     partial = target.with_name(f".{target.name}.partial")
     partial.mkdir(parents=True, exist_ok=True)
-    with workdir.locked(workdir.absolute(partial)), _exit_on_sigterm():
+    with locks.on_this_machine(workdir.absolute(partial)), _exit_on_sigterm():
         try:
             for leftover in partial.iterdir():  # of a process that was killed outright
                 shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()

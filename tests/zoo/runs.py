@@ -25,6 +25,16 @@ TINY = {
     "optimizer.warmup_steps": 1,
     "optimizer.decay_steps": 50,
 }
+# The quickest run to trace and compile.
+CHEAPEST = {
+    "policy": "fp32",
+    "model__family": "llama",
+    "model__layers": 1,
+    "model__dropout": 0,
+    "optimizer__name": "sgd",
+    "optimizer__learning_rate": 0.3,
+    "checkpoint__every": 2,
+}
 
 
 def write_text(path, seed=0):

@@ -2,6 +2,7 @@
 
 import json
 import pathlib
+import resource
 
 import jax
 import numpy as np
@@ -127,6 +128,24 @@ def test_a_newer_format_is_refused_by_name(text, tmp_path, monkeypatch):
         path = save(trainer, {"step": jax.device_put(0, trainer.shapes["step"].sharding)}, tmp_path)
     with pytest.raises(UserError, match=r"format version 99.*upgrade"):
         checkpoints.read_manifest(path)
+
+
+def test_a_save_without_room_names_the_cause_and_spares_the_last_checkpoint(tmp_path):
+    folder, fields = workdir.absolute(tmp_path), {"policy": {}, "config": {}, "data": {}}
+    state = {"noise": jax.device_put(np.random.default_rng(0).random(2**19, np.float32))}
+    writer, limits = checkpoints.Writer(folder, keep=1), resource.getrlimit(resource.RLIMIT_FSIZE)
+    writer.save({"noise": state["noise"][:8]}, step=1, **fields)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, limits[1]))
+    try:
+        writer.save(state, step=2, **fields)
+        with pytest.raises(UserError, match=r"step 2 couldn't be saved.*File too large"):
+            writer.close()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert checkpoints.steps(folder) == [1]
+    shapes = {"noise": jax.ShapeDtypeStruct((8,), np.float32, sharding=state["noise"].sharding)}
+    kept = checkpoints.restore(folder / "1", checkpoints.read_manifest(folder / "1"), shapes)
+    assert bits(kept["noise"]) == bits(state["noise"][:8])
 
 
 def test_init_from_carries_low_words_to_another_policy(text, tmp_path):

@@ -71,6 +71,18 @@ def test_the_output_is_plain_lines_with_a_table_and_a_sample(copy, text, capsys)
     assert checkpoints.steps(workdir.absolute(copy / "checkpoints")) == [STEPS, STEPS + 2]
 
 
+def test_a_run_logs_its_mfu_and_traces_the_steps_asked_for(copy, text, capsys):
+    flags = ["--peak_tflops=0.001", f"--profile_steps={STEPS + 1}-{STEPS + 1}"]
+    assert main(["train", *runs.flags(copy, text, steps=STEPS + 2), *flags]) == 0
+    last = runs.records(copy)[-1]
+    # Kernels and the tied head at 6 each, and attention; on two devices.
+    flops = 6 * (2 * 12 * 32**2 + 256 * 32) + 12 * 2 * 32 * 16
+    assert last["mfu"] == pytest.approx(last["tokens_per_second"] * flops / 2e9)
+    assert "MFU" in capsys.readouterr().out
+    (trace,) = copy.glob("plugins/profile/*/*.xplane.pb")
+    assert b"jit__step" in trace.read_bytes()
+
+
 def test_a_terminal_gets_a_bar(copy, text):
     out = Console(force_terminal=True, record=True, width=120)
     run = config.resolve("gpt_collage", runs.overrides(text, steps=STEPS + 2))

@@ -50,9 +50,9 @@ def _dispatch(argv: list[str]) -> int:
     rest, overrides = _take_overrides(argv)
     if extra := values(rest)[1:]:
         raise UserError(f"unexpected argument {extra[0]!r}; flags look like --name=value")
-    # Grain and Orbax read absl's global flags, and log more than a user wants.
+    # Grain and Orbax read absl's global flags, and log tracebacks of errors that they raise too.
     flags.FLAGS.mark_as_parsed()
-    logging.set_verbosity(logging.ERROR)
+    logging.set_verbosity(logging.FATAL)
     return command.run(values, overrides) or 0
 
 

@@ -35,6 +35,7 @@ def define(values: flags.FlagValues) -> None:
         "Where the runs are kept; runs/CONFIG-compare by default.",
         flag_values=values,
     )
+    options.define_launch(values)
 
 
 def run(values: flags.FlagValues, overrides: Mapping[str, str]) -> int:
@@ -45,6 +46,7 @@ def run(values: flags.FlagValues, overrides: Mapping[str, str]) -> int:
         raise UserError(
             f"--seeds={','.join(values.seeds)} must be whole numbers, as in 0,1,2"
         ) from None
-    return experiment.compare(
-        base, values.policies, values.reference, seeds, options.workdir(values, "compare")
-    )
+    with options.launched(values):
+        return experiment.compare(
+            base, values.policies, values.reference, seeds, options.workdir(values, "compare")
+        )

@@ -1,13 +1,17 @@
 """Flags that several commands share."""
 
+import contextlib
 import pathlib
 from collections.abc import Mapping
 
+import jax
 from absl import flags
 
 from zoo import config
 from zoo.errors import UserError
 from zoo.run import Run
+from zoo.training import cluster
+from zoo.training.workdir import absolute
 
 
 def define_config(values: flags.FlagValues) -> None:
@@ -25,6 +29,34 @@ def read_config(values: flags.FlagValues, overrides: Mapping[str, str]) -> Run:
             f"--config is missing; give a file, or one of {', '.join(config.bundled())}"
         )
     return config.resolve(values.config, overrides)
+
+
+def define_launch(values: flags.FlagValues) -> None:
+    flags.DEFINE_string(
+        "coordinator_address",
+        None,
+        "HOST:PORT of process 0, for several processes outside Cloud TPU and Slurm.",
+        flag_values=values,
+    )
+    flags.DEFINE_integer("num_processes", None, "How many there are.", 1, flag_values=values)
+    flags.DEFINE_integer("process_id", None, "Which this is, from 0.", 0, flag_values=values)
+    flags.DEFINE_string(
+        "compilation_cache",
+        None,
+        "A folder or gs:// prefix that keeps compiled programs for later runs.",
+        flag_values=values,
+    )
+
+
+def launched(values: flags.FlagValues) -> contextlib.AbstractContextManager[None]:
+    """Sets JAX up as the flags of `define_launch` say."""
+    if values.compilation_cache:
+        folder = absolute(values.compilation_cache)
+        if folder.exists() and not folder.is_dir():
+            raise UserError(f"--compilation_cache={folder} is a file; give a folder")
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+    given = cluster.Address(values.coordinator_address, values.num_processes, values.process_id)
+    return cluster.joined(given)
 
 
 def workdir(values: flags.FlagValues, suffix: str) -> str:

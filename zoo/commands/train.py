@@ -1,11 +1,14 @@
 """Trains a model. The same command again resumes it."""
 
+import math
+import re
 from collections.abc import Mapping
 
 from absl import flags
 
 import policies
 from zoo.commands import options
+from zoo.errors import UserError
 from zoo.training import loop
 
 
@@ -14,9 +17,36 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string(
         "workdir", None, "Where the run is kept; runs/CONFIG-POLICY by default.", flag_values=values
     )
+    options.define_launch(values)
+    flags.DEFINE_string(
+        "profile_steps",
+        None,
+        "FIRST-LAST: traces those steps into the workdir.",
+        flag_values=values,
+    )
+    flags.DEFINE_float(
+        "peak_tflops",
+        0,
+        "Of one device, for MFU; known for TPUs and some GPUs.",
+        0,
+        flag_values=values,
+    )
 
 
 def run(values: flags.FlagValues, overrides: Mapping[str, str]) -> int:
     run = options.read_config(values, overrides)
     name = run.policy.name if run.policy.name in policies.names() else "custom"
-    return loop.train(run, options.workdir(values, name)).exit_status
+    if not math.isfinite(values.peak_tflops):
+        raise UserError(f"--peak_tflops={values.peak_tflops} must be a finite number")
+    instruments = loop.Instruments(_steps(values.profile_steps, run.steps), values.peak_tflops)
+    with options.launched(values):
+        return loop.train(run, options.workdir(values, name), instruments=instruments).exit_status
+
+
+def _steps(text: str | None, steps: int) -> range:
+    if not text:
+        return range(0)
+    found = re.fullmatch(r"(\d+)-(\d+)", text)
+    if not (found and 1 <= int(found[1]) <= int(found[2]) <= steps):
+        raise UserError(f"--profile_steps={text} must be FIRST-LAST, within 1-{steps}")
+    return range(int(found[1]), int(found[2]) + 1)

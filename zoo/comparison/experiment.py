@@ -7,7 +7,6 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from rich.console import Console
 
@@ -17,7 +16,7 @@ from zoo import terminal
 from zoo.comparison import plot
 from zoo.errors import UserError
 from zoo.run import Run
-from zoo.training import init_from, loop, metrics, resume, workdir
+from zoo.training import hosts, init_from, loop, metrics, resume, workdir
 
 Weights = dict[str, np.ndarray[Any, Any]]
 
@@ -57,7 +56,7 @@ def compare(
     order = sorted(names, key=lambda name: name != reference)
     setups = {name: loop.set_up(_variant(base, name)) for name in order}
 
-    out, root = terminal.console(), workdir.absolute(folder)
+    out, root = terminal.console(quiet=not hosts.is_first()), workdir.absolute(folder)
     for name, seed in itertools.product(names, seeds):
         resume.check_unchanged(setups[name][0].with_seed(seed).run, root / name / f"seed{seed}")
     results: dict[str, list[Result]] = {name: [] for name in names}
@@ -76,16 +75,18 @@ def compare(
                 continue
             if outcome.signal:
                 return outcome.exit_status
-            records, weights = metrics.read(place), jax.device_get(trainer.weights(outcome.state))
+            records, weights = metrics.read(place), hosts.whole(trainer.weights(outcome.state))
             loss = records[-1].get("eval_loss") if records else None
             loss = np.nan if loss is None else loss
             if name == reference:
                 first = trainer.start(seed, init_from.first_weights(trainer))
                 reference_loss, reference_weights = loss, weights
-                travelled = _distance(weights, jax.device_get(trainer.weights(first))) or np.nan
+                travelled = _distance(weights, hosts.whole(trainer.weights(first))) or np.nan
             drift = _distance(weights, reference_weights) / travelled
             results[name].append(Result(records, loss, loss - reference_loss, drift))
 
+    if not hosts.is_first():
+        return 0
     summary = [
         _summarise(name, results[name], setups[name][0].memory, reference, seeds) for name in names
     ]

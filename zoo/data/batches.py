@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import grain
 import numpy as np
 
-from zoo.data.objectives import Batch, Examples
+from zoo.data.objectives import Batch, Examples, Numbers
 from zoo.data.tokenizers import Tokenizer
 from zoo.models.config import ModelConfig
 
@@ -32,6 +32,15 @@ class Data:
         """Differs when the training tokens do."""
         return self.train.fingerprint()
 
+    def summary(self) -> dict[str, str]:
+        """What two copies of the same data have in common."""
+        return {
+            "the number of training examples": f"{len(self.train):,}",
+            "the training tokens' hash": self.fingerprint[:16],
+            "the held-out tokens' hash": self.held_out.fingerprint()[:16],
+            "the tokenizer's hash": self.tokenizer.digest[:16],
+        }
+
     def complete(self, model: ModelConfig) -> ModelConfig:
         """`model` with all that it leaves to the data."""
         padding = self.tokenizer.padding or 0
@@ -40,13 +49,19 @@ class Data:
             raise model.error("padding_id", f"must be the tokenizer's {padding}, or -1")
         return dataclasses.replace(completed, labels=self.labels)
 
-    def train_batches(self, size: int, seed: int, start: int) -> Iterator[Batch]:
-        """Endless batches, from the example numbered `start`. Each epoch has its own order."""
-        count = len(self.train)
-        block = size * max(min(_BLOCK_TOKENS // (size * self.length), 16), 1)
+    def train_batches(
+        self, size: int, seed: int, start: int, share: Numbers | None = None
+    ) -> Iterator[Batch]:
+        """Endless batches, from the example numbered `start`. Each epoch has its own order.
+
+        With `share`, only those rows of each batch are read.
+        """
+        count, own = len(self.train), np.arange(size) if share is None else share
+        batches = max(min(_BLOCK_TOKENS // (len(own) * self.length), 16), 1)
+        offsets = (size * np.arange(batches)[:, None] + own).ravel()
 
         def make(index: int) -> Batch:
-            epochs, places = np.divmod(start + index * block + np.arange(block), count)
+            epochs, places = np.divmod(start + index * batches * size + offsets, count)
             # The order of `MapDataset.shuffle`, without a chain of calls for each example.
             rows = [
                 grain.experimental.index_shuffle(
@@ -59,17 +74,17 @@ class Data:
         blocks = grain.MapDataset.range(2**48).map(make)
         options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)
         return (
-            {name: array[first : first + size] for name, array in examples.items()}
+            {name: array[first : first + len(own)] for name, array in examples.items()}
             for examples in blocks.to_iter_dataset(options)
-            for first in range(0, block, size)
+            for first in range(0, len(offsets), len(own))
         )
 
-    def eval_batches(self, size: int, most: int) -> Iterator[Batch]:
+    def eval_batches(self, size: int, most: int, share: Numbers | None = None) -> Iterator[Batch]:
         """At most `most` batches, evenly spread. Rows of weight 0 fill the last one."""
         examples = self.held_out
         count = min(len(examples), size * most)
         for first in range(0, count, size):
-            slots = np.arange(first, first + size)
+            slots = first + (np.arange(size) if share is None else share)
             batch = examples.batch(slots % count * len(examples) // count, np.zeros_like(slots), 0)
             batch["weights"][slots >= count] = 0
             yield batch

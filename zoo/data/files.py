@@ -26,6 +26,8 @@ _LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini"}
 
 def find(source: str) -> list[pathlib.Path]:
     """The files that a path, folder or glob stands for, in order, each once."""
+    if "://" in source:
+        raise UserError(f"data.source={source} isn't on this machine; copy it here, or mount it")
     name = os.path.expanduser(source)
     found: dict[pathlib.Path, pathlib.Path] = {}
     for match in [name] if os.path.exists(name) else sorted(glob.glob(name, recursive=True)):

@@ -4,11 +4,13 @@ import functools
 import hashlib
 import json
 import pathlib
+import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tokenizers
+from etils import epath
 from numpy.typing import NDArray
 
 from zoo import hub
@@ -134,6 +136,8 @@ def load(name: str) -> Tokenizer:
     """`bytes`, a `tokenizer.json`, a folder, or a name on the Hub."""
     if name == BYTES:
         return ByteTokenizer()
+    if "://" in name:
+        return _from_bucket(name)
     path = pathlib.Path(name).expanduser()
     place = str(path.parent) if path.is_file() else name
     whole = path if path.is_file() else hub.find(place, "tokenizer.json")
@@ -153,6 +157,19 @@ def load(name: str) -> Tokenizer:
     # Our own, as an export holds it. Bytes that aren't whole characters decode better this way.
     if tokenizer.vocabulary == 256 and tokenizer.digest == ByteTokenizer().digest:
         return ByteTokenizer()
+    return tokenizer
+
+
+def _from_bucket(name: str) -> Tokenizer:
+    """The copy in a remote workdir."""
+    if not (name.startswith("gs://") and (epath.Path(name) / "tokenizer.json").exists()):
+        raise UserError(f"{name} is no gs:// folder with a tokenizer.json; set data.tokenizer")
+    with tempfile.TemporaryDirectory() as folder:
+        for file in ("tokenizer.json", "tokenizer_config.json"):
+            if (remote := epath.Path(name) / file).exists():
+                pathlib.Path(folder, file).write_bytes(remote.read_bytes())
+        tokenizer = load(folder)
+    tokenizer.name = tokenizer.name if tokenizer.name == BYTES else name
     return tokenizer
 
 

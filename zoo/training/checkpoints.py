@@ -4,10 +4,14 @@ Orbax reads a flipped bit back as a wrong value, and casts to whatever dtype it 
 both in silence. The manifest's dtypes and checksums are what catch those.
 """
 
+import contextlib
 import dataclasses
 import hashlib
+import itertools
 import json
-from collections.abc import Mapping
+import os
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -16,9 +20,13 @@ from etils import epath
 
 from zoo.errors import UserError
 from zoo.settings import Section
+from zoo.training import hosts, workdir
 from zoo.training.checksums import checksums
 
 FORMAT_VERSION = 1
+_COMMIT_FILE = "commit_success.txt"  # Orbax's; in a bucket, it makes a folder a checkpoint
+# How TensorStore begins an error that says nothing about the files.
+_NO_DAMAGE = ("PERMISSION_DENIED", "UNAUTHENTICATED", "UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,8 +41,7 @@ class CheckpointConfig(Section):
 
 
 class DamagedCheckpointError(UserError):
-    def __init__(self, path: epath.Path, damage: str) -> None:
-        super().__init__(f"the checkpoint {path} is damaged: {damage}")
+    """Its files aren't as they were written."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,9 +57,8 @@ class Manifest:
 
 def steps(folder: epath.Path) -> list[int]:
     """The steps whose checkpoints were finished, oldest first."""
-    found = folder.iterdir() if folder.is_dir() else ()
-    numbered = (path for path in found if path.name.isdecimal() and path.is_dir())
-    return sorted(int(path.name) for path in numbered if ocp.utils.is_checkpoint_finalized(path))
+    finished = filter(ocp.utils.is_checkpoint_finalized, _numbered(folder))
+    return sorted(int(path.name) for path in finished)
 
 
 def read_manifest(path: epath.Path) -> Manifest:
@@ -60,9 +66,9 @@ def read_manifest(path: epath.Path) -> Manifest:
         fields = json.loads((path / "manifest" / "metadata").read_bytes())
         whole = fields.pop("sha256") == _digest(fields)
     except (FileNotFoundError, ValueError, KeyError, AttributeError, TypeError):
-        raise DamagedCheckpointError(path, "its manifest can't be read") from None
+        raise _damaged(path, "its manifest can't be read") from None
     if not whole:
-        raise DamagedCheckpointError(path, "its manifest doesn't match its checksum")
+        raise _damaged(path, "its manifest doesn't match its checksum")
     if (version := fields.pop("format_version")) > FORMAT_VERSION:
         raise UserError(
             f"the checkpoint {path} has format version {version}, and this release reads up to "
@@ -74,7 +80,7 @@ def read_manifest(path: epath.Path) -> Manifest:
 def restore(
     path: epath.Path, manifest: Manifest, shapes: Mapping[str, jax.ShapeDtypeStruct]
 ) -> dict[str, jax.Array]:
-    """The checkpoint's arrays, placed as `shapes` say, and checked."""
+    """The checkpoint's arrays, placed as `shapes` say, and checked. Damage is every host's."""
     for name in sorted({*shapes, *manifest.arrays}):
         saved = manifest.arrays.get(name, {})
         wanted = _describe(shapes[name]) if name in shapes else {}
@@ -83,27 +89,38 @@ def restore(
                 f"the checkpoint {path} doesn't fit this run: {name} is {saved or 'missing'} there "
                 f"and {wanted or 'missing'} here; use a new --workdir"
             )
-    try:
-        target = ocp.args.StandardRestore({_key(name): shape for name, shape in shapes.items()})
-        with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as reader:
-            found = reader.restore(path / "state", args=target)
-        arrays = {name: found[_key(name)] for name in shapes}
-    except (PermissionError, MemoryError, jax.errors.JaxRuntimeError):
-        raise
-    except Exception as error:  # TensorStore and Orbax raise many kinds for a broken file
-        reason = str(error).strip().partition("\n")[0][:160]
-        raise DamagedCheckpointError(path, f"its arrays can't be read ({reason})") from error
-    for name, checksum in checksums(arrays).items():
-        if checksum != manifest.arrays[name]["checksum"]:
-            raise DamagedCheckpointError(path, f"{name} doesn't match its checksum")
+    with hosts.together(DamagedCheckpointError):
+        arrays = _read_arrays(path, shapes)
+    found = checksums(arrays)
+    with hosts.together(DamagedCheckpointError):  # each host sums its own copy of a replicated one
+        for name, checksum in found.items():
+            if checksum != manifest.arrays[name]["checksum"]:
+                raise _damaged(path, f"{name} doesn't match its checksum")
     return arrays
 
 
+def _read_arrays(
+    path: epath.Path, shapes: Mapping[str, jax.ShapeDtypeStruct]
+) -> dict[str, jax.Array]:
+    target = ocp.args.StandardRestore({_key(name): shape for name, shape in shapes.items()})
+    try:
+        # No Checkpointer: it ends in a barrier, which a host that met damage would never reach.
+        with contextlib.closing(ocp.StandardCheckpointHandler()) as reader:
+            found = reader.restore(path / "state", args=target)
+        return {name: found[_key(name)] for name in shapes}
+    except (PermissionError, MemoryError, jax.errors.JaxRuntimeError):
+        raise
+    except Exception as error:  # TensorStore and Orbax raise many kinds for a broken file
+        if (reason := _reason(error)).startswith(_NO_DAMAGE):
+            raise UserError(f"the checkpoint {path} can't be reached ({reason})") from error
+        raise _damaged(path, f"its arrays can't be read ({reason})") from error
+
+
 class Writer:
-    """Saves in the background. A checkpoint gets its name only once it is whole."""
+    """Saves in the background. A checkpoint counts only once every host has written its part."""
 
     def __init__(self, folder: epath.Path, keep: int) -> None:
-        self._folder, self._keep = folder, keep
+        self._folder, self._keep, self._step = folder, keep, 0
         self._orbax = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
 
     def save(self, arrays: Mapping[str, jax.Array], **fields: Any) -> None:
@@ -115,13 +132,13 @@ class Writer:
         }
         manifest = Manifest(arrays=described, **fields)
         content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(manifest)}
-        self._orbax.save(
-            self._folder / str(manifest.step),
-            args=ocp.args.Composite(
-                state=ocp.args.StandardSave({_key(name): array for name, array in arrays.items()}),
-                manifest=ocp.args.JsonSave({**content, "sha256": _digest(content)}),
-            ),
+        items = ocp.args.Composite(
+            state=ocp.args.StandardSave({_key(name): array for name, array in arrays.items()}),
+            manifest=ocp.args.JsonSave({**content, "sha256": _digest(content)}),
         )
+        self._step = manifest.step
+        with self._explained():
+            self._orbax.save(self._folder / str(manifest.step), args=items)
 
     def close(self) -> None:
         try:
@@ -130,20 +147,63 @@ class Writer:
             self._orbax.close()
 
     def _finish(self) -> None:
-        self._orbax.wait_until_finished()
-        if self._keep:
-            for step in steps(self._folder)[: -self._keep]:
-                # Renamed first, so that a kill can't leave half a checkpoint under a step's name.
-                (self._folder / str(step)).rename(self._folder / f"{step}.expired")
-        for pattern in ("*.expired", "*.orbax-checkpoint-tmp*"):  # the latter from a killed save
-            for path in self._folder.glob(pattern):
-                path.rmtree()
+        with self._explained():
+            self._orbax.wait_until_finished()
+        if not hosts.is_first():
+            return
+        whole = steps(self._folder)
+        for step in whole[: -self._keep] if self._keep else ():
+            # First it stops being a checkpoint, so that a kill can't leave half of one.
+            if workdir.is_remote(path := self._folder / str(step)):
+                (path / _COMMIT_FILE).unlink()
+            else:
+                path.rename(self._folder / f"{step}.expired")
+        for path in _leftovers(self._folder):
+            path.rmtree()
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:  # TensorStore's are ValueErrors
+            raise UserError(
+                f"step {self._step} couldn't be saved in {self._folder} ({_reason(error)}); "
+                "the earlier checkpoints are whole, and the same command resumes"
+            ) from error
 
 
 def set_aside(path: epath.Path) -> None:
     """Renames a damaged checkpoint, so that its step can be saved again and nothing is deleted."""
-    taken = len(list(path.parent.glob(f"{path.name}.damaged*")))
-    path.rename(path.parent / f"{path.name}.damaged{taken or ''}")
+    names = (path.parent / f"{path.name}.damaged{n or ''}" for n in itertools.count())
+    path.rename(next(name for name in names if not name.exists()))
+
+
+def _numbered(folder: epath.Path) -> list[epath.Path]:
+    found = folder.iterdir() if folder.is_dir() else ()
+    return [path for path in found if path.name.isdecimal() and path.is_dir()]
+
+
+def _leftovers(folder: epath.Path) -> list[epath.Path]:
+    """Expired checkpoints, and what killed saves left."""
+    unfinished = [p for p in _numbered(folder) if not ocp.utils.is_checkpoint_finalized(p)]
+    found = folder.iterdir() if folder.is_dir() else ()
+    return unfinished + [
+        path for path in found if re.fullmatch(r"\d+\.(expired|orbax-checkpoint-tmp.*)", path.name)
+    ]
+
+
+def _damaged(path: epath.Path, damage: str) -> DamagedCheckpointError:
+    return DamagedCheckpointError(f"the checkpoint {path} is damaged: {damage}")
+
+
+def _reason(error: BaseException) -> str:
+    """The start of the first cause's message, or the system's words for a code deep in it."""
+    while error.__cause__:
+        error = error.__cause__
+    line = str(error).strip().partition("\n")[0]
+    if code := re.search(r"(?:os_error_code='|OS error )(\d+)", str(error)):
+        return f"{line.partition(':')[0]}: {os.strerror(int(code[1]))}"
+    return line[:160]
 
 
 def _key(name: str) -> str:

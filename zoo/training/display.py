@@ -48,6 +48,8 @@ class Progress:
                 seconds=round((self._steps - step) * self._tokens_per_step / speed)
             )
             status = f"loss {record['loss']:.4f}  {speed:,.0f} tokens/s  {left} left"
+            if "mfu" in record:
+                status += f"  MFU {record['mfu']:.1%}"
             if record["skipped"]:
                 status += f"  {record['skipped']} skipped"
             if self._out.is_terminal:

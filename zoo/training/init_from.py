@@ -11,7 +11,7 @@ from zoo.errors import UserError
 from zoo.models import weights
 from zoo.models.config import TRAINING_KEYS, ModelConfig
 from zoo.run import Run
-from zoo.training import checkpoints, origins, workdir
+from zoo.training import checkpoints, hosts, origins, workdir
 from zoo.training.step import Trainer
 
 _HEAD_KEYS = ("next_sentence", "labels")  # a run may have other heads than its origin
@@ -49,11 +49,13 @@ def first_weights(
     run = trainer.run
     if not run.init_from:
         return None
-    origin = origins.read(run.init_from)
+    with hosts.together():
+        origin = origins.read(run.init_from)
     if not origin.tokenizer and run.data.tokenizer == tokenizers.BYTES:
         say(f"warning: {run.init_from} has no tokenizer, so any text is read as bytes")
     if origin.published:
-        found = origin.published.unread_weights()
+        with hosts.together():
+            found = origin.published.unread_weights()
     else:
         found = origins.saved_weights(run.init_from, trainer.mesh)
     found, fresh = weights.transfer(found, origin.run.model, run.model, run.seed)

@@ -1,8 +1,13 @@
-"""Turns SIGTERM and Ctrl-C into a request to save and stop."""
+"""Turns SIGTERM and Ctrl-C into a request to save and stop, at one step on all hosts."""
 
 import signal
 import threading
 from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 
 class Interrupts:
@@ -25,3 +30,23 @@ class Interrupts:
     def _note(self, number: int, _: Any) -> None:
         self.signal = number
         self.__exit__()
+
+
+class Vote:
+    """Tells all hosts, at the same step, that any of them has had a signal."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh, self._one_each = mesh, NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+        self._count = jax.jit(jnp.max, out_shardings=NamedSharding(mesh, PartitionSpec()))
+        self._last: jax.Array | int = 0
+
+    def __call__(self, own: int) -> int:
+        """The signal to stop for, or 0. Every host calls it before each step."""
+        if not self._mesh.is_multi_process:
+            return own
+        ballots = jax.make_array_from_callback(
+            (self._mesh.size,), self._one_each, lambda _: np.array([own], np.int32)
+        )
+        # The vote before this one is read, so that the devices have a step queued meanwhile.
+        result, self._last = self._last, self._count(ballots)
+        return int(result)

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import math
-import pathlib
 import time
 from typing import Any
 
@@ -21,15 +20,23 @@ from zoo.run import Run
 from zoo.training import (
     checkpoints,
     display,
+    feeding,
+    hosts,
     init_from,
+    locks,
     metrics,
     optimizers,
+    profiling,
     resume,
     sharding,
+    utilization,
     workdir,
 )
-from zoo.training.interrupts import Interrupts
+from zoo.training.interrupts import Interrupts, Vote
 from zoo.training.step import State, Trainer
+
+# These may differ between hosts, since the tokens that they lead to are compared.
+_LOCAL_PATHS = ("data.source", "data.held_out_source", "data.data_dir", "data.tokenizer")
 
 
 class DivergedError(UserError):
@@ -47,30 +54,55 @@ class Outcome:
         return 128 + self.signal if self.signal else 0
 
 
+@dataclasses.dataclass(frozen=True)
+class Instruments:
+    """What to measure. It has no bearing on what is trained."""
+
+    profile_steps: range = range(0)
+    peak_tflops: float = 0  # of one device; 0: its maker's figure, if we know it
+
+
 def set_up(run: Run, folder: str = "") -> tuple[Trainer, data.Data]:
     """Checks all that can be checked before a run, and writes nothing."""
-    labels, run = run.model.labels, init_from.with_model(run, folder)
-    dataset = data.load(run.data, run.seq_len, run.model)
+    settings = {key: value for key, value in run.by_key().items() if key not in _LOCAL_PATHS}
+    hosts.require_same(settings, "start all with the same config")
+    with hosts.together():
+        labels, run = run.model.labels, init_from.with_model(run, folder)
+        dataset = data.load(run.data, run.seq_len, run.model)
     if labels and labels != dataset.labels:
         raise run.model.error("labels", f"must hold the data's: {', '.join(dataset.labels[:12])}")
+    if jax.process_count() > 1:
+        hosts.require_same(dataset.summary(), "give each the same files and tokenizer")
     run = run.updated({"data": {"tokenizer": dataset.tokenizer.name}})
     model = dataset.complete(run.model)
     mesh = sharding.make_mesh(run.mesh, run.batch_size // run.microbatches)
     return Trainer(dataclasses.replace(run, model=model), mesh), dataset
 
 
-def train(run: Run, folder: str, out: Console | None = None) -> Outcome:
+def train(
+    run: Run, folder: str, out: Console | None = None, instruments: Instruments | None = None
+) -> Outcome:
     """Trains in `folder`, from its newest checkpoint if it has one."""
-    return train_with(*set_up(run, folder), folder, out or terminal.console())
+    out = out or terminal.console(quiet=not hosts.is_first())
+    return train_with(*set_up(run, folder), folder, out, instruments)
 
 
-def train_with(trainer: Trainer, dataset: data.Data, folder: str, out: Console) -> Outcome:
+def train_with(
+    trainer: Trainer,
+    dataset: data.Data,
+    folder: str,
+    out: Console,
+    instruments: Instruments | None = None,
+) -> Outcome:
     root, run = workdir.absolute(folder), trainer.run
     say = functools.partial(terminal.say, out)
-    workdir.check(root)
     with contextlib.ExitStack() as stack:
-        if existed := root.exists():
-            stack.enter_context(workdir.locked(root))
+        lease = stack.enter_context(contextlib.closing(locks.Lease(root)))
+        with hosts.together():
+            if hosts.is_first():
+                workdir.check(root)
+                if root.exists():
+                    lease.take(say)
         for note in dataset.notes:
             say(note)
         start = resume.newest(trainer, root, dataset.fingerprint, say) or resume.Start(
@@ -78,18 +110,19 @@ def train_with(trainer: Trainer, dataset: data.Data, folder: str, out: Console) 
         )
         display.show_memory(out, run.policy, trainer.memory_of(start.state))
 
-        # Nothing was written until here, so bad input leaves the workdir as it was.
-        (root / workdir.CHECKPOINTS).mkdir(parents=True, exist_ok=True)
-        if not existed:
-            stack.enter_context(workdir.locked(root))
-        for path in start.damaged:
-            checkpoints.set_aside(path)
+        # But for the lease, nothing was written until here: bad input leaves the workdir as it was.
+        with hosts.together():
+            if hosts.is_first():
+                workdir.create(root)
+                lease.take(say)
+        lease.require_shared()
+        with hosts.together():
+            if hosts.is_first():
+                _furnish(root, run, dataset, start)
         outcome = Outcome(trainer, start.state, 0)
         if start.step < run.steps:
-            workdir.write_json(root / workdir.CONFIG, run.to_dict())
-            if run.data.tokenizer != tokenizers.BYTES and "://" not in folder:
-                dataset.tokenizer.save(pathlib.Path(root / workdir.TOKENIZER))
-            outcome = _Loop(trainer, dataset, root, start, out, stack).run()
+            loop = _Loop(trainer, dataset, root, start, out, stack, lease)
+            outcome = loop.run(instruments or Instruments())
 
     if outcome.signal:
         say(f"Stopped and saved at step {int(outcome.state['step'])}; the same command resumes")
@@ -104,6 +137,16 @@ def train_with(trainer: Trainer, dataset: data.Data, folder: str, out: Console) 
     return outcome
 
 
+def _furnish(root: epath.Path, run: Run, dataset: data.Data, start: resume.Start) -> None:
+    for path in start.damaged:
+        checkpoints.set_aside(path)
+    if start.step < run.steps:
+        workdir.write_json(root / workdir.CONFIG, run.to_dict())
+        if run.data.tokenizer != tokenizers.BYTES:
+            with workdir.staged(root / workdir.TOKENIZER) as folder:
+                dataset.tokenizer.save(folder)
+
+
 class _Loop:
     def __init__(
         self,
@@ -113,27 +156,37 @@ class _Loop:
         start: resume.Start,
         out: Console,
         stack: contextlib.ExitStack,
+        lease: locks.Lease,
     ) -> None:
         run = trainer.run
         self.trainer, self.dataset, self.start = trainer, dataset, start
+        self.root, self.stack, self.lease = root, stack, lease
         self.tokens_per_step = run.batch_size * run.seq_len
         self.rate = jax.jit(optimizers.schedule(run.optimizer, run.steps))
         self.interrupts = stack.enter_context(Interrupts())
-        self.log = stack.enter_context(contextlib.closing(metrics.Log(root, start.step)))
+        self.log = None
+        if hosts.is_first():
+            self.log = stack.enter_context(contextlib.closing(metrics.Log(root, start.step)))
         writer = checkpoints.Writer(root / workdir.CHECKPOINTS, run.checkpoint.keep)
         self.writer = stack.enter_context(contextlib.closing(writer))
         bar = display.Progress(out, start.step, run.steps, self.tokens_per_step)
         self.progress = stack.enter_context(bar)
 
-    def run(self) -> Outcome:
-        run, state = self.trainer.run, self.start.state
-        batches = self.dataset.train_batches(run.batch_size, run.seed, self.start.examples)
+    def run(self, instruments: Instruments) -> Outcome:
+        run, mesh, state = self.trainer.run, self.trainer.mesh, self.start.state
+        batches = feeding.train_batches(self.dataset, run, mesh, self.start.examples)
+        peak_speed = utilization.peak_tokens_per_second(run, mesh, instruments.peak_tflops)
+        traced = instruments.profile_steps if hosts.is_first() else range(0)
+        profiler = self.stack.enter_context(
+            contextlib.closing(profiling.Profiler(self.root, traced))
+        )
+        vote = Vote(mesh)
         if self.start.step == 0:
             self._record([{"step": 0, **self._evaluate(state)}])
         losses: list[jax.Array] = []
         train_step, stopping = None, 0
         for step in range(self.start.step + 1, run.steps + 1):
-            stopping = self.interrupts.signal if step < run.steps else 0
+            stopping = vote(self.interrupts.signal) if step < run.steps else 0
             logs, evaluates, saves = (
                 step == run.steps or (every > 0 and step % every == 0)
                 for every in (run.log_every, run.eval_every, run.checkpoint.every)
@@ -142,6 +195,7 @@ class _Loop:
             inputs = (state, batch, np.bool_(logs))
             if train_step is None:  # compiled first, so that the speed is the steps' alone
                 train_step, began = self.trainer.step.lower(*inputs).compile(), time.perf_counter()
+            profiler.before(step, state)
             state, loss, descent = train_step(*inputs)
             losses.append(loss)
             if not (logs or evaluates or saves or stopping):
@@ -152,6 +206,8 @@ class _Loop:
             if logs:
                 speed = len(losses) * self.tokens_per_step / (time.perf_counter() - began)
                 records[-1].update(tokens_per_second=speed, **self._figures(state, descent))
+                if peak_speed:
+                    records[-1]["mfu"] = speed / peak_speed
                 if run.log_fp8:
                     records[-1]["fp8"] = self.trainer.fp8_rates(state, batch).by_tensor()
             if evaluates:
@@ -166,7 +222,9 @@ class _Loop:
         return Outcome(self.trainer, state, stopping)
 
     def _record(self, records: list[metrics.Record]) -> None:
-        self.log.write(records)
+        self.lease.check()
+        if self.log:
+            self.log.write(records)
         self.progress.show(records[-1])
 
     def _figures(self, state: State, descent: Any) -> metrics.Record:
@@ -182,9 +240,8 @@ class _Loop:
         return figures
 
     def _evaluate(self, state: State) -> metrics.Record:
-        run = self.trainer.run
-        size, most = run.batch_size // run.microbatches, run.eval_batches * run.microbatches
-        loss = self.trainer.evaluate(state, self.dataset.eval_batches(size, most))
+        batches = feeding.eval_batches(self.dataset, self.trainer.run, self.trainer.mesh)
+        loss = self.trainer.evaluate(state, batches)
         return {"eval_loss": loss, "perplexity": math.inf if loss > 700 else math.exp(loss)}
 
     def _check_skips(self, state: State, record: metrics.Record) -> None:
@@ -200,6 +257,8 @@ class _Loop:
         run = self.trainer.run
         examples = self.start.examples + (step - self.start.step) * run.batch_size
         position = {"fingerprint": self.dataset.fingerprint, "examples": examples}
+        if self.log:
+            self.log.flush()
         self.writer.save(
             state, step=step, policy=run.policy.to_dict(), config=run.to_dict(), data=position
         )

@@ -10,7 +10,7 @@ from etils import epath
 from zoo.errors import UserError
 from zoo.models.config import TRAINING_KEYS
 from zoo.run import Run
-from zoo.training import checkpoints, origins, workdir
+from zoo.training import checkpoints, hosts, origins, workdir
 from zoo.training.checkpoints import DamagedCheckpointError, Manifest
 from zoo.training.step import State, Trainer
 
@@ -33,10 +33,13 @@ def newest(
 ) -> Start | None:
     """Reads the checkpoints of the workdir `root`, if it has any, and changes nothing there."""
     folder, errors = root / workdir.CHECKPOINTS, {}
-    for step in reversed(checkpoints.steps(folder)):
+    steps = checkpoints.steps(folder)
+    hosts.require_same({"the checkpoints that they see": steps}, "give all one shared --workdir")
+    for step in reversed(steps):
         path = folder / str(step)
         try:
-            manifest = checkpoints.read_manifest(path)
+            with hosts.together(DamagedCheckpointError):
+                manifest = checkpoints.read_manifest(path)
             changes = _check_same_run(trainer.run, fingerprint, manifest, root)
             state = checkpoints.restore(path, manifest, trainer.shapes)
         except DamagedCheckpointError as error:

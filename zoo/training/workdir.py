@@ -1,24 +1,36 @@
-"""The folder that holds a run."""
+"""The folder that holds a run: a local one, or a prefix in a bucket."""
 
 import contextlib
-import fcntl
 import json
 import os
+import pathlib
+import tempfile
 from collections.abc import Iterator
 from typing import Any
 
+import fsspec.config
 from etils import epath
 
 from zoo.errors import UserError
 
 CHECKPOINTS, CONFIG, METRICS = "checkpoints", "config.json", "metrics.jsonl"
-TOKENIZER = "tokenizer"
+LOCK, TOKENIZER = ".lock", "tokenizer"
 
 
 def absolute(name: str | os.PathLike[str]) -> epath.Path:
     """Orbax refuses a relative path."""
     text = os.fspath(name)
-    return epath.Path(text if "://" in text else os.path.abspath(os.path.expanduser(text)))
+    if not is_remote(text):
+        return epath.Path(os.path.abspath(os.path.expanduser(text)))
+    if not text.startswith("gs://"):
+        raise UserError(f"{text} can't hold a run; give a folder, or gs://BUCKET/FOLDER")
+    # A cached listing would hide what TensorStore and the other hosts write.
+    fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
+    return epath.Path(text)
+
+
+def is_remote(path: str | os.PathLike[str]) -> bool:
+    return "://" in os.fspath(path)
 
 
 def check(root: epath.Path) -> None:
@@ -30,33 +42,46 @@ def check(root: epath.Path) -> None:
             raise UserError(f"{root} holds a {name} that no run wrote; use a new --workdir")
 
 
-@contextlib.contextmanager
-def locked(root: epath.Path) -> Iterator[None]:
-    """Keeps other runs out of a folder. The system drops the lock when the process dies."""
-    if "://" in str(root):  # object stores have no locks
-        yield
-        return
-    descriptor = os.open(root, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(
-                f"another run is using {root}; stop it, or use a new --workdir"
-            ) from None
-        except OSError:
-            pass  # nor have some network file systems
-        yield
-    finally:
-        os.close(descriptor)
+def create(root: epath.Path) -> None:
+    if is_remote(root):  # a bucket has no empty folders
+        (root / CHECKPOINTS / ".keep").write_bytes(b"")
+    else:
+        (root / CHECKPOINTS).mkdir(parents=True, exist_ok=True)
 
 
 def write_whole(path: epath.Path, content: str | bytes) -> None:
     """Replaces a file in one move, so that a kill leaves the old one or the new."""
-    partial = path.parent / f".{path.name}.partial"
-    partial.write_bytes(content.encode() if isinstance(content, str) else content)
+    content = content.encode() if isinstance(content, str) else content
+    if is_remote(path):  # an object appears only once it is whole
+        path.write_bytes(content)
+        return
+    partial = pathlib.Path(path.parent / f".{path.name}.partial")
+    with writing(path):
+        partial.write_bytes(content)
     partial.replace(path)
 
 
 def write_json(path: epath.Path, content: Any) -> None:
     write_whole(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
+
+
+@contextlib.contextmanager
+def writing(path: epath.Path) -> Iterator[None]:
+    """Names the file, which the system's error for a full disk doesn't."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"{path} can't be written: {error.strerror or error}") from error
+
+
+@contextlib.contextmanager
+def staged(target: epath.Path) -> Iterator[pathlib.Path]:
+    """A local folder, for code that can't write to a bucket. Its files then go to `target`."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield pathlib.Path(folder)
+        for file in pathlib.Path(folder).rglob("*"):
+            if file.is_file():
+                copy = target / file.relative_to(folder)
+                if not is_remote(copy):
+                    copy.parent.mkdir(parents=True, exist_ok=True)
+                write_whole(copy, file.read_bytes())

@@ -66,6 +66,8 @@ def test_resuming_gives_the_batches_of_an_unbroken_run(model, tmp_path):
     unbroken = take(found.train_batches(2, 7, 0), 7)
     assert len(found.train) < 14  # so the batches cross into a second epoch
     np.testing.assert_equal(take(found.train_batches(2, 7, 6), 4), unbroken[3:])
+    shares = take(found.train_batches(2, 7, 6, np.array([1])), 4)
+    np.testing.assert_equal(shares, [{k: v[1:] for k, v in b.items()} for b in unbroken[3:]])
     epoch = next(found.train_batches(len(found.train), 7, 0))
     assert len({row.tobytes() for row in epoch["targets"]}) == len(found.train)
 

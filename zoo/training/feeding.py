@@ -1,0 +1,38 @@
+"""Batches for a mesh. A host reads only the rows that its devices hold."""
+
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from zoo.data import Batch, Data
+from zoo.data.objectives import Numbers
+from zoo.run import Run
+from zoo.training import sharding
+
+
+def train_batches(dataset: Data, run: Run, mesh: Mesh, start: int) -> Iterator[Batch]:
+    size = run.batch_size
+    return _joined(dataset.train_batches(size, run.seed, start, _rows(mesh, size)), mesh, size)
+
+
+def eval_batches(dataset: Data, run: Run, mesh: Mesh) -> Iterator[Batch]:
+    size, most = run.batch_size // run.microbatches, run.eval_batches * run.microbatches
+    return _joined(dataset.eval_batches(size, most, _rows(mesh, size)), mesh, size)
+
+
+def _rows(mesh: Mesh, size: int) -> Numbers:
+    parts = sharding.batch_sharding(mesh).addressable_devices_indices_map((size,))
+    return np.unique([np.arange(size)[index] for index in parts.values()])
+
+
+def _joined(shares: Iterator[Batch], mesh: Mesh, size: int) -> Iterator[Batch]:
+    if not mesh.is_multi_process:
+        return shares
+    placement = sharding.batch_sharding(mesh)
+
+    def join(share: Numbers) -> jax.Array:
+        return jax.make_array_from_process_local_data(placement, share, (size, *share.shape[1:]))
+
+    return (jax.tree.map(join, share) for share in shares)
