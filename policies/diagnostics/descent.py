@@ -1,5 +1,6 @@
 """How much of the optimizer's intended update reaches the stored weights."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -124,16 +125,25 @@ def _sums(update: jax.Array, changes: Sequence[jax.Array], keep_first: bool) -> 
     terms = [update * update, moving]
     for change in changes:
         terms += [update * change, moving & (change == 0)]
-    # One reduction for all, so that the update is computed once and never stored. It takes the
-    # last axis only: on a CPU it adds in sequence, and a long float32 sum would stall.
     shape = update.shape if update.ndim > keep_first else (*update.shape, 1)
-    rows = jax.lax.reduce(
-        tuple(term.astype(jnp.float32).reshape(shape) for term in terms),
-        (np.float32(0),) * len(terms),
-        lambda a, b: tuple(x + y for x, y in zip(a, b, strict=True)),
-        [len(shape) - 1],
+
+    def summed(first_axis: int, *terms: jax.Array) -> jax.Array:
+        # One reduction for all, so that the update is computed once and never stored.
+        rows = jax.lax.reduce(
+            tuple(term.astype(jnp.float32).reshape(shape) for term in terms),
+            (np.float32(0),) * len(terms),
+            lambda a, b: tuple(x + y for x, y in zip(a, b, strict=True)),
+            range(first_axis, len(shape)),
+        )
+        return jnp.stack(rows, axis=-1).sum(range(int(keep_first), first_axis))
+
+    # A CPU adds in sequence, and a long float32 sum would stall, so it starts with the last axis.
+    # Other devices mustn't: each would gather all the others' rows.
+    return jax.lax.platform_dependent(
+        *terms,
+        cpu=functools.partial(summed, len(shape) - 1),
+        default=functools.partial(summed, int(keep_first)),
     )
-    return jnp.stack(rows, axis=-1).sum(range(int(keep_first), len(shape) - 1))
 
 
 def _figures(sums: np.ndarray[Any, Any]) -> dict[str, float]:

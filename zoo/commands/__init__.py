@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from absl import flags, logging
 
 from policies.errors import PolicyError, unknown
+from zoo import allocator
 from zoo.errors import UserError
 from zoo.terminal import printable
 
@@ -41,6 +42,7 @@ def _dispatch(argv: list[str]) -> int:
         return 0 if argv else 2
     if argv[0] not in COMMANDS:
         raise UserError(unknown("command", argv[0], COMMANDS))
+    allocator.keep_freed_memory()
     command = importlib.import_module(f"{__name__}.{argv[0]}")
     values = flags.FlagValues()
     command.define(values)

@@ -37,12 +37,22 @@ def axes_of(param: nnx.Variable[Any]) -> tuple[str, ...]:
     return tuple(param.get_metadata()["out_sharding"])
 
 
+class Dense(nnx.Linear):
+    def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
+        return _on_rows(super().__call__, inputs)
+
+
+def _on_rows(product: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """With two axes of tokens, a CPU makes a transposed copy for each weight's gradient."""
+    return product(x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], -1)
+
+
 def linear(
     sizes: dict[str, int], rngs: nnx.Rngs, *, bias: bool = True, std: float = INIT_STD
 ) -> nnx.Linear:
     """A dense layer from the first axis in `sizes` to the second."""
     (first, inputs), (second, outputs) = sizes.items()
-    return nnx.Linear(
+    return Dense(
         inputs,
         outputs,
         use_bias=bias,
@@ -153,7 +163,7 @@ class Head(nnx.Module):
         self.dense = None if config.tied_head else linear(sizes, rngs, bias=False)
 
     def __call__(self, x: jax.Array, embed: nnx.Embed) -> jax.Array:
-        logits = embed.attend(x) if self.dense is None else self.dense(x)
+        logits = _on_rows(embed.attend, x) if self.dense is None else self.dense(x)
         return constrain(logits, "batch", "length", "vocabulary")
 
 
@@ -186,6 +196,6 @@ def scan(
     if config.remat != "none":
         # A scan already keeps the compiler from sharing the recomputed work.
         run = jax.checkpoint(run, prevent_cse=False, policy=_KEPT[config.remat])
-    # A loop of two layers saves no compile time, and costs a CPU much in stacking fp8 values.
-    unroll = config.layers <= 2 and config.remat == "none"
+    # A loop of a few layers saves little compile time, and costs a CPU much in stacking values.
+    unroll = config.layers <= 4 and config.remat == "none"
     return jax.lax.scan(run, stream(x), (layers, keys, caches), unroll=unroll)

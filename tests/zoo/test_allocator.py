@@ -1,0 +1,32 @@
+"""A command's steps reuse their scratch memory."""
+
+import os
+import platform
+import statistics
+import subprocess
+import sys
+
+import pytest
+
+from tests.zoo.runs import ROOT
+
+SCRIPT = """
+import resource
+from zoo import allocator
+allocator.keep_freed_memory()
+import jax.numpy as jnp
+column, row = jnp.ones((4200, 1)), jnp.ones((1, 4200))
+for _ in range(24):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    (column + row).block_until_ready()
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+
+
+@pytest.mark.breadth
+def test_a_large_buffer_is_not_mapped_again():
+    library, version = platform.libc_ver()
+    if library != "glibc" or version < "2.35" or len(os.sched_getaffinity(0)) > 16:
+        pytest.skip("the allocator is left alone here")
+    faults = subprocess.check_output([sys.executable, "-c", SCRIPT], cwd=ROOT, text=True)
+    assert statistics.median(map(int, faults.split()[-9:])) < 1000  # it has 17,000 pages
