@@ -71,8 +71,17 @@ def _walk(root: str) -> Iterator[pathlib.Path]:
     def visible(names: list[str]) -> list[str]:
         return sorted(n for n in names if not n.startswith(".") and n.lower() not in _LITTER)
 
-    for folder, subfolders, names in os.walk(root):
-        subfolders[:] = visible(subfolders)
+    def refuse(error: OSError) -> None:  # os.walk would skip a folder that it can't read
+        raise error
+
+    seen = set()
+    for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
+        seen.add(os.path.realpath(folder))  # a link may lead back up
+        subfolders[:] = (
+            name
+            for name in visible(subfolders)
+            if os.path.realpath(os.path.join(folder, name)) not in seen
+        )
         yield from (pathlib.Path(folder, name) for name in visible(names))
 
 

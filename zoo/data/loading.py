@@ -49,7 +49,7 @@ def load(
             "use more text or a shorter seq_len"
         )
     # Reading them checks their ids, before anything is written.
-    _ = data.fingerprint, held_out.fingerprint()
+    _ = data.fingerprint, held_out.fingerprint
     return data
 
 

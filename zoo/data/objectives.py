@@ -39,7 +39,7 @@ class NextTokens:
         return {"inputs": windows[:, :-1], "targets": windows[:, 1:], "weights": weights}
 
     def fingerprint(self) -> str:
-        return self.tokens.fingerprint()
+        return self.tokens.fingerprint
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,7 +116,7 @@ class MaskedTokens:
         }
 
     def fingerprint(self) -> str:
-        return self.tokens.fingerprint()
+        return self.tokens.fingerprint
 
     def _pairs(self, texts: Any, rows: Numbers, draws: list[Any]) -> tuple[Any, Batch]:
         """Cuts each text in two. For half of them, the second part comes from another row."""

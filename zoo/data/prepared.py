@@ -59,6 +59,7 @@ def write(
             side: [[pathlib.Path(span.shard.name).name, *span[1:]] for span in stream.spans]
             for side, stream in zip(_SIDES, streams, strict=True)
         },
+        "fingerprints": dict(zip(_SIDES, (each.fingerprint for each in streams), strict=True)),
     }
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
     return streams
@@ -83,6 +84,11 @@ def read(source: str) -> tuple[Tokenizer, Stream, Stream]:
             )
             for side in _SIDES
         )
+        for side, stream in zip(_SIDES, (train, held_out), strict=True):
+            if "fingerprints" in manifest and manifest["fingerprints"][side] != stream.fingerprint:
+                raise UserError(
+                    f"{source} doesn't hold the tokens that were prepared; copy or prepare it again"
+                )
     except UserError:
         raise
     except (KeyError, TypeError, ValueError, AttributeError) as error:

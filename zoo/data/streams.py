@@ -1,5 +1,6 @@
 """A long stream of token ids in memory-mapped files."""
 
+import functools
 import hashlib
 import mmap
 import os
@@ -79,6 +80,7 @@ class Stream:
             result[row] = self.read(starts[row], starts[row] + length)
         return result
 
+    @functools.cached_property
     def fingerprint(self) -> str:
         """A hash of all ids, or for a large stream of its length and 1,024 stretches of it."""
         total = len(self)

@@ -11,7 +11,7 @@ from typing import Any
 import grain
 from etils import epath
 
-from zoo.data import records
+from zoo.data import records, tfrecords
 from zoo.data.config import DataConfig
 from zoo.data.records import Record, Tally
 from zoo.errors import UserError
@@ -102,7 +102,7 @@ def _length(part: Any) -> int:
 
 def _serialized(path: str, kind: str, first: int, end: int) -> Iterator[bytes]:
     if kind == "tfrecord":
-        yield from itertools.islice(grain.experimental.TFRecordIterDataset(path), first, end)
+        yield from itertools.islice(tfrecords.read(path), first, end)
         return
     with grain.sources.ArrayRecordDataSource(path) as source:
         for start in range(first, end, 256):

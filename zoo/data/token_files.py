@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import re
 import struct
 from typing import Any
 
@@ -32,6 +33,10 @@ def find(source: str) -> list[pathlib.Path]:
 def read(config: DataConfig, vocabulary: int) -> tuple[Stream, Stream]:
     """The training and the held-out ids: a held-out source, `val.bin`, or the end of each file."""
     paths = find(config.source)
+    if own := [path for path in paths if re.fullmatch(r"tokens-\d{5}\.bin", path.name)]:
+        raise UserError(
+            f"{own[0]} is a shard from prepare; give its whole folder, with prepared.json in it"
+        )
     if other := config.held_out_config:
         if not (held_out := find(other.source)):
             raise UserError(f"data.held_out_source={other.source} must be .bin, as data.source is")
@@ -89,4 +94,7 @@ def _open_indexed(path: pathlib.Path, index: pathlib.Path, share: float) -> tupl
     cut = round(len(shard.ids) * (1 - share))
     sequence = np.searchsorted(pointers, cut * dtype.itemsize, side="right") - 1
     first = documents[np.searchsorted(documents, sequence, side="right") - 1]
-    return shard, int(pointers[np.clip(first, 0, count - 1)]) // dtype.itemsize or cut
+    start = int(pointers[np.clip(first, 0, count - 1)]) // dtype.itemsize
+    if not 0 <= start <= cut:
+        raise UserError(f"{index} is damaged, with its entries out of order; copy it again")
+    return shard, start or cut

@@ -7,7 +7,7 @@ import tokenizers
 from tests.zoo import downloads
 from tests.zoo.data.helpers import documents, ids, load
 from zoo import data
-from zoo.data import records
+from zoo.data import files, records
 from zoo.errors import UserError
 from zoo.models import ModelConfig
 
@@ -137,3 +137,13 @@ def test_an_older_bert_vocabulary(tmp_path):
     (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nplay\n##ing\n")
     found = whole(tmp_path / "a.txt", "Playing x", tokenizer=str(tmp_path))
     assert ids(found.held_out).tolist() == [5, 6, 1, 3]
+
+
+def test_linked_folders_are_read_once(tmp_path):
+    for name in ("corpus", "elsewhere"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "a.txt").write_text(name)
+    (tmp_path / "corpus" / "more").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere" / "back").symlink_to(tmp_path / "corpus")
+    found = files.find(str(tmp_path / "corpus"))
+    assert [path.read_text() for path in found] == ["corpus", "elsewhere"]

@@ -10,7 +10,7 @@ import pytest
 
 from tests.zoo.data.helpers import documents, ids, load, write_tokenizer
 from zoo.commands import main
-from zoo.data import packing
+from zoo.data import DataConfig, packing, token_files
 from zoo.errors import UserError
 from zoo.models import ModelConfig
 
@@ -62,6 +62,37 @@ def test_shards_give_the_batches_of_the_source(tmp_path, monkeypatch):
     assert len(list((tmp_path / "out").glob("*.bin"))) > 10
     assert load(tmp_path / "out", 16).fingerprint == direct.fingerprint
     np.testing.assert_equal(next(load(tmp_path / "out", 16).train_batches(400, 0, 0)), expected)
+
+
+def test_a_changed_shard_or_a_lost_manifest_is_refused(tmp_path):
+    (tmp_path / "a.txt").write_text("some text " * 20)
+    assert prepare(tmp_path / "a.txt", tmp_path / "out") == 0
+    shard = tmp_path / "out" / "tokens-00000.bin"
+    shard.write_bytes(shard.read_bytes().replace(b"s", b"r", 1))
+    with pytest.raises(UserError, match="doesn't hold the tokens that were prepared"):
+        load(tmp_path / "out")
+    (tmp_path / "out" / "prepared.json").unlink()
+    with pytest.raises(UserError, match=r"with prepared\.json in it"):
+        load(tmp_path / "out")
+
+
+def test_no_damage_to_an_index_changes_the_tokens_or_crashes(tmp_path):
+    write_megatron(tmp_path / "wiki", np.arange(60).reshape(6, 10), range(7))
+    whole = (tmp_path / "wiki.idx").read_bytes()
+    for place in range(len(whole)):
+        flips = [
+            whole[:place] + bytes([whole[place] ^ bit]) + whole[place + 1 :] for bit in (1, 128)
+        ]
+        for content in (whole[:place], *flips):
+            (tmp_path / "wiki.idx").write_bytes(content)
+            try:
+                found = token_files.read(DataConfig(source=str(tmp_path / "wiki")), 60)
+            except UserError as error:
+                assert "wiki." in str(error)
+            else:
+                assert np.hstack([side.read(0, len(side)) for side in found]).tolist() == [
+                    *range(60)
+                ]
 
 
 def test_ids_past_16_bits_round_trip(tmp_path):

@@ -1,7 +1,9 @@
+import shutil
 import struct
 import sys
 
 import grain
+import numpy as np
 import pytest
 import tensorflow_datasets as tfds
 from tensorboardX.record_writer import masked_crc32c
@@ -65,6 +67,25 @@ def test_splits_and_slices(data_dir):
     found = load("tfds:zoo_reviews/short:1.0.0", split="train[5:8]", **keys)
     assert documents(found.train) == SPLITS["train"][5:8]
     assert "tensorflow" not in sys.modules
+
+
+def test_a_cut_or_flipped_file_is_named_or_reads_the_same(data_dir, tmp_path):
+    (path,) = shutil.copytree(data_dir, tmp_path / "copy").glob("**/*-train.*")
+    whole, rng = path.read_bytes(), np.random.default_rng(0)
+    damaged = [b"", whole[:100]]
+    for place in rng.choice(np.flatnonzero(np.frombuffer(whole, np.uint8)), 20):
+        damaged.append(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+    keys = {"text_field": "sentence", "held_out_split": "validation"}
+    refused = 0
+    for content in damaged:
+        path.write_bytes(content)
+        try:
+            found = load("tfds:zoo_reviews", data_dir=str(tmp_path / "copy"), **keys)
+        except UserError as error:
+            refused += f"{path}, record" in str(error)
+        else:
+            assert documents(found.train) == SPLITS["train"]
+    assert refused > 10
 
 
 def test_labels_go_by_their_names(data_dir):
