@@ -19,6 +19,8 @@ from zoo.errors import UserError
 from zoo.models.config import ModelConfig
 
 _NUMBER = re.compile(r"[+-]?(\d{1,15}([.,]\d*)?|[.,]\d+)([eE][+-]?\d\d?)?")
+# What data frames and spreadsheets write where a value is missing.
+_MISSING = re.compile(r"NaN|nan|-?Infinity|-?inf|<NA>|#?N/A|n/a|#[A-Z/0]+[!?]")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,6 +90,11 @@ def _label(record: Record, seen: dict[str, tuple[str, int]]) -> int:
     name = unicodedata.normalize("NFKC", record.label).strip()
     if not name:
         raise UserError(f"{record.place}: no label; add one, or leave the record out")
+    if _MISSING.fullmatch(name):
+        raise UserError(
+            f"{record.place}: the label {name!r} stands for a missing value; leave the record "
+            "out, or give its class another name"
+        )
     if _NUMBER.fullmatch(name):  # spreadsheets and data frames write 1 as 1.0 or 1E+00
         value = float(name.replace(",", "."))
         if not value.is_integer():
