@@ -68,7 +68,13 @@ def time_prepare(source: str, output: str) -> str:
 
 def measure_training(source: str, folder: str) -> str:
     changes = [f"--config.{key}={value}" for key, value in TRAINING.items()]
-    _command("train", "--config=gpt_collage", f"--config.data.source={source}", f"--workdir={folder}", *changes)
+    _command(
+        "train",
+        "--config=gpt_collage",
+        f"--config.data.source={source}",
+        f"--workdir={folder}",
+        *changes,
+    )
     return f"training on {pathlib.Path(source).name}, peak {_peak()}"
 
 
@@ -105,7 +111,9 @@ if __name__ == "__main__":
     for megabytes in map(int, sys.argv[1:] or ["100", "1000"]):
         with tempfile.TemporaryDirectory() as root:
             write_corpus(pathlib.Path(root, "corpus.jsonl"), megabytes)
-            print(f"{megabytes} MB:", _alone(time_prepare, f"{root}/corpus.jsonl", f"{root}/prepared"))
+            print(
+                f"{megabytes} MB:", _alone(time_prepare, f"{root}/corpus.jsonl", f"{root}/prepared")
+            )
             print(f"{megabytes} MB:", _alone(time_reading, f"{root}/prepared"))
             for source in ("prepared", "corpus.jsonl"):
                 peak = _alone(measure_training, f"{root}/{source}", f"{root}/run-{source}")

@@ -80,6 +80,8 @@ def kill(count: int, folder: pathlib.Path, number: int, draw: random.Random) -> 
     """One in five falls in the set-up, and the others in the first second of training."""
     job, is_early = Job(count, folder), draw.random() < 0.2
     job.wait_for("  total" if is_early else "step ")
+    if count > 1 and not is_early:  # with no compilation cache, their first save is slow to start
+        job.wait_for("step ")
     time.sleep(draw.uniform(0, 0.05 if is_early else 1))
     victims = [[0]] if count == 1 else [[1], [0], range(count)]
     for index in victims[number % len(victims)]:

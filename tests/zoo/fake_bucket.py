@@ -60,8 +60,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self.send_response(status)
         for name, value in [*headers, ("Content-Length", len(content))]:
             self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(content)
+        with contextlib.suppress(ConnectionError):  # TensorStore hangs up on requests it cancels
+            self.end_headers()
+            self.wfile.write(content)
 
     do_POST = do_PUT = do_DELETE = do_GET
 

@@ -31,11 +31,13 @@ def test_a_run_lives_in_a_bucket(tmp_path):
     ):
         objects["run/checkpoints/2/state/d/0"] = b"left by a killed save"
         command = ["train", *runs.flags(folder, text, steps=6, **changes)]
+        command.append(f"--compilation_cache=gs://{fake_bucket.NAME}/cache")
         status, out = process.run(*command)
         assert status == 0, out
         unbroken = losses()
         assert [step for step, _ in unbroken] == list(range(7))
         assert steps("checkpoints") == {"4", "6"} and "run/.lock" not in objects
+        assert any(key.startswith("cache/jit__step") for key in objects)
         assert any(b"eval_loss" in objects[key] for key in objects if "tfevents" in key)
 
         newest = [key for key in objects if key.startswith("run/checkpoints/6/state/")]

@@ -37,6 +37,10 @@ def test_a_cluster_is_told_from_a_single_machine(environment, platforms, method)
     assert (found["cluster_detection_method"] if found else "alone") == method
 
 
+def test_one_process_stays_alone_in_a_cluster():
+    assert cluster.arguments(cluster.Address(num_processes=1), {}, "tpu,cpu") == {}
+
+
 def test_a_loopback_coordinator_listens_on_loopback_only():
     for host, bound in [("127.0.0.1", "127.0.0.1:1234"), ("first.invalid", None)]:
         found = cluster.arguments(cluster.Address(f"{host}:1234", 2, 1), SLURM_JOB, "")

@@ -9,7 +9,7 @@ from absl import flags
 import policies
 from zoo.commands import options
 from zoo.errors import UserError
-from zoo.training import loop
+from zoo.training import loop, stepping
 
 
 def define(values: flags.FlagValues) -> None:
@@ -38,7 +38,7 @@ def run(values: flags.FlagValues, overrides: Mapping[str, str]) -> int:
     name = run.policy.name if run.policy.name in policies.names() else "custom"
     if not math.isfinite(values.peak_tflops):
         raise UserError(f"--peak_tflops={values.peak_tflops} must be a finite number")
-    instruments = loop.Instruments(_steps(values.profile_steps, run.steps), values.peak_tflops)
+    instruments = stepping.Instruments(_steps(values.profile_steps, run.steps), values.peak_tflops)
     with options.launched(values):
         return loop.train(run, options.workdir(values, name), instruments=instruments).exit_status
 

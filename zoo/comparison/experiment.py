@@ -16,7 +16,7 @@ from zoo import terminal
 from zoo.comparison import plot
 from zoo.errors import UserError
 from zoo.run import Run
-from zoo.training import hosts, init_from, loop, metrics, resume, workdir
+from zoo.training import hosts, init_from, loop, metrics, resume, stepping, workdir
 
 Weights = dict[str, np.ndarray[Any, Any]]
 
@@ -67,7 +67,7 @@ def compare(
             inner = out if out.is_terminal else terminal.console(quiet=True)
             try:
                 outcome = loop.train_with(trainer, dataset, str(place), inner)
-            except loop.DivergedError as error:
+            except stepping.DivergedError as error:
                 if name == reference:
                     raise
                 terminal.say(out, f"warning: {name} {error}")

@@ -70,6 +70,8 @@ def joined(given: Address) -> Iterator[None]:
 
 def _from_flags(given: Address) -> dict[str, Any]:
     address, count, index = dataclasses.astuple(given)
+    if count == 1:
+        return {}
     if None in (address, count, index):
         raise UserError("give all of --coordinator_address, --num_processes and --process_id")
     host, _, port = address.rpartition(":")
@@ -77,8 +79,6 @@ def _from_flags(given: Address) -> dict[str, Any]:
         raise UserError(f"--coordinator_address={address} must be HOST:PORT, of process 0")
     if not 0 <= index < count:
         raise UserError(f"--process_id={index} must be less than --num_processes={count}")
-    if count == 1:
-        return {}
     # JAX would listen on every interface.
     is_loopback = re.fullmatch(r"localhost|127(\.\d+){3}|\[::1\]", host)
     return {

@@ -144,6 +144,7 @@ def test_a_classifier_keeps_its_own_order_of_labels(rows, tmp_path):
     ("rows", "message"),
     [
         ("a;;\nb;;x\n", r"train\.csv, line 2: no label"),
+        ("a;;1\nb;;NaN\n", "line 2: the label 'NaN' stands for a missing value"),
         ("a;;Yes\nb;;yes\n", "line 2: the label 'Yes' was 'yes'"),
         ("a;;yes.\nb;;yes\n", "line 2: the label 'yes.' was 'yes'"),
         ("a;;0.25\nb;;1\n", "line 2: the label 0.25 is no class"),

@@ -1,0 +1,172 @@
+"""A run's steps. They wait on the device only where they log, evaluate or save."""
+
+import contextlib
+import dataclasses
+import math
+import time
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+from rich.console import Console
+
+from zoo import data
+from zoo.errors import UserError
+from zoo.training import (
+    checkpoints,
+    display,
+    feeding,
+    hosts,
+    locks,
+    metrics,
+    optimizers,
+    profiling,
+    resume,
+    utilization,
+    workdir,
+)
+from zoo.training.interrupts import Interrupts, Vote
+from zoo.training.step import State, Trainer
+
+
+class DivergedError(UserError):
+    """Too many steps in a row weren't finite."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    trainer: Trainer
+    state: State
+    signal: int  # the one that stopped the run early, or 0
+
+    @property
+    def exit_status(self) -> int:
+        return 128 + self.signal if self.signal else 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Instruments:
+    """What to measure. It has no bearing on what is trained."""
+
+    profile_steps: range = range(0)
+    peak_tflops: float = 0  # of one device; 0: its maker's figure, if we know it
+
+
+class Steps:
+    """What it opens is closed with `stack`."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        dataset: data.Data,
+        root: epath.Path,
+        start: resume.Start,
+        out: Console,
+        stack: contextlib.ExitStack,
+        lease: locks.Lease,
+    ) -> None:
+        run = trainer.run
+        self.trainer, self.dataset, self.start = trainer, dataset, start
+        self.root, self.stack, self.lease = root, stack, lease
+        self.tokens_per_step = run.batch_size * run.seq_len
+        self.rate = jax.jit(optimizers.schedule(run.optimizer, run.steps))
+        self.interrupts = stack.enter_context(Interrupts())
+        self.log = None
+        if hosts.is_first():
+            self.log = stack.enter_context(contextlib.closing(metrics.Log(root, start.step)))
+        writer = checkpoints.Writer(root / workdir.CHECKPOINTS, run.checkpoint.keep)
+        self.writer = stack.enter_context(contextlib.closing(writer))
+        bar = display.Progress(out, start.step, run.steps, self.tokens_per_step)
+        self.progress = stack.enter_context(bar)
+
+    def run(self, instruments: Instruments) -> Outcome:
+        run, mesh, state = self.trainer.run, self.trainer.mesh, self.start.state
+        batches = feeding.train_batches(self.dataset, run, mesh, self.start.examples)
+        peak_speed = utilization.peak_tokens_per_second(run, mesh, instruments.peak_tflops)
+        traced = instruments.profile_steps if hosts.is_first() else range(0)
+        profiler = self.stack.enter_context(
+            contextlib.closing(profiling.Profiler(self.root, traced))
+        )
+        vote = Vote(mesh)
+        if self.start.step == 0:
+            self._record([{"step": 0, **self._evaluate(state)}])
+        losses: list[jax.Array] = []
+        train_step, stopping = None, 0
+        for step in range(self.start.step + 1, run.steps + 1):
+            stopping = vote(self.interrupts.signal) if step < run.steps else 0
+            logs, evaluates, saves = (
+                step == run.steps or (every > 0 and step % every == 0)
+                for every in (run.log_every, run.eval_every, run.checkpoint.every)
+            )
+            batch = next(batches)
+            inputs = (state, batch, np.bool_(logs))
+            if train_step is None:  # compiled first, so that the speed is the steps' alone
+                train_step, began = self.trainer.step.lower(*inputs).compile(), time.perf_counter()
+            profiler.before(step, state)
+            state, loss, descent = train_step(*inputs)
+            losses.append(loss)
+            if not (logs or evaluates or saves or stopping):
+                continue
+
+            values = enumerate(jax.device_get(losses), step - len(losses) + 1)
+            records: list[metrics.Record] = [{"step": s, "loss": float(v)} for s, v in values]
+            if logs:
+                speed = len(losses) * self.tokens_per_step / (time.perf_counter() - began)
+                records[-1].update(tokens_per_second=speed, **self._figures(state, descent))
+                if peak_speed:
+                    records[-1]["mfu"] = speed / peak_speed
+                if run.log_fp8:
+                    records[-1]["fp8"] = self.trainer.fp8_rates(state, batch).by_tensor()
+            if evaluates:
+                records[-1].update(self._evaluate(state))
+            self._record(records)
+            self._check_skips(state, records[-1])
+            if saves or stopping:
+                self._save(state, step)
+            if stopping:
+                break
+            losses, began = [], time.perf_counter()
+        return Outcome(self.trainer, state, stopping)
+
+    def _record(self, records: list[metrics.Record]) -> None:
+        self.lease.check()
+        if self.log:
+            self.log.write(records)
+        self.progress.show(records[-1])
+
+    def _figures(self, state: State, descent: Any) -> metrics.Record:
+        taken = int(state["optimizer/count"])
+        figures = {
+            "learning_rate": float(self.rate(max(taken - 1, 0))),
+            "skipped": int(state["optimizer/skipped"]),
+            **descent.total(),
+            "layers": descent.by_layer(),
+        }
+        if "optimizer/loss_scale/scale" in state:
+            figures["loss_scale"] = float(state["optimizer/loss_scale/scale"])
+        return figures
+
+    def _evaluate(self, state: State) -> metrics.Record:
+        batches = feeding.eval_batches(self.dataset, self.trainer.run, self.trainer.mesh)
+        loss = self.trainer.evaluate(state, batches)
+        return {"eval_loss": loss, "perplexity": math.inf if loss > 700 else math.exp(loss)}
+
+    def _check_skips(self, state: State, record: metrics.Record) -> None:
+        in_a_row = int(state["optimizer/skipped_in_a_row"])
+        if in_a_row >= self.trainer.run.max_skipped:
+            cause = "the loss" if not math.isfinite(record["loss"]) else "the gradient"
+            raise DivergedError(
+                f"stopped at step {record['step']}: {cause} wasn't finite, and {in_a_row} steps "
+                "in a row were skipped; lower optimizer.learning_rate, or choose a wider policy"
+            )
+
+    def _save(self, state: State, step: int) -> None:
+        run = self.trainer.run
+        examples = self.start.examples + (step - self.start.step) * run.batch_size
+        position = {"fingerprint": self.dataset.fingerprint, "examples": examples}
+        if self.log:
+            self.log.flush()
+        self.writer.save(
+            state, step=step, policy=run.policy.to_dict(), config=run.to_dict(), data=position
+        )
