@@ -19,6 +19,7 @@ VARIANTS = {
     "plus": ("{}_pair", "bfloat16", "bfloat16_pair"),
     "stochastic": ("{}_stochastic", "bfloat16_stochastic", "bfloat16_stochastic"),
     "8bit": ("{}_low8", "int8_block", "uint8_block"),
+    "6byte": ("{}_low3", "int5_ratio_block", "uint8_block"),
     "scaled": ("{}_scaled", "float32", "float32"),
     "scaled_state": ("{}_scaled", "float16_scaled", "float16_peak_scaled"),
     "scaled_pair": ("{}_pair_scaled", "float16_scaled", "float16_peak_scaled"),
@@ -42,6 +43,11 @@ class Formats:
             roles = storage.get(name).roles
             if role not in roles:
                 raise PolicyError(f"{role}={name!r}: that format holds only {' or '.join(roles)}")
+        if (self.weights == "bfloat16_low3") != (self.first_moment == "int5_ratio_block"):
+            raise PolicyError(
+                "weights='bfloat16_low3' and first_moment='int5_ratio_block' share a byte; "
+                "use both or neither"
+            )
         if self.second_moment in ("float16", "float16_pair"):
             raise PolicyError(
                 f"second_moment={self.second_moment!r} would underflow to zero; "

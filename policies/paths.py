@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -33,6 +33,12 @@ def name_of(path: Sequence[Any]) -> str:
 def matches(pattern: str, name: str) -> bool:
     """Whether the glob `pattern` matches a run of whole components of `name`."""
     return fnmatch.fnmatchcase(f"/{name}/", f"*/{pattern.strip('/')}/*")
+
+
+def owner(path: Sequence[Any], names: Container[str]) -> str | None:
+    """The parameter that a leaf of Optax's state belongs to: its path ends in the parameter's."""
+    endings = (name_of(path[start:]) for start in range(len(path) + 1))
+    return next((ending for ending in endings if ending in names), None)
 
 
 def is_collection(name: str) -> bool:

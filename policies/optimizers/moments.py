@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from policies import paths, storage
+from policies.optimizers import packing
 from policies.paths import PyTree
 
 if TYPE_CHECKING:
@@ -43,18 +44,25 @@ def map_moments(fn: Callable[[str, PyTree], PyTree], state: PyTree) -> PyTree:
 def store(policy: "Policy", state: PyTree) -> PyTree:
     """A fresh float32 Optax `state`, with its moments in the policy's formats."""
 
-    def store_tree(role: str, tree: PyTree) -> PyTree:
+    def store_tree(role: str, tree: PyTree, is_alone: bool) -> PyTree:
         def store_leaf(path: Sequence[Any], moment: jax.Array) -> Any:
             if not paths.is_float(moment):
                 return moment
-            formats = policy.at(paths.name_of(path)).formats
-            return storage.get(getattr(formats, role)).store(moment)
+            name = getattr(policy.at(paths.name_of(path)).formats, role)
+            format = storage.get(packing.ALONE.get(name, name) if is_alone else name)
+            # XLA would work out a constant's scales while compiling, for minutes in a large model.
+            return format.store(moment + jax.lax.optimization_barrier(jnp.float32(0)))
 
         return jax.tree.map_with_path(store_leaf, tree)
 
+    def visit(node: Any) -> Any:
+        roles = _roles(node)
+        trees = {f: store_tree(r, getattr(node, f), len(roles) == 1) for f, r in roles.items()}
+        return node._replace(**trees) if roles else node
+
     # A weakly typed leaf would change its type in the first step, and compile a second one.
     state = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), state)
-    return map_moments(store_tree, state)
+    return jax.tree.map(visit, state, is_leaf=lambda node: bool(_roles(node)))
 
 
 def _roles(node: Any) -> dict[str, str]:

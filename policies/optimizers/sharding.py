@@ -14,15 +14,11 @@ from policies.storage import is_stored
 
 
 def map_with_owner(fn: Callable[[Any, Any], Any], state: PyTree, params: PyTree) -> PyTree:
-    """Maps `fn(leaf, name)` over `state`: the name of the leaf's parameter, or None.
-
-    Optax keeps trees shaped like the parameters, so a leaf's path ends in its parameter's.
-    """
+    """Maps `fn(leaf, name)` over `state`: the name of the leaf's parameter, or None."""
     shapes = {name: leaf.shape for name, leaf in paths.by_name(params).items()}
 
     def visit(path: Sequence[Any], node: Any) -> Any:
-        endings = (paths.name_of(path[start:]) for start in range(len(path) + 1))
-        name = next((ending for ending in endings if ending in shapes), None)
+        name = paths.owner(path, shapes)
         if name is None or not (is_stored(node) or node.shape == shapes[name]):
             return jax.tree.map(lambda leaf: fn(leaf, None), node)
         rank = len(shapes[name])

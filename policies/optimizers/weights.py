@@ -1,6 +1,6 @@
 """Weights in their formats: the high word in the model, the rest in the optimizer's state."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -9,7 +9,7 @@ from flax import nnx
 
 from policies import paths, storage
 from policies.errors import PolicyError
-from policies.optimizers import collage
+from policies.optimizers import collage, packing
 from policies.optimizers.state import PolicyState, params_of, state_of
 from policies.paths import PyTree
 from policies.rounding import widen
@@ -35,13 +35,19 @@ def cast(policy: "Policy", params: PyTree) -> PyTree:
     return paths.map_weights(held, params)
 
 
-def remainders(policy: "Policy", params: PyTree) -> PyTree:
-    """For each weight the words that the model doesn't hold, and None for what is no weight."""
-    return paths.map_weights(
-        lambda name, weight: _format(policy, name).store(widen(weight)).rest(),
-        params,
-        lambda _: None,
-    )
+def remainders(policy: "Policy", params: PyTree, hosted: Container[str]) -> PyTree:
+    """For each weight the words that the model doesn't hold, and None for what is no weight.
+
+    `hosted` names the weights whose first moment has room for a low word.
+    """
+
+    def rest(name: str, weight: jax.Array) -> Stored:
+        format = _format(policy, name)
+        if name not in hosted:
+            format = storage.get(packing.ALONE.get(format.name, format.name))
+        return format.store(widen(weight)).rest()
+
+    return paths.map_weights(rest, params, lambda _: None)
 
 
 def _format(policy: "Policy", name: str) -> storage.Format:
@@ -87,7 +93,7 @@ def full_precision(model: Any, optimizer: Any) -> PyTree:
     or takes `(params, state)` and gives a tree like `params`.
     """
     state = state_of(optimizer)
-    merged = read(join(params_of(model, optimizer), state))
+    merged = read(packing.unpack(join(params_of(model, optimizer), state), state.inner))
     lows = collage.low_words(state.inner)
     merged = paths.map_weights(lambda n, w: w + widen(lows[n]) if n in lows else w, merged)
     by_name = paths.by_name(merged)
@@ -99,4 +105,5 @@ def full_precision(model: Any, optimizer: Any) -> PyTree:
 
 def optax_state(optimizer: Any) -> PyTree:
     """The wrapped optimizer's own state, with its moments as float32."""
-    return read(state_of(optimizer).inner)
+    inner = state_of(optimizer).inner
+    return packing.as_moments(read(inner), inner)

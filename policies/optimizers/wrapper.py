@@ -1,40 +1,24 @@
-"""Runs any Optax optimizer in float32 on state that is stored narrow.
-
-Every array is widened, updated and narrowed again inside one elementwise pass, so no float32 copy
-of a weight or a moment reaches memory.
-"""
+"""`policy.wrap`: any Optax optimizer, with its state in a policy's formats."""
 
 import functools
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from policies import paths
 from policies.errors import PolicyError
 from policies.gradients import Gradients
-from policies.optimizers import collage, history, moments, sharding, weights
+from policies.optimizers import collage, history, moments, packing, sharding, weights
 from policies.optimizers.loss_scale import LossScale
 from policies.optimizers.state import PolicyState, state_of
+from policies.optimizers.step import Step, as_float32, is_inexact, take
 from policies.paths import PyTree
-from policies.rounding import widen
 from policies.scaled_array import unscale
-from policies.storage import is_stored
-from policies.storage.noise import random_bits
 
 if TYPE_CHECKING:
     from policies.policy import Policy
-
-
-class Step(NamedTuple):
-    """One step's outcome. `intended` is the float32 update before any rounding."""
-
-    params: PyTree
-    state: PolicyState
-    intended: PyTree
 
 
 class Wrapped(optax.GradientTransformationExtraArgs):
@@ -45,17 +29,19 @@ class Wrapped(optax.GradientTransformationExtraArgs):
 
     def step(self, grads: PyTree, state: PolicyState, params: PyTree, **extra: Any) -> Step:
         """What one update would do."""
-        return _step(self.inner, grads, state_of(state, self.policy), params, extra)
+        return take(self.inner, grads, state_of(state, self.policy), params, extra)
 
     def apply(
         self, grads: PyTree, state: PolicyState, params: PyTree, **extra: Any
     ) -> tuple[PyTree, PolicyState]:
         """`step`, for a caller that keeps the result."""
         params, state, _ = self.step(grads, state, params, **extra)
-        # TPU compilers fuse a pair's two words only if they meet the high one first. The barrier
+        # TPU compilers fuse a weight's two words only if they meet the high one first. The barrier
         # sees to that, in whichever order the caller returns them.
-        params, rest = jax.lax.optimization_barrier((params, state.weights))
-        return params, state.replace(weights=rest)
+        params, rest, hosts = jax.lax.optimization_barrier(
+            (params, state.weights, state.inner if packing.hosts(state.inner) else None)
+        )
+        return params, state.replace(weights=rest, inner=state.inner if hosts is None else hosts)
 
 
 def wrap(policy: "Policy", tx: optax.GradientTransformation, seed: int, capacity: int) -> Wrapped:
@@ -107,16 +93,20 @@ def check_wrapped(tx: object, policy: "Policy") -> None:
 def _init(
     policy: "Policy", inner: optax.GradientTransformation, seed: int, capacity: int, params: PyTree
 ) -> PolicyState:
-    state = inner.init(jax.tree.map(_as_float32, params))
+    state = inner.init(jax.tree.map(as_float32, params))
     for name in collage.low_words(state):
         if set(vars(policy.at(name).formats).values()) != {"bfloat16"}:
             raise PolicyError(
                 f"collage_adamw keeps its own pairs and can't run under {policy.name}; "
                 "use the bf16 preset with it, or optax.adamw with this policy"
             )
+    state = moments.store(policy, state)
+    remainders, state = packing.pack(
+        weights.remainders(policy, params, packing.hosts(state)), state
+    )
     return PolicyState(
-        weights=weights.remainders(policy, params),
-        inner=moments.store(policy, state),
+        weights=remainders,
+        inner=state,
         count=jnp.int32(0),
         skipped=jnp.int32(0),
         skipped_in_a_row=jnp.int32(0),
@@ -127,78 +117,6 @@ def _init(
     )
 
 
-def _step(
-    inner: optax.GradientTransformationExtraArgs,
-    grads: PyTree,
-    state: PolicyState,
-    boxed_params: PyTree,
-    extra: dict[str, Any],
-) -> Step:
-    params = paths.unbox(boxed_params)
-    stored = weights.join(params, state)
-    old = jax.tree.map(_as_float32, weights.read(stored))
-    given = Gradients.checked(grads, state.policy)
-    grads = jax.tree.map(_as_float32, unscale(paths.unbox(given.tree)))
-    if paths.by_name(grads).keys() != paths.by_name(old).keys():
-        raise PolicyError(
-            "the gradients and the parameters are different trees; "
-            "differentiate the variables that the optimizer trains"
-        )
-    # The sum that clipping by the global norm takes too, so one read of the gradient serves both.
-    finite = jnp.isfinite(optax.tree.norm(grads, squared=True))
-
-    own_pairs = collage.low_words(state.inner)
-    seen = paths.map_weights(lambda n, w: w.astype(jnp.bfloat16) if n in own_pairs else w, old)
-    run = functools.partial(
-        inner.update, grads, weights.read(state.inner), seen, **paths.unbox(extra)
-    )
-    updates, new_inner = run()
-    intended = run(collage_intended=True)[0] if own_pairs else updates
-
-    def write(path: Sequence[Any], before: Any, value: jax.Array) -> Any:
-        if not is_stored(before):
-            return jnp.where(finite, value, before).astype(before.dtype)
-        noise = random_bits(state.seed, state.count, paths.name_of(path), value.shape)
-        return before.write(value.astype(jnp.float32), noise, ~finite)
-
-    def moved(path: Sequence[Any], before: Any, weight: jax.Array, update: jax.Array) -> jax.Array:
-        if is_stored(before) or (
-            _is_inexact(before) and not paths.is_collection(paths.name_of(path))
-        ):
-            return weight + update
-        return before
-
-    new = jax.tree.map_with_path(moved, stored, old, updates, is_leaf=is_stored)
-    stored, new_inner = jax.tree.map_with_path(
-        write, (stored, state.inner), (new, new_inner), is_leaf=is_stored
-    )
-    words = jax.tree.map(lambda x: x.held() if is_stored(x) else x, stored, is_leaf=is_stored)
-    state = state.replace(
-        weights=jax.tree.map(
-            lambda x: x.rest() if is_stored(x) else None, stored, is_leaf=is_stored
-        ),
-        inner=new_inner,
-        count=state.count + finite,
-        skipped=state.skipped + ~finite,
-        skipped_in_a_row=jnp.where(finite, 0, state.skipped_in_a_row + 1),
-        loss_scale=None if state.loss_scale is None else state.loss_scale.after(finite),
-        history=None if state.history is None else state.history.after(given.maxima, finite),
-    )
-    new_params = jax.tree.unflatten(jax.tree.structure(boxed_params), jax.tree.leaves(words))
-    return Step(new_params, state, intended)
-
-
-def _is_inexact(leaf: Any) -> bool:
-    return bool(jnp.issubdtype(leaf.dtype, jnp.inexact))
-
-
-def _as_float32(leaf: Any) -> jax.Array:
-    """Optax takes its dtypes from its inputs. Integer state rides along as zeros."""
-    if paths.is_float(leaf):
-        return widen(leaf)
-    return leaf if _is_inexact(leaf) else jnp.zeros(np.shape(leaf), jnp.float32)
-
-
 def _difference(new: jax.Array, old: jax.Array) -> jax.Array:
     """An update that `optax.apply_updates` turns into `new`. In bfloat16 it would often miss."""
-    return _as_float32(new) - _as_float32(old) if _is_inexact(old) else jnp.zeros_like(old)
+    return as_float32(new) - as_float32(old) if is_inexact(old) else jnp.zeros_like(old)

@@ -1,13 +1,13 @@
 """Formats that hold a tensor between steps. The `Format` interface is experimental."""
 
 from policies.errors import PolicyError, unknown
-from policies.storage import block8, low8, pair, scaled, stochastic, word
+from policies.storage import block, low_bits, pair, scaled, stochastic, word
 from policies.storage.base import Format, Stored, Words, is_stored
 
 __all__ = ["Format", "Stored", "Words", "get", "is_stored", "names", "register"]
 
 _FORMATS = {
-    f.name: f for file in (word, pair, stochastic, low8, block8, scaled) for f in file.FORMATS
+    f.name: f for file in (word, pair, stochastic, low_bits, block, scaled) for f in file.FORMATS
 }
 
 

@@ -1,11 +1,17 @@
-"""Random bits for stochastic rounding.
+"""Thresholds for stochastic rounding.
 
-Each element's bits are a hash of the seed, the step, the tensor's name and the element's global
-index, so every replica and every mesh draws the same. A hash fuses into the update on every
-back end, and costs a CPU half of what threefry does.
+An element's first threshold is a hash of the seed, the tensor's name and the element's global
+index, so every replica and every mesh draws the same. A hash fuses into the update on every back
+end, and costs a CPU half of what threefry does.
+
+Each step then moves the threshold on by the golden ratio. It stays uniform, so rounding has no
+bias; but successive ones spread evenly, so the errors of similar steps cancel. Independent draws
+would let them add up, which doubles the drift.
 """
 
+import math
 import zlib
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,15 +21,27 @@ from jax import lax
 _GOLDEN_RATIO = 0x9E3779B9
 
 
-def random_bits(seed: jax.Array, step: jax.Array, name: str, shape: tuple[int, ...]) -> jax.Array:
-    """uint32 noise of `shape`."""
+def random_bits(
+    seed: jax.Array,
+    step: jax.Array,
+    name: str,
+    shape: tuple[int, ...],
+    *,
+    role: str = "",
+    part: Any = 0,
+) -> jax.Array:
+    """uint32 noise of `shape`: the `part`-th such piece along the leading axis of a tensor.
+
+    The tensors of one parameter share its `name`, and so the cost of a hash, and differ by `role`.
+    """
     stream = _mix(_mix(seed) ^ np.uint32(zlib.crc32(name.encode())))
-    counter = jnp.broadcast_to(_mix(stream + step.astype(jnp.uint32)), shape)
-    stride = _GOLDEN_RATIO
+    stream += jnp.asarray(part, jnp.uint32) * np.uint32(_GOLDEN_RATIO * math.prod(shape) % 2**32)
+    counter, stride = jnp.broadcast_to(stream, shape), _GOLDEN_RATIO
     for axis in reversed(range(len(shape))):
         counter += lax.broadcasted_iota(jnp.uint32, shape, axis) * np.uint32(stride)
         stride = stride * shape[axis] % 2**32
-    return _mix(counter)
+    first = _mix(counter) * np.uint32(zlib.crc32(role.encode()) | 1)
+    return first + step.astype(jnp.uint32) * np.uint32(_GOLDEN_RATIO)
 
 
 def uniform(noise: jax.Array) -> jax.Array:
@@ -34,8 +52,12 @@ def uniform(noise: jax.Array) -> jax.Array:
 def drop_bits(value: jax.Array, count: int, noise: jax.Array) -> jax.Array:
     """Clears the last `count` bits of a float32, rounding up with the odds that leave no bias."""
     bits = lax.bitcast_convert_type(value, jnp.uint32) + (noise >> (32 - count))
-    rounded = lax.bitcast_convert_type(bits >> count << count, jnp.float32)
-    # The carry could turn the largest numbers into infinity, or a NaN into a number.
+    return unless_extreme(value, bits >> count << count)
+
+
+def unless_extreme(value: jax.Array, bits: jax.Array) -> jax.Array:
+    """`bits` as float32, except where a carry could have made infinity, or a number of a NaN."""
+    rounded = lax.bitcast_convert_type(bits, jnp.float32)
     return jnp.where(jnp.abs(value) < float(jnp.finfo(jnp.bfloat16).max), rounded, value)
 
 

@@ -5,7 +5,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from policies import PolicyError, storage
-from policies.storage.block8 import block_axis
+from policies.storage.blocks import block_axis
 from policies.storage.noise import random_bits, uniform
 from tests.excess_precision import COMPILERS, with_excess_precision
 from tests.helpers import bits, relative_error
@@ -20,13 +20,15 @@ ERRORS = {
     "bfloat16_stochastic": 2**-7,
     "bfloat16_pair_stochastic": 2**-15,
     "bfloat16_low8": 2**-15,
+    "bfloat16_low3": 2**-10,
+    "int5_ratio_block": 0.2,
     "int8_block": 0.03,
     "uint8_block": 0.03,
     "float16_scaled": 2**-11,
     "float16_pair_scaled": 2**-21,
     "float16_peak_scaled": 2**-11,
 }
-RANDOM = [name for name in ERRORS if "stochastic" in name or "8" in name]
+RANDOM = [name for name in ERRORS if any(kind in name for kind in ("stochastic", "low", "block"))]
 each_format = pytest.mark.parametrize("name", storage.names())
 
 
@@ -92,7 +94,7 @@ def test_random_rounding_has_no_bias(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["bfloat16_stochastic", "bfloat16_pair_stochastic", "bfloat16_low8"]
+    "name", ["bfloat16_stochastic", "bfloat16_pair_stochastic", "bfloat16_low8", "bfloat16_low3"]
 )
 def test_steps_far_below_the_last_place_add_up(name):
     def step(stored, index):
@@ -128,23 +130,42 @@ def test_a_small_second_moment_never_becomes_zero(name):
 
 @pytest.mark.parametrize(
     ("shape", "axis"),
-    [((2048, 8192), 0), ((24, 2048, 8192), 1), ((32, 4096), 1), ((2, 64, 2, 32), 1), ((7,), 0)],
+    [
+        ((2048, 8192), 0),
+        ((24, 16), 1),
+        ((24, 2048, 8192), 1),
+        ((32, 4096), 1),
+        ((2, 64, 2, 32), 1),
+        ((7,), 0),
+    ],
 )
 def test_blocks_avoid_the_last_axis_and_a_stack_of_layers(shape, axis):
     assert block_axis(shape) == axis
 
 
-def test_noise_is_uniform_and_differs_by_seed_step_and_name():
-    def draw(seed, step, name):
-        return np.asarray(uniform(random_bits(jnp.uint32(seed), jnp.int32(step), name, (300, 400))))
+def test_noise_is_uniform_and_differs_by_seed_name_and_role():
+    def draw(seed, step, name, role=""):
+        noise = random_bits(jnp.uint32(seed), jnp.int32(step), name, (300, 400), role=role)
+        return np.asarray(uniform(noise))
 
     base = draw(0, 0, "a")
     counts, _ = np.histogram(base, bins=100, range=(0, 1))
     assert np.sum((counts - 1200) ** 2 / 1200) < 150
     neighbours = [np.roll(base, 1, 0), np.roll(base, 1, 1)]
-    for other in [draw(1, 0, "a"), draw(0, 1, "a"), draw(0, 0, "b"), *neighbours]:
+    for other in [draw(1, 0, "a"), draw(0, 0, "b"), draw(0, 0, "a", "mu"), *neighbours]:
         assert abs(np.corrcoef(base.ravel(), other.ravel())[0, 1]) < 0.015
     np.testing.assert_array_equal(base, draw(0, 0, "a"))
+
+
+def test_the_errors_of_like_steps_cancel():
+    """Independent draws would leave each element about 9 places from the true sum."""
+
+    def step(stored, index):
+        return write(stored, stored.read() + 0.3 * 2.0**-7, index), None
+
+    start = storage.get("bfloat16_stochastic").store(jnp.ones(999))
+    end, _ = jax.lax.scan(step, start, jnp.arange(400))
+    assert np.abs((end.read() - 1) * 2**7 - 120).max() <= 3
 
 
 @pytest.mark.parametrize("name", RANDOM)
