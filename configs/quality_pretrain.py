@@ -31,5 +31,8 @@ def get_config() -> ConfigDict:
         variants[f"collage_fp8_{name}"] = {"policy": plus.replace(fp8=recipe)}
     everywhere = policies.get("collage_scalify").replace(fp8=Fp8(scaling="propagate"))
     variants["collage_scalify_everywhere"] = {"policy": everywhere}
+    variants["collage_6byte_release"] = {"policy": "collage_6byte", "gradient_release": True}
+    for dtype in ("float32", "bfloat16"):
+        variants[f"sum_{dtype}"] = {"policy": plus.replace(accumulation_dtype=dtype)}
     config.variants = variants
     return config

@@ -90,7 +90,7 @@ def value_and_grad(
         slots = None if history is None else Slots(history.table(), made_for=history.matmuls)
         step = Differentiation(loss_fn, has_aux, model, optimizer, args, kwargs, slots)
         passes = step.run(microbatches, weight_fn)
-        step.call.commit(_unless_poisoned(passes.changes, step.call.state))
+        step.call.commit(unless_poisoned(passes.changes, step.call.state))
         grads, maxima = passes.grads, None
         if slots is not None:
             maxima = Maxima(passes.figures[..., 0].max(axis=0), jnp.int32(slots.matmuls))
@@ -115,7 +115,7 @@ class Differentiation:
         slots: Slots | None,
     ) -> None:
         self.loss_fn, self.has_aux, self.slots = loss_fn, has_aux, slots
-        state = state_of(optimizer)
+        self.optimizer_state = state = state_of(optimizer)
         self.policy, self.loss_scale = state.policy, state.loss_scale
         self.is_nnx = isinstance(model, nnx.Module) and isinstance(optimizer, nnx.Optimizer)
         self.params = nnx.state(model, optimizer.wrt) if self.is_nnx else model
@@ -126,12 +126,12 @@ class Differentiation:
 
     def run(self, microbatches: int = 1, weight_fn: Callable[..., Any] | None = None) -> Passes:
         if microbatches == 1:
-            passes = self._passes(self.call.state, self.batch)
+            passes = self.passes(self.params, self.call.state, self.batch)
             return passes._replace(figures=jax.tree.map(lambda table: table[None], passes.figures))
 
-        def part(state: calls.State, batch: list[Any]) -> Any:
-            loss, aux, grads, changes, figures = self._passes(state, batch)
-            return loss, (aux, figures), scaling.unscale(grads), _overwrite(state, changes)
+        def part(params: PyTree, state: calls.State, batch: list[Any]) -> Any:
+            loss, aux, grads, changes, figures = self.passes(params, state, batch)
+            return scaling.unscale(grads), (loss, (aux, figures), _overwrite(state, changes))
 
         def weigh(batch: list[Any]) -> Any:
             _, (_, *args), _ = self.call.rebuild(
@@ -139,16 +139,21 @@ class Differentiation:
             )
             return 1 if weight_fn is None else weight_fn(*args)
 
-        params = scaling.unscale(self.params)
         loss, (aux, figures), grads, changes = accumulate(
-            part, weigh, params, self.call.state, self.batch, microbatches
+            part,
+            weigh,
+            self.params,
+            self.call.state,
+            self.batch,
+            microbatches,
+            self.optimizer_state,
         )
         return Passes(loss, aux, grads, changes, figures)
 
-    def _passes(self, state: calls.State, batch: list[Any]) -> Passes:
+    def passes(self, params: PyTree, state: calls.State, batch: list[Any]) -> Passes:
         table = None if self.slots is None else self.slots.table
         if not self.policy.propagates:
-            return self._plain_passes(self.params, table, state, batch)
+            return self._plain_passes(params, table, state, batch)
 
         def narrowed(name: str, grad: jax.Array) -> jax.Array:
             settings = self.policy.at(name)
@@ -161,7 +166,7 @@ class Differentiation:
             return passes._replace(grads=paths.map_weights(narrowed, passes.grads))
 
         propagated = scaling.scalify(scaled_passes, strict=self.policy.strict)
-        passes = propagated(self.params, table, state, batch)
+        passes = propagated(params, table, state, batch)
         return scaling.unscale(passes._replace(grads=None))._replace(grads=passes.grads)
 
     def _plain_passes(
@@ -208,7 +213,7 @@ def _loss_and_aux(output: Any, has_aux: bool) -> tuple[jax.Array, Any]:
     return loss.astype(jnp.float32), aux
 
 
-def _unless_poisoned(changes: calls.State, state: calls.State) -> calls.State:
+def unless_poisoned(changes: calls.State, state: calls.State) -> calls.State:
     """A step that is skipped must not leave NaN in a running statistic."""
     before = paths.by_name(state)
 

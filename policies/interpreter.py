@@ -31,6 +31,10 @@ class Rules(Generic[V]):
         """A constant as a value."""
         return array
 
+    def handler(self, eqn: Equation) -> Callable[..., list[V]]:
+        """The function of `(rules, eqn, values)` that runs `eqn`."""
+        return _CONTROL_FLOW.get(eqn.primitive.name, type(self).apply)
+
     def apply(self, eqn: Equation, values: list[V]) -> list[V]:
         """Runs an equation that isn't control flow."""
         if eqn.primitive.name in CUSTOM_DERIVATIVES:
@@ -91,7 +95,7 @@ def evaluate(rules: Rules[V], closed: Any, values: Sequence[V]) -> list[V]:
         return rules.lift(atom.val) if isinstance(atom, core.Literal) else env[atom]
 
     for eqn in jaxpr.eqns:
-        run = _CONTROL_FLOW.get(eqn.primitive.name, type(rules).apply)
+        run = rules.handler(eqn)
         name_stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
         traceback = eqn.source_info.traceback
         with source_info_util.user_context(traceback, name_stack=name_stack), eqn.ctx.manager:
@@ -163,16 +167,22 @@ def _carried(
     ]
 
 
-def _scan(rules: Rules[V], eqn: Equation, values: list[V]) -> list[V]:
-    body = body_of(eqn)
+def scan_inputs(eqn: Equation) -> tuple[int, int]:
+    """Where a scan's carry starts among its inputs, and where the stacked ones do."""
+    body = opened(body_of(eqn))
 
     # JAX versions describe the split differently, but the shapes always show it.
     def count_stacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
         return sum(a.aval.ndim != b.aval.ndim for a, b in zip(outer, inner, strict=True))
 
-    carries = len(eqn.outvars) - count_stacked(eqn.outvars, opened(body).outvars)
-    first_x = len(values) - count_stacked(eqn.invars, opened(body).invars)
-    consts = [rules.share(value) for value in values[: first_x - carries]]
+    first_x = len(eqn.invars) - count_stacked(eqn.invars, body.invars)
+    return first_x - len(eqn.outvars) + count_stacked(eqn.outvars, body.outvars), first_x
+
+
+def _scan(rules: Rules[V], eqn: Equation, values: list[V]) -> list[V]:
+    body, (first_carry, first_x) = body_of(eqn), scan_inputs(eqn)
+    carries = first_x - first_carry
+    consts = [rules.share(value) for value in values[:first_carry]]
 
     def step(carry: list[V], sliced: Any) -> tuple[list[V], list[V]]:
         iteration, xs = sliced
@@ -183,7 +193,7 @@ def _scan(rules: Rules[V], eqn: Equation, values: list[V]) -> list[V]:
     iterations = lax.iota("int32", eqn.params["length"]) if rules.counts_iterations else None
     carry, ys = lax.scan(
         step,
-        _carried(rules, values[first_x - carries : first_x], eqn.outvars),
+        _carried(rules, values[first_carry:first_x], eqn.outvars),
         (iterations, [rules.unstack(rules.settle(x)) for x in values[first_x:]]),
         **{key: eqn.params[key] for key in ("length", "reverse", "unroll")},
     )

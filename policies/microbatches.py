@@ -1,5 +1,6 @@
 """Gradient accumulation: one batch in parts, with the whole batch's loss and gradient."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,20 +10,27 @@ from jax import lax
 
 from policies import paths
 from policies.errors import PolicyError
+from policies.layerwise import layer_of, stream, with_layer
+from policies.optimizers.state import PolicyState
 from policies.paths import PyTree
+from policies.rounding import widen
+from policies.scaled_array import unscale
+from policies.storage.noise import drop_bits, random_bits
 
 
 def accumulate(
-    part_fn: Callable[[PyTree, list[Any]], tuple[jax.Array, PyTree, PyTree, PyTree]],
+    part_fn: Callable[..., tuple[PyTree, tuple[jax.Array, PyTree, PyTree]]],
     weigh: Callable[[list[Any]], Any],
     params: PyTree,
     state: PyTree,
     batch: list[Any],
     count: int,
+    optimizer: PolicyState,
 ) -> tuple[jax.Array, PyTree, PyTree, PyTree]:
-    """The weighted mean of `part_fn(state, part) -> (loss, aux, grads, state)` over `count` parts.
+    """The weighted mean of `grads, (loss, aux, state) = part_fn(params, state, batch)`.
 
-    The sum is float32: in bfloat16 it is off by a third after 1,024 parts.
+    The sum is float32, or bfloat16 rounded stochastically: to nearest it would be off by a third
+    after 1,024 parts.
     """
     sizes = sorted({len(leaf) for leaf in batch if _is_cut(leaf)})
     if len(sizes) != 1:
@@ -45,22 +53,46 @@ def accumulate(
     weights = lax.map(lambda part: jnp.asarray(weigh(fill(part)), jnp.float32), parts)
     shares = weights / jnp.where(weights.sum() == 0, 1, weights.sum())
 
+    policy, shaped = optimizer.policy, unscale(params)
+    is_narrow = policy.accumulation_dtype == "bfloat16"
+
     def step(carry: Any, inputs: Any) -> Any:
-        totals, state = carry
-        share, part = inputs
-        loss, aux, grads, state = part_fn(state, fill(part))
+        (totals, state), (index, share, part) = carry, inputs
 
-        def add(total: jax.Array, value: jax.Array) -> jax.Array:
+        def shared(value: jax.Array) -> jax.Array:
             # A part that counts for nothing may have a mean of 0/0.
-            return total + jnp.where(share == 0, 0, share * value.astype(total.dtype))
+            return jnp.where(share == 0, 0, share * value)
 
-        return (jax.tree.map(add, totals, grads), state), (add(jnp.float32(0), loss), aux)
+        def add(name: str, total: jax.Array, grad: jax.Array, layer: Any = 0) -> jax.Array:
+            if total.dtype != jnp.bfloat16:
+                return total + shared(grad.astype(total.dtype))
+            when = optimizer.count * count + index
+            noise = random_bits(optimizer.seed, when, name, total.shape, role="sum", part=layer)
+            return drop_bits(widen(total) + shared(widen(grad)), 16, noise).astype(total.dtype)
+
+        def add_layer(totals: Any, layer: jax.Array, grads: dict[str, jax.Array]) -> Any:
+            new = {n: add(n, layer_of(totals[n], layer), grad, layer) for n, grad in grads.items()}
+            return totals | {n: with_layer(totals[n], layer, total) for n, total in new.items()}
+
+        backward = functools.partial(part_fn, state=state, batch=fill(part))
+        if is_narrow and not policy.propagates:  # then the sum is the only whole gradient
+            totals, grads, (loss, aux, state) = stream(backward, params, totals, add_layer)
+        else:
+            grads, (loss, aux, state) = backward(params)
+            grads = paths.by_name(grads)
+        totals = totals | {name: add(name, totals[name], grad) for name, grad in grads.items()}
+        return (totals, state), (shared(loss), aux)
 
     def zeros(leaf: jax.Array) -> jax.Array:
-        return jnp.zeros_like(leaf, jnp.complex64 if jnp.iscomplexobj(leaf) else jnp.float32)
+        return jnp.zeros_like(
+            leaf, "complex64" if jnp.iscomplexobj(leaf) else policy.accumulation_dtype
+        )
 
-    start = jax.tree.map(zeros, params)
-    (grads, state), (losses, aux) = lax.scan(step, (start, state), (shares, parts))
+    start = paths.by_name(jax.tree.map(zeros, shaped))
+    (totals, state), (losses, aux) = lax.scan(
+        step, (start, state), (jnp.arange(count), shares, parts)
+    )
+    grads = jax.tree.structure(shaped).unflatten(totals[name] for name in start)
     return losses.sum(), aux, grads, state
 
 

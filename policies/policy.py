@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import optax
 from flax import nnx
 
-from policies import gradients, modules, paths, storage
+from policies import gradients, modules, paths, release, storage
 from policies.errors import PolicyError, unknown
 from policies.fields import (
     DTYPES,
@@ -45,6 +45,7 @@ class Policy:
       scaling: how float16 is kept in range. `"loss"` is dynamic loss scaling, and
         `"propagate"` is Scalify, which `Fp8(scaling="propagate")` turns on too.
       gradient_dtype: of the gradients' data when scales propagate; by default `param_dtype`.
+      accumulation_dtype: of the sum of microbatches' gradients. bfloat16 is rounded stochastically.
       strict: refuses a matmul that escapes, and a primitive that has no scale rule.
       overrides: `Override`s, or a mapping from each pattern to its fields.
 
@@ -59,6 +60,7 @@ class Policy:
     optimizer: str | Formats = "plain"
     scaling: str = "none"
     gradient_dtype: str | None = None
+    accumulation_dtype: str = "float32"
     strict: bool = False
     overrides: tuple[Override, ...] = ()
 
@@ -70,6 +72,8 @@ class Policy:
             raise PolicyError(unknown("scaling", self.scaling, SCALINGS))
         if not isinstance(self.strict, bool):
             raise PolicyError(f"strict={self.strict!r} must be True or False")
+        name = dtype_name("accumulation_dtype", self.accumulation_dtype, ("float32", "bfloat16"))
+        object.__setattr__(self, "accumulation_dtype", name)
         self._check_scaling()
         for override in self.overrides:
             self._with([override])
@@ -218,11 +222,27 @@ class Policy:
           loss_fn: gives a mean loss, or `(loss, aux)` with `has_aux`.
           has_aux: makes the result `((loss, aux), grads)`. Microbatches' `aux` are stacked.
           microbatches: cuts the batch's leading axis into this many parts and sums their
-            gradients in float32. Keyword arguments and scalars go to every part whole.
+            gradients in `accumulation_dtype`. Keyword arguments and scalars go to every part whole.
           weight_fn: `weight_fn(*microbatch)` is how much a part counts, such as its number of
             tokens. By default all count the same.
         """
         return gradients.value_and_grad(self, loss_fn, has_aux, microbatches, weight_fn)
+
+    def release(
+        self, loss_fn: Callable[..., Any], *, has_aux: bool = False, measure: Any = None
+    ) -> Callable[..., Any]:
+        """Turns `loss_fn(model, *batch)` into a whole step, `f(model, optimizer, *batch) -> loss`.
+
+        Each scanned layer of an NNX model is updated as its gradient is made, and the other
+        parameters last. The optimizer sees one such group at a time, and so does its clipping.
+
+        Args:
+          loss_fn: gives a mean loss, or `(loss, aux)` with `has_aux`.
+          has_aux: makes the result `(loss, aux)`.
+          measure: a boolean, which may be traced. It makes the result `(result, descent)`, where
+            the `Descent` is zeros unless `measure` is true.
+        """
+        return release.release(self, loss_fn, has_aux, measure)
 
     def update(
         self, tx: wrapper.Wrapped, grads: PyTree, state: PolicyState, params: PyTree, **extra: Any

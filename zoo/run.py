@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import policies
+from policies import release
 from zoo.data.config import DataConfig
 from zoo.models.config import ModelConfig
 from zoo.settings import Section
@@ -24,6 +25,7 @@ class Run(Section):
     batch_size: int = 16
     seq_len: int = 128
     microbatches: int = 1
+    gradient_release: bool = False
     init_from: str = ""
     log_every: int = 25
     log_fp8: bool = False
@@ -49,6 +51,13 @@ class Run(Section):
             raise self.error("seed", "must be less than 2**31")
         if self.batch_size % self.microbatches:
             raise self.error("microbatches", f"must divide batch_size={self.batch_size}")
+        if self.gradient_release:
+            release.check_policy(self.policy)
+        if self.gradient_release and self.microbatches > 1:
+            raise self.error(
+                "gradient_release",
+                f"keeps no sum for microbatches={self.microbatches}; set that to 1",
+            )
         if self.seq_len > self.model.max_length > 0:
             raise self.error("seq_len", f"must be at most model.max_length={self.model.max_length}")
         if not isinstance(self.variants, Mapping) or not all(

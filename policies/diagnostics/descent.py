@@ -1,7 +1,7 @@
 """How much of the optimizer's intended update reaches the stored weights."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import jax
@@ -12,12 +12,15 @@ from flax import nnx, struct
 from policies import paths
 from policies.errors import PolicyError
 from policies.optimizers import weights
-from policies.optimizers.state import params_of, state_of
+from policies.optimizers.state import PolicyState, params_of, state_of
+from policies.optimizers.step import Step
 from policies.optimizers.wrapper import Wrapped
+from policies.paths import PyTree
 from policies.rounding import widen
 from policies.scaled_array import unscale
 
 LAYER_AXIS = "layers"
+_SUMS = 6
 
 
 class Descent(struct.PyTreeNode):
@@ -67,34 +70,59 @@ def descent(
     if not isinstance(tx, Wrapped):
         raise PolicyError("descent needs the optimizer: pass tx=, the result of policy.wrap")
     params, state = params_of(model, optimizer), state_of(optimizer)
+    patterns = [stacked] if isinstance(stacked, str) else stacked
+    found = stacks(model, paths.weight_names(params), patterns)
     step = tx.step(grads, state, params, **extra)
+    return collect(model, sums(params, state, step, found, paths.by_name(params)), patterns)
+
+
+def sums(
+    params: PyTree, state: PolicyState, step: Step, stacked: Container[str], wanted: Container[str]
+) -> dict[str, jax.Array]:
+    """The sums for each `wanted` weight, with a row for each layer of a `stacked` one."""
     before = weights.full_precision(params, state)
     after = weights.full_precision(step.params, step.state)
     taken = step.state.count > state.count
-    stacks = _stacks(
-        model, paths.weight_names(params), [stacked] if isinstance(stacked, str) else stacked
-    )
-
-    layers: dict[str, jax.Array] = {}
     names = paths.map_weights(lambda name, _: name, params, lambda _: False)
     trees = (names, step.intended, before, after, unscale(params), unscale(step.params))
+    found = {}
     for name, update, old, new, old_high, new_high in zip(
         *map(jax.tree.leaves, trees), strict=True
     ):
-        if name is False:
-            continue
-        changes = (new - old, widen(new_high) - widen(old_high))
-        sums = _sums(jnp.where(taken, update, 0), changes, keep_first=name in stacks)
-        if name in stacks:
-            rows = {f"{stacks[name]}/{index}": row for index, row in enumerate(sums)}
+        if name is not False and name in wanted:
+            changes = (new - old, widen(new_high) - widen(old_high))
+            found[name] = _sums(jnp.where(taken, update, 0), changes, keep_first=name in stacked)
+    return found
+
+
+def zero_sums(model: Any, params: PyTree) -> dict[str, jax.Array]:
+    names, arrays = paths.weight_names(params), paths.by_name(params)
+    found = stacks(model, names)
+    return {n: jnp.zeros((*arrays[n].shape[: int(n in found)], _SUMS)) for n in names}
+
+
+def collect(model: Any, by_weight: dict[str, jax.Array], patterns: Sequence[str] = ()) -> Descent:
+    """Adds up the sums of each module, and of each layer of a stack."""
+    found = stacks(model, list(by_weight), patterns)
+    layers: dict[str, jax.Array] = {}
+    for name, values in by_weight.items():
+        if name in found:
+            rows = {f"{found[name]}/{index}": row for index, row in enumerate(values)}
         else:
-            rows = {name.rpartition("/")[0] or name: sums}
+            rows = {name.rpartition("/")[0] or name: values}
         for layer, row in rows.items():
             layers[layer] = layers.get(layer, 0) + row
     return Descent(jnp.stack(list(layers.values())), tuple(layers))
 
 
-def _stacks(model: Any, names: list[str], patterns: Sequence[str]) -> dict[str, str]:
+def if_asked(asked: Any, measure: Callable[[], PyTree]) -> PyTree:
+    """`measure()`, or zeros at no cost. A branch, so that the update's bits can't depend on it."""
+    traced = jax.jit(measure)
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(traced))
+    return jax.lax.cond(asked, traced, lambda: zeros)
+
+
+def stacks(model: Any, names: list[str], patterns: Sequence[str] = ()) -> dict[str, str]:
     """For each stacked weight, the path of its stack: the outermost module that is all stacked."""
     found = set()
     for pattern in patterns:
@@ -117,7 +145,7 @@ def _stacks(model: Any, names: list[str], patterns: Sequence[str]) -> dict[str, 
             if all(other in found for other in names if f"{other}/".startswith(f"{prefix}/"))
         )
 
-    return {name: stack_of(name) for name in found}
+    return {name: stack_of(name) for name in found & set(names)}
 
 
 def _sums(update: jax.Array, changes: Sequence[jax.Array], keep_first: bool) -> jax.Array:

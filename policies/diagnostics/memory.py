@@ -8,6 +8,8 @@ from typing import Any
 import jax
 
 from policies import paths
+from policies.diagnostics.descent import stacks
+from policies.gradients import Gradients
 from policies.optimizers import collage, moments
 from policies.optimizers.state import params_of, state_of
 from policies.paths import PyTree
@@ -40,8 +42,14 @@ class Memory:
         return sum(self.bytes.values()) / self.parameters
 
 
-def memory(model: Any, optimizer: Any, *, microbatches: int = 1) -> Memory:
-    """Counts the bytes of `(model, optimizer)` or `(params, state)`, which may be abstract."""
+def memory(
+    model: Any, optimizer: Any, *, microbatches: int = 1, gradient_release: bool = False
+) -> Memory:
+    """Counts the bytes of `(model, optimizer)` or `(params, state)`, which may be abstract.
+
+    Gradient release and a narrow accumulator hold the gradient of only one layer of a stack, which
+    is known by a first axis named `layers`.
+    """
     params, state = params_of(model, optimizer), state_of(optimizer)
     trained = paths.by_name(paths.map_weights(lambda _, w: w, params, lambda _: None))
     parameters = sum(math.prod(weight.shape) for weight in trained.values())
@@ -60,11 +68,14 @@ def memory(model: Any, optimizer: Any, *, microbatches: int = 1) -> Memory:
 
     take("weights", trained)
     take("low_words", state.weights)
+    sums_narrow = microbatches > 1 and state.policy.accumulation_dtype != "float32"
+    by_layer = gradient_release or (sums_narrow and not Gradients.needed_by(state.policy))
+    stacked = stacks(model, list(trained)) if by_layer else {}
     for name, weight in trained.items():
         dtype = state.policy.at(name).gradient_dtype or weight.dtype
-        take("gradients", jax.ShapeDtypeStruct(weight.shape, dtype))
+        take("gradients", jax.ShapeDtypeStruct(weight.shape[name in stacked :], dtype))
     if microbatches > 1:
-        take("accumulator", jax.ShapeDtypeStruct((parameters,), "float32"))
+        take("accumulator", jax.ShapeDtypeStruct((parameters,), state.policy.accumulation_dtype))
     rest = jax.tree.map(
         take_own_pairs,
         moments.map_moments(take, state.inner),

@@ -7,7 +7,7 @@ from flax import nnx
 
 from policies import paths
 from policies.optimizers import sharding
-from policies.optimizers.state import params_of, state_of
+from policies.optimizers.state import PolicyState, params_of, state_of
 from policies.optimizers.wrapper import Wrapped
 
 
@@ -41,7 +41,10 @@ class Optimizer(nnx.Optimizer[Any]):
 
     def update(self, model: nnx.Module, grads: Any, /, **extra: Any) -> None:
         """One step, in place. A non-finite gradient skips it. `extra` goes to the optimizer."""
-        params, state = self.tx.apply(grads, self.opt_state, params_of(model, self), **extra)
+        self.write(model, *self.tx.apply(grads, self.opt_state, params_of(model, self), **extra))
+
+    def write(self, model: nnx.Module, params: Any, state: PolicyState) -> None:
+        """Takes the outcome of a step."""
         nnx.update(model, params)
         variables = jax.tree.leaves(self.opt_state, is_leaf=_is_variable)
         for variable, value in zip(variables, jax.tree.leaves(state), strict=True):

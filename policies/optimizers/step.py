@@ -76,9 +76,12 @@ def take(
         if not is_stored(before):
             return jnp.where(finite, value, before).astype(before.dtype)
         name, value = paths.name_of(path), value.astype(jnp.float32)
+        if not before.format.is_random:
+            return before.write(value, jnp.uint32(0), ~finite)
         owner = paths.owner(path, by_name) or ""
+        role, decays = name.removesuffix(owner), path[0].idx == 1  # the second tree has the moments
         noise = random_bits(
-            state.seed, state.count, owner, value.shape, role=name.removesuffix(owner), part=layer
+            state.seed, state.count, owner, value.shape, role=role, part=layer, decays=decays
         )
         if name not in scales:
             return before.write(value, noise, ~finite)
@@ -102,6 +105,17 @@ def take(
     )
     new_params = jax.tree.unflatten(jax.tree.structure(boxed_params), jax.tree.leaves(words))
     return Step(new_params, state, intended)
+
+
+def in_fusing_order(params: PyTree, state: PolicyState) -> tuple[PyTree, PolicyState]:
+    """The same values, behind a barrier.
+
+    TPU compilers fuse a weight's two words only if they meet the high one first. The barrier sees
+    to that, in whichever order the caller returns them.
+    """
+    hosts = state.inner if packing.hosts(state.inner) else None
+    params, rest, hosts = jax.lax.optimization_barrier((params, state.weights, hosts))
+    return params, state.replace(weights=rest, inner=state.inner if hosts is None else hosts)
 
 
 def as_float32(leaf: Any) -> jax.Array:

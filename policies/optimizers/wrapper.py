@@ -13,7 +13,7 @@ from policies.gradients import Gradients
 from policies.optimizers import collage, history, moments, packing, sharding, weights
 from policies.optimizers.loss_scale import LossScale
 from policies.optimizers.state import PolicyState, state_of
-from policies.optimizers.step import Step, as_float32, is_inexact, take
+from policies.optimizers.step import Step, as_float32, in_fusing_order, is_inexact, take
 from policies.paths import PyTree
 from policies.scaled_array import unscale
 
@@ -35,13 +35,7 @@ class Wrapped(optax.GradientTransformationExtraArgs):
         self, grads: PyTree, state: PolicyState, params: PyTree, **extra: Any
     ) -> tuple[PyTree, PolicyState]:
         """`step`, for a caller that keeps the result."""
-        params, state, _ = self.step(grads, state, params, **extra)
-        # TPU compilers fuse a weight's two words only if they meet the high one first. The barrier
-        # sees to that, in whichever order the caller returns them.
-        params, rest, hosts = jax.lax.optimization_barrier(
-            (params, state.weights, state.inner if packing.hosts(state.inner) else None)
-        )
-        return params, state.replace(weights=rest, inner=state.inner if hosts is None else hosts)
+        return in_fusing_order(*self.step(grads, state, params, **extra)[:2])
 
 
 def wrap(policy: "Policy", tx: optax.GradientTransformation, seed: int, capacity: int) -> Wrapped:

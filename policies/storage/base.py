@@ -28,6 +28,7 @@ class Format:
     name: str
     dtypes: Words
     roles: ClassVar[tuple[str, ...]] = ("weights", "first_moment", "second_moment")
+    is_random: ClassVar[bool] = True  # if not, `noise` is a single zero
 
     def encode(self, value: jax.Array, noise: jax.Array | None) -> Words:
         """Words for `value`. `noise` has 32 random bits an element; None means to nearest."""

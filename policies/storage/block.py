@@ -40,7 +40,7 @@ class Block(Format):
         return self.rewrite_at(scale, old, value, noise, skip)
 
     def demands(self, old: Words, value: jax.Array) -> jax.Array:
-        """The scale that each element needs. One at rest holds on to its own, and so to its bits."""
+        """The scale that each element needs. One at rest keeps its own, and so its bits."""
         at_rest = (value == self.decode(old)) & (value != 0)
         return jnp.where(at_rest, blocks.spread(old.scale, value.shape), _exponent_above(value))
 

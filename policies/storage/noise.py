@@ -4,9 +4,10 @@ An element's first threshold is a hash of the seed, the tensor's name and the el
 index, so every replica and every mesh draws the same. A hash fuses into the update on every back
 end, and costs a CPU half of what threefry does.
 
-Each step then moves the threshold on by the golden ratio. It stays uniform, so rounding has no
-bias; but successive ones spread evenly, so the errors of similar steps cancel. Independent draws
-would let them add up, which doubles the drift.
+For a sum, such as a weight, each step moves the threshold on by the golden ratio. It stays
+uniform, so rounding has no bias; but successive ones spread evenly, so the errors of like steps
+cancel, which halves the drift. What decays, such as a moment, changes by an amount that depends on
+its earlier rounding, and is unbiased only if each step draws afresh.
 """
 
 import math
@@ -29,6 +30,7 @@ def random_bits(
     *,
     role: str = "",
     part: Any = 0,
+    decays: bool = False,
 ) -> jax.Array:
     """uint32 noise of `shape`: the `part`-th such piece along the leading axis of a tensor.
 
@@ -40,8 +42,10 @@ def random_bits(
     for axis in reversed(range(len(shape))):
         counter += lax.broadcasted_iota(jnp.uint32, shape, axis) * np.uint32(stride)
         stride = stride * shape[axis] % 2**32
-    first = _mix(counter) * np.uint32(zlib.crc32(role.encode()) | 1)
-    return first + step.astype(jnp.uint32) * np.uint32(_GOLDEN_RATIO)
+    first, by_role = _mix(counter), np.uint32(zlib.crc32(role.encode()) | 1)
+    turn = step.astype(jnp.uint32) * np.uint32(_GOLDEN_RATIO)
+    # One scalar serves both: a TPU splits a fusion that has too many operands.
+    return _mix(first + turn) * by_role if decays else first * by_role + turn
 
 
 def uniform(noise: jax.Array) -> jax.Array:

@@ -9,6 +9,8 @@ from policies.storage.base import Format, Words
 
 
 class Pair(Format):
+    is_random = False
+
     def encode(self, value: jax.Array, noise: jax.Array | None) -> Words:
         dtype = self.dtypes.word
         high = round_to(value, dtype)

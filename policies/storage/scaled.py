@@ -17,6 +17,7 @@ class Scaled(Format):
 
     inner: Format
     roles: ClassVar[tuple[str, ...]] = ("weights", "first_moment")
+    is_random: ClassVar[bool] = False
 
     def encode(self, value: jax.Array, noise: jax.Array | None) -> Words:
         return self._encode_at(self._exponent(value), value, noise)

@@ -9,12 +9,16 @@ from policies.storage.word import Word
 
 
 class StochasticWord(Word):
+    is_random = True
+
     def encode(self, value: jax.Array, noise: jax.Array | None) -> Words:
         return Words(value if noise is None else drop_bits(value, 16, noise))
 
 
 class StochasticPair(Pair):
     """The high word is the nearest; only the low word is rounded at random."""
+
+    is_random = True
 
     def _round_low(self, low: jax.Array, noise: jax.Array | None) -> jax.Array:
         return super()._round_low(low, None) if noise is None else drop_bits(low, 16, noise)

@@ -7,6 +7,8 @@ from policies.storage.base import Format, Words
 
 
 class Word(Format):
+    is_random = False
+
     def encode(self, value: jax.Array, noise: jax.Array | None) -> Words:
         return Words(value)
 

@@ -37,8 +37,8 @@ def sample(name, shape, seed=0):
     return jnp.asarray(values**2 if name in ("uint8_block", "float16_peak_scaled") else values)
 
 
-def write(stored, value, step=0, skip=False):
-    noise = random_bits(jnp.uint32(0), jnp.asarray(step), "w", value.shape)
+def write(stored, value, step=0, skip=False, decays=False):
+    noise = random_bits(jnp.uint32(0), jnp.asarray(step), "w", value.shape, decays=decays)
     return stored.write(value, noise, jnp.asarray(skip))
 
 
@@ -82,10 +82,13 @@ def test_bits_stay_when_the_step_is_skipped_or_nothing_changes(name, compile):
 
 
 @pytest.mark.parametrize("name", RANDOM)
-def test_random_rounding_has_no_bias(name):
+@pytest.mark.parametrize("decays", [False, True])
+def test_random_rounding_has_no_bias(name, decays):
     value = sample(name, (64,))
     empty = storage.get(name).store(value * 0)
-    draws = jax.jit(jax.vmap(lambda step: write(empty, value, step).read()))(jnp.arange(20_000))
+    draws = jax.jit(jax.vmap(lambda step: write(empty, value, step, decays=decays).read()))(
+        jnp.arange(20_000)
+    )
     errors = np.asarray(draws, np.float64) - np.asarray(value, np.float64)
     assert errors.std(axis=0).mean() > 0
     assert np.all(

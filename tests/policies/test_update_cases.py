@@ -20,7 +20,7 @@ def constant(value):
 
 
 @each_compiler
-@pytest.mark.parametrize("name", [*ACCURATE, "stochastic"])
+@pytest.mark.parametrize("name", [*ACCURATE, "stochastic", "collage_6byte"])
 @pytest.mark.parametrize(
     ("gradient", "rate", "decay", "expected"), [(1, 1e-4, 0, 0.9), (0, 1e-3, 0.1, 0.9048)]
 )
@@ -37,7 +37,7 @@ def test_plain_bf16_stops_learning():
 
 
 @each_compiler
-@pytest.mark.parametrize("name", ["collage_plus", "stochastic", "collage_8bit"])
+@pytest.mark.parametrize("name", ["collage_plus", "stochastic", "collage_8bit", "collage_6byte"])
 @pytest.mark.parametrize(("steps", "expected"), [(1000, 0.632), (4000, 0.0314)])
 def test_the_second_moment_rises_and_decays(compile, name, steps, expected):
     def gradient(step, params):
@@ -76,7 +76,7 @@ def test_a_pair_follows_float32_in_every_element():
     assert np.max(np.abs(ends[0] - ends[1]) / (np.abs(weights) + 0.02)) < 2**-12
 
 
-@pytest.mark.parametrize("name", ["stochastic", "collage_8bit"])
+@pytest.mark.parametrize("name", ["stochastic", "collage_8bit", "collage_6byte"])
 def test_frozen_parameters_and_idle_steps_keep_their_bits(name):
     policy = policies.get(name)
     params = dict(
@@ -102,7 +102,8 @@ def test_frozen_parameters_and_idle_steps_keep_their_bits(name):
 
 
 @pytest.mark.parametrize("size", [1.0, 1e-3])
-def test_a_seldom_used_row_moves_as_in_float32(size):
+@pytest.mark.parametrize("narrow", ["collage_8bit", "collage_6byte"])
+def test_a_seldom_used_row_moves_as_in_float32(size, narrow):
     def gradient(step, params):
         busy = jax.random.normal(jax.random.key(step), params.shape)
         return busy.at[7].set(jnp.where(step == 1000, size, 0)).astype(params.dtype)
@@ -112,7 +113,7 @@ def test_a_seldom_used_row_moves_as_in_float32(size):
         policies.full_precision(
             *run_steps(policies.get(name), tx, jnp.zeros((256, 64)), gradient, 1050)
         )[7]
-        for name in ("collage_8bit", "fp32")
+        for name in (narrow, "fp32")
     ]
     assert float(rows[0].mean()) == pytest.approx(float(rows[1].mean()), rel=0.1)
     assert float(jnp.abs(rows[0]).max()) < 3 * float(jnp.abs(rows[1]).max())
@@ -127,6 +128,36 @@ def test_clipping_sees_the_float32_norm(dtype, leaves, norm):
     tx = optax.chain(optax.clip_by_global_norm(1), optax.trace(0))
     _, state = run_steps(policy, tx, [np.zeros(len(x), "f") for x in leaves], lambda *_: grads, 1)
     assert leaves[0][0] / policies.optax_state(state)[1].trace[0][0] == pytest.approx(norm)
+
+
+def test_6byte_holds_from_a_rate_of_zero_to_a_rate_of_zero():
+    rate = optax.join_schedules(
+        [optax.constant_schedule(0), optax.warmup_cosine_decay_schedule(0, 1e-4, 50, 400)], [20]
+    )
+    start = np.random.default_rng(0).normal(0, 0.02, (256, 32)).astype("f")
+    lean = np.random.default_rng(1).normal(0, 0.3, start.shape).astype("f")
+
+    def gradient(step, params):
+        return (lean + jax.random.normal(jax.random.key(step), lean.shape)).astype(params.dtype)
+
+    def weights(name, steps):
+        end = run_steps(policies.get(name), optax.adamw(rate), start, gradient, steps)
+        return np.asarray(policies.full_precision(*end))
+
+    np.testing.assert_array_equal(weights("collage_6byte", 20), weights("collage_6byte", 0))
+    end, reference = weights("collage_6byte", 420), weights("fp32", 420)
+    np.testing.assert_array_equal(weights("collage_6byte", 500), end)
+    assert np.linalg.norm(end - reference) < 0.08 * np.linalg.norm(reference - start)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [optax.adamw(1), optax.lion(1), optax.sgd(1, 0.9), optax.rmsprop(1), optax.contrib.muon(1)],
+)
+def test_6byte_keeps_four_bytes_between_steps_under_any_optimizer(tx):
+    policy, params = policies.get("collage_6byte"), {"w": jnp.ones((512, 64)), "b": jnp.ones(64)}
+    kept = jax.eval_shape(lambda: (policy.cast(params), policy.wrap(tx).init(params)))
+    assert sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(kept)) / (513 * 64) < 4.07
 
 
 def test_the_seed_decides_the_rounding():

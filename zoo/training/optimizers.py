@@ -49,8 +49,13 @@ def schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
     )
 
 
-def build(config: OptimizerConfig, steps: int, model: nnx.Module) -> optax.GradientTransformation:
-    """The optimizer for `model`'s parameters. Only matrices decay."""
+def build(
+    config: OptimizerConfig, steps: int, model: nnx.Module, groups: int = 1
+) -> optax.GradientTransformation:
+    """The optimizer for `model`'s parameters. Only matrices decay.
+
+    If it updates them in several `groups`, each is clipped alone, to an equal share of the norm.
+    """
     rate = schedule(config, steps)
     decays = _by_axes(model, lambda axes: len(axes) > 1)
     moments: dict[str, Any] = {"b1": config.b1, "b2": config.b2}
@@ -72,8 +77,8 @@ def build(config: OptimizerConfig, steps: int, model: nnx.Module) -> optax.Gradi
             )
         case _:
             tx = _muon(config, rate, model, decay)
-    clip = optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
-    return optax.chain(clip, tx)
+    limit = config.clip_norm / groups**0.5
+    return optax.chain(optax.clip_by_global_norm(limit) if limit else optax.identity(), tx)
 
 
 def _muon(

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
 import policies
 from policies import paths
+from policies.diagnostics.descent import if_asked
 from zoo import models
 from zoo.data import Batch
 from zoo.models import placement
@@ -31,7 +31,8 @@ class Trainer:
     def __init__(self, run: Run, mesh: Mesh) -> None:
         self.run, self.mesh = run, mesh
         fresh = nnx.eval_shape(lambda: models.build(run.model, nnx.Rngs(0)))
-        self._tx = optimizers.build(run.optimizer, run.steps, fresh)
+        groups = run.model.layers + 1 if run.gradient_release else 1
+        self._tx = optimizers.build(run.optimizer, run.steps, fresh, groups)
         model, optimizer = nnx.eval_shape(self._prepare, fresh)
         self._fresh = nnx.split(fresh)
         self._model, self._optimizer = model, optimizer
@@ -62,7 +63,11 @@ class Trainer:
         return self.memory_of(self.shapes)
 
     def memory_of(self, state: Mapping[str, Any]) -> policies.Memory:
-        return policies.memory(*self.objects(state), microbatches=self.run.microbatches)
+        return policies.memory(
+            *self.objects(state),
+            microbatches=self.run.microbatches,
+            gradient_release=self.run.gradient_release,
+        )
 
     def with_seed(self, seed: int) -> "Trainer":
         """The same programs, which take the seed as data, for another run."""
@@ -126,15 +131,15 @@ class Trainer:
         """The next state, the loss, and the `Descent`: zeros unless `measure` is set."""
         model, optimizer = self.objects(state)
         key = jax.random.fold_in(jax.random.key(state["optimizer/seed"]), state["step"])
-        loss, grads = self.run.policy.value_and_grad(
-            losses.loss, microbatches=self.run.microbatches, weight_fn=losses.weight
-        )(model, optimizer, batch, key if self.run.model.has_dropout else None)
-
-        # A branch, not a second program: the update's bits can't depend on when we log.
-        measured = jax.jit(lambda: policies.descent(model, optimizer, grads))
-        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(measured))
-        figures = jax.lax.cond(measure, measured, lambda: zeros)
-        optimizer.update(model, grads)
+        policy, inputs = self.run.policy, (batch, key if self.run.model.has_dropout else None)
+        if self.run.gradient_release:
+            loss, figures = policy.release(losses.loss, measure=measure)(model, optimizer, *inputs)
+        else:
+            loss, grads = policy.value_and_grad(
+                losses.loss, microbatches=self.run.microbatches, weight_fn=losses.weight
+            )(model, optimizer, *inputs)
+            figures = if_asked(measure, lambda: policies.descent(model, optimizer, grads))
+            optimizer.update(model, grads)
         return _by_name(_variables(model, optimizer)), loss, figures
 
     def _loss_sum(self, state: State, batch: Batch) -> tuple[jax.Array, jax.Array]:

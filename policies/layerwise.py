@@ -1,0 +1,135 @@
+"""Takes each layer's gradient as the backward pass makes it, so that no stack of them exists.
+
+The backward pass of a scan over layers is another scan, whose stacked outputs are the gradients.
+This runs it with something of the caller's in its carry, which gets each slice instead.
+"""
+
+import collections
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend import core
+
+from policies import interpreter, paths
+from policies.interpreter import Equation
+from policies.paths import PyTree
+
+ByName = dict[str, Any]
+
+
+def stream(
+    backward: Callable[[PyTree], tuple[PyTree, PyTree]],
+    params: PyTree,
+    carry: PyTree,
+    absorb: Callable[[PyTree, jax.Array, ByName], PyTree],
+    *,
+    accepts: Callable[[str], bool] = lambda name: True,
+    weights_in: Callable[[PyTree], Mapping[str, jax.Array]] = lambda carry: {},
+) -> tuple[PyTree, ByName, PyTree]:
+    """Runs `grads, more = backward(params)`, and gives `(carry, the other gradients, more)`.
+
+    Args:
+      backward: its gradients are a tree like `params`.
+      params: plain arrays.
+      carry: the start of `carry = absorb(carry, layer, gradients by name)`.
+      absorb: gets gradients with a leading axis of 1.
+      accepts: whether a stacked parameter's gradient should go to `absorb`.
+      weights_in: the weights that the carry overwrites. The scan reads them there, or XLA would
+        have to keep a copy.
+    """
+    jaxpr, shapes = jax.make_jaxpr(backward, return_shape=True)(params)
+    names = list(paths.by_name(params))
+    rules = _Streaming(interpreter.opened(jaxpr), names, accepts)
+    rules.carry_, rules.absorb, rules.weights_in = carry, absorb, weights_in
+    results = interpreter.evaluate(rules, jaxpr, jax.tree.leaves(params))
+    left = {name: grad for name, grad in zip(names, results, strict=False) if grad is not None}
+    return rules.carry_, left, jax.tree.structure(shapes[1]).unflatten(results[len(names) :])
+
+
+def layer_of(stack: jax.Array, layer: jax.Array) -> jax.Array:
+    return lax.dynamic_slice_in_dim(stack, layer, 1)
+
+
+def with_layer(stack: jax.Array, layer: jax.Array, new: jax.Array) -> jax.Array:
+    return lax.dynamic_update_slice_in_dim(stack, new, layer, 0)
+
+
+class _Plain(interpreter.Rules[Any]):
+    """Runs every equation whole. None stands for a gradient that was taken."""
+
+    def handler(self, eqn: Equation) -> Callable[..., list[Any]]:
+        return lambda _, eqn, xs: [None] if xs and xs[0] is None else interpreter.bind(eqn, xs)
+
+
+class _Streaming(_Plain):
+    carry_: PyTree
+    absorb: Callable[..., PyTree]
+    weights_in: Callable[..., Mapping[str, jax.Array]]
+
+    def __init__(self, jaxpr: Any, names: list[str], accepts: Callable[[str], bool]) -> None:
+        self._weights = dict(zip(jaxpr.invars, names, strict=True))
+        self._gradients = {
+            var: name for var, name in _scanned_gradients(jaxpr, names).items() if accepts(name)
+        }
+
+    def handler(self, eqn: Equation) -> Callable[..., list[Any]]:
+        streams = any(var in self._gradients for var in eqn.outvars)
+        return _Streaming._scan if streams else super().handler(eqn)
+
+    def _scan(self, eqn: Equation, values: list[Any]) -> list[Any]:
+        first_carry, first_x = interpreter.scan_inputs(eqn)
+        carries = first_x - first_carry
+        taken = [self._gradients.get(var) for var in eqn.outvars[carries:]]
+        overwritten = set(taken) & set(self.weights_in(self.carry_))
+        sources = [
+            name
+            if isinstance(var, core.Var) and (name := self._weights.get(var)) in overwritten
+            else None
+            for var in eqn.invars[first_x:]
+        ]
+
+        def step(both: Any, sliced: Any) -> Any:
+            (own, carry), (layer, xs) = both, sliced
+            weights = self.weights_in(carry)
+            xs = [
+                x if n is None else layer_of(weights[n], layer)[0]
+                for n, x in zip(sources, xs, strict=True)
+            ]
+            inputs = [*values[:first_carry], *own, *xs]
+            results = interpreter.evaluate(_Plain(), interpreter.body_of(eqn), inputs)
+            ys = list(zip(taken, results[carries:], strict=True))
+            grads = {name: lax.expand_dims(y, [0]) for name, y in ys if name is not None}
+            others = [y if name is None else None for name, y in ys]
+            return (results[:carries], self.absorb(carry, layer, grads)), others
+
+        xs = [
+            x if name is None else None for name, x in zip(sources, values[first_x:], strict=True)
+        ]
+        (own, self.carry_), ys = lax.scan(
+            step,
+            (values[first_carry:first_x], self.carry_),
+            (lax.iota("int32", eqn.params["length"]), xs),
+            reverse=eqn.params["reverse"],
+            unroll=eqn.params["unroll"],
+        )
+        return [*own, *ys]
+
+
+def _scanned_gradients(jaxpr: Any, names: list[str]) -> dict[Any, str]:
+    """Scans' stacked outputs whose only use is as a gradient, at most through casts."""
+    makers = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
+    atoms = [*(atom for eqn in jaxpr.eqns for atom in eqn.invars), *jaxpr.outvars]
+    uses = collections.Counter(atom for atom in atoms if isinstance(atom, core.Var))
+    found = {}
+    for name, var in zip(names, jaxpr.outvars, strict=False):
+        while isinstance(var, core.Var) and uses[var] == 1 and (eqn := makers.get(var)):
+            if eqn.primitive.name == "scan":
+                first_carry, first_x = interpreter.scan_inputs(eqn)
+                if var in eqn.outvars[first_x - first_carry :]:
+                    found[var] = name
+            if eqn.primitive.name != "convert_element_type":
+                break
+            var = eqn.invars[0]
+    return found
