@@ -45,7 +45,11 @@ def stream(
     rules.carry_, rules.absorb, rules.weights_in = carry, absorb, weights_in
     results = interpreter.evaluate(rules, jaxpr, jax.tree.leaves(params))
     left = {name: grad for name, grad in zip(names, results, strict=False) if grad is not None}
-    return rules.carry_, left, jax.tree.structure(shapes[1]).unflatten(results[len(names) :])
+    return (
+        rules.carry_,
+        left,
+        jax.tree.unflatten(jax.tree.structure(shapes[1]), results[len(names) :]),
+    )
 
 
 def layer_of(stack: jax.Array, layer: jax.Array) -> jax.Array:

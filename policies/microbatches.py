@@ -92,7 +92,7 @@ def accumulate(
     (totals, state), (losses, aux) = lax.scan(
         step, (start, state), (jnp.arange(count), shares, parts)
     )
-    grads = jax.tree.structure(shaped).unflatten(totals[name] for name in start)
+    grads = jax.tree.unflatten(jax.tree.structure(shaped), [totals[name] for name in start])
     return losses.sum(), aux, grads, state
 
 

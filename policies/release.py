@@ -143,15 +143,14 @@ def _update(
     given = by_owner(lambda name, zero: grads.get(name, zero), params)
     part = 0 if layer is None else layer
 
-    def take() -> step.Step:
-        return step.take(
-            optimizer.tx.inner, given, state, params, {}, allowed=progress.finite, layer=part
-        )
+    take = functools.partial(
+        step.take, optimizer.tx.inner, given, state, params, {}, allowed=progress.finite, layer=part
+    )
 
     sums = dict(progress.sums)
     if measure is not None:
         measured = descent.if_asked(
-            measure, lambda: descent.sums(params, state, take(), stacks, grads)
+            measure, lambda: descent.sums(take, given, params, state, stacks, grads)
         )
         for name, new in measured.items():
             sums[name] = paste(name, sums[name], new) if name in stacks else sums[name] + new

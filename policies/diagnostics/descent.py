@@ -11,9 +11,9 @@ from flax import nnx, struct
 
 from policies import paths
 from policies.errors import PolicyError
-from policies.optimizers import weights
+from policies.gradients import gradient_tree
+from policies.optimizers import step, weights
 from policies.optimizers.state import PolicyState, params_of, state_of
-from policies.optimizers.step import Step
 from policies.optimizers.wrapper import Wrapped
 from policies.paths import PyTree
 from policies.rounding import widen
@@ -72,26 +72,33 @@ def descent(
     params, state = params_of(model, optimizer), state_of(optimizer)
     patterns = [stacked] if isinstance(stacked, str) else stacked
     found = stacks(model, paths.weight_names(params), patterns)
-    step = tx.step(grads, state, params, **extra)
-    return collect(model, sums(params, state, step, found, paths.by_name(params)), patterns)
+    take = functools.partial(step.take, tx.inner, grads, state_of(state, tx.policy), params, extra)
+    return collect(model, sums(take, grads, params, state, found, paths.by_name(params)), patterns)
 
 
 def sums(
-    params: PyTree, state: PolicyState, step: Step, stacked: Container[str], wanted: Container[str]
+    take: Callable[..., step.Step],
+    grads: Any,
+    params: PyTree,
+    state: PolicyState,
+    stacked: Container[str],
+    wanted: Container[str],
 ) -> dict[str, jax.Array]:
     """The sums for each `wanted` weight, with a row for each layer of a `stacked` one."""
+    # The step's own guard would need the new moments' scales, and this needs no new moment.
+    outcome, is_finite = take(guard=False), step.is_finite(gradient_tree(grads))
+    taken = is_finite & (outcome.state.count > state.count)
     before = weights.full_precision(params, state)
-    after = weights.full_precision(step.params, step.state)
-    taken = step.state.count > state.count
+    after = weights.merged(outcome.stored, outcome.state)
     names = paths.map_weights(lambda name, _: name, params, lambda _: False)
-    trees = (names, step.intended, before, after, unscale(params), unscale(step.params))
+    trees = (names, outcome.intended, before, after, unscale(params), unscale(outcome.params))
     found = {}
     for name, update, old, new, old_high, new_high in zip(
         *map(jax.tree.leaves, trees), strict=True
     ):
         if name is not False and name in wanted:
             changes = (new - old, widen(new_high) - widen(old_high))
-            found[name] = _sums(jnp.where(taken, update, 0), changes, keep_first=name in stacked)
+            found[name] = jnp.where(taken, _sums(update, changes, keep_first=name in stacked), 0)
     return found
 
 

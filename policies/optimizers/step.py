@@ -29,11 +29,17 @@ _NOT_FINITE = np.uint8(255)  # no scale is this large
 
 
 class Step(NamedTuple):
-    """One step's outcome. `intended` is the float32 update before any rounding."""
+    """One step's outcome.
+
+    Attributes:
+      intended: the float32 update before any rounding.
+      stored: the new weights with all their words, so that reading them needs no new moment.
+    """
 
     params: PyTree
     state: PolicyState
     intended: PyTree
+    stored: PyTree
 
 
 def take(
@@ -44,9 +50,10 @@ def take(
     extra: dict[str, Any],
     *,
     allowed: Any = True,
+    guard: bool = True,
     layer: Any = 0,
 ) -> Step:
-    """The step, which is skipped unless `allowed` and the gradient is finite.
+    """The step, which is skipped unless it is `allowed` and, with `guard`, its gradient is finite.
 
     If the tensors are one layer of a stack, `layer` gives them that layer's random bits.
     """
@@ -70,7 +77,7 @@ def take(
     new = jax.tree.map_with_path(_moved, stored, old, updates, is_leaf=is_stored)
     rough = packing.as_ratios(new_inner, state.inner, roughly=True)
     scales, finite = _survey((stored, state.inner), (new, rough), by_name)
-    finite &= allowed
+    finite = jnp.asarray(allowed) & (finite if guard else True)
 
     def write(path: Sequence[Any], before: Any, value: jax.Array) -> Any:
         if not is_stored(before):
@@ -104,7 +111,7 @@ def take(
         history=None if state.history is None else state.history.after(given.maxima, finite),
     )
     new_params = jax.tree.unflatten(jax.tree.structure(boxed_params), jax.tree.leaves(words))
-    return Step(new_params, state, intended)
+    return Step(new_params, state, intended, written[0])
 
 
 def in_fusing_order(params: PyTree, state: PolicyState) -> tuple[PyTree, PolicyState]:
@@ -116,6 +123,11 @@ def in_fusing_order(params: PyTree, state: PolicyState) -> tuple[PyTree, PolicyS
     hosts = state.inner if packing.hosts(state.inner) else None
     params, rest, hosts = jax.lax.optimization_barrier((params, state.weights, hosts))
     return params, state.replace(weights=rest, inner=state.inner if hosts is None else hosts)
+
+
+def is_finite(grads: PyTree) -> jax.Array:
+    """By the sum that clipping by the global norm takes too, so that one read serves both."""
+    return jnp.isfinite(optax.tree.norm(grads, squared=True))
 
 
 def as_float32(leaf: Any) -> jax.Array:
@@ -152,9 +164,9 @@ def _survey(
             demands.setdefault(owner, {})[paths.name_of(path)] = demand
 
     jax.tree.map_with_path(note, stored, values, is_leaf=is_stored)
-    # The sum that clipping by the global norm takes too, so one read of the gradient serves both.
     others = [grad for name, grad in grads.items() if name not in demands]
-    scales, finite = {}, jnp.isfinite(optax.tree.norm(others, squared=True))
+    finite = is_finite(others)
+    scales: dict[str, jax.Array] = {}
     for by_path in demands.values():
         maxima = blocks.maxima(list(by_path.values()))
         scales.update(zip(by_path, maxima, strict=True))

@@ -86,6 +86,12 @@ def read(joined: PyTree) -> PyTree:
     return jax.tree.map(lambda x: x.read() if is_stored(x) else x, joined, is_leaf=is_stored)
 
 
+def merged(joined: PyTree, state: PolicyState) -> PyTree:
+    """The weights as float32, with any low words that the optimizer keeps for itself."""
+    lows = collage.low_words(state.inner)
+    return paths.map_weights(lambda n, w: w + widen(lows[n]) if n in lows else w, read(joined))
+
+
 def full_precision(model: Any, optimizer: Any) -> PyTree:
     """The weights as float32, low words included.
 
@@ -93,10 +99,8 @@ def full_precision(model: Any, optimizer: Any) -> PyTree:
     or takes `(params, state)` and gives a tree like `params`.
     """
     state = state_of(optimizer)
-    merged = read(packing.unpack(join(params_of(model, optimizer), state), state.inner))
-    lows = collage.low_words(state.inner)
-    merged = paths.map_weights(lambda n, w: w + widen(lows[n]) if n in lows else w, merged)
-    by_name = paths.by_name(merged)
+    stored = packing.unpack(join(params_of(model, optimizer), state), state.inner)
+    by_name = paths.by_name(merged(stored, state))
     if isinstance(model, nnx.Module) and isinstance(optimizer, nnx.Optimizer):
         model = nnx.state(model, nnx.Any(nnx.Param, optimizer.wrt))
     # A copy, since a float32 weight would otherwise be lost when the step donates its buffer.
