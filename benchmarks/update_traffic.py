@@ -1,4 +1,4 @@
-"""Memory traffic of `policy.update` around clipped AdamW, compiled for TPUs without a device.
+"""Memory traffic of `policy.update` around AdamW, compiled for TPUs without a device.
 
 python -m benchmarks.update_traffic [PRESET ...]
 """
@@ -24,14 +24,18 @@ class Traffic(NamedTuple):
     """Bytes a parameter."""
 
     moved: float
-    floor: float  # each stored byte read and written once, and the gradient read twice
+    floor: float  # each stored byte read and written once, and the gradient read twice, once for the guard
     temporary: float
 
 
-def measure(policy: policies.Policy, topology: str, shapes: tuple = SHAPES) -> Traffic:
+def measure(
+    policy: policies.Policy, topology: str, shapes: tuple = SHAPES, *, clip: bool = True
+) -> Traffic:
     chip = Topology.parse(topology).devices()[0]
     place = NamedSharding(Mesh([chip], ("chip",)), PartitionSpec())
-    tx = policy.wrap(optax.chain(optax.clip_by_global_norm(1), optax.adamw(1e-3)))
+    tx = policy.wrap(
+        optax.chain(optax.clip_by_global_norm(1) if clip else optax.identity(), optax.adamw(1e-3))
+    )
     wide = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
     params, state = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place),
@@ -53,11 +57,15 @@ def measure(policy: policies.Policy, topology: str, shapes: tuple = SHAPES) -> T
 
 
 def main(names: list[str]) -> None:
-    print(f"{'preset':20}{'chip':12}{'moved':>8}{'floor':>8}{'temporary':>11}")
+    print(f"{'preset':20}{'chip':12}{'moved':>8}{'clipped':>9}{'floor':>8}{'temporary':>11}")
     for name in names or policies.names():
         for topology in TOPOLOGIES:
-            moved, floor, temporary = measure(policies.get(name), topology)
-            print(f"{name:20}{topology:12}{moved:8.2f}{floor:8.2f}{temporary:11.2f}", flush=True)
+            moved = measure(policies.get(name), topology, clip=False).moved
+            clipped, floor, extra = measure(policies.get(name), topology)
+            print(
+                f"{name:20}{topology:12}{moved:8.2f}{clipped:9.2f}{floor:8.2f}{extra:11.2f}",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -22,3 +22,13 @@ def test_the_update_is_one_pass(name, floor, topology):
     traffic = update_traffic.measure(policy, topology)
     assert traffic.moved == pytest.approx(floor + shared_read, rel=0.02)
     assert traffic.temporary < 0.01
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize(("name", "kept"), [("collage_8bit", 5.06), ("collage_6byte", 4.06)])
+def test_block_formats_store_no_temporary(name, kept):
+    traffic = update_traffic.measure(policies.get(name), "v5p:2x2x1", ((8, 2048, 8192),))
+    # The state is read and written. Clipping, the scales and the update each read the gradient, and
+    # the scales need the moments too. The compiler counts 1.3 for moving scales to and fro.
+    assert traffic.moved < 2 * kept + 3 * 2 + 2 + 1.5
+    assert traffic.temporary < 0.3

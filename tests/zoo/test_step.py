@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 
 import policies
-from tests.helpers import bits, relative_error
+from tests.helpers import bits, flat, relative_error
 from tests.zoo import runs
 from zoo import config
 from zoo.errors import UserError
@@ -54,7 +54,7 @@ def fresh(trainer):
     return trainer.start(0, weights)
 
 
-SPREAD = ("collage_plus", "collage_8bit", "mixed_fp16", "collage_scalify")
+SPREAD = ("collage_plus", "collage_6byte", "mixed_fp16", "collage_scalify")
 PRESETS = [
     pytest.param(n, marks=() if n in SPREAD else pytest.mark.breadth) for n in policies.names()
 ]
@@ -190,6 +190,33 @@ def test_sharded_state_trains_like_replicated_state(axis, text):
     assert len(kernels) == 5 and all(
         x.addressable_shards[0].data.size == x.size // 2 for x in kernels
     )
+
+
+@pytest.mark.breadth
+def test_gradient_release_is_the_same_step_on_a_mesh_and_resumes(text, tmp_path):
+    keys = {"policy": "collage_plus", "model__family": "llama", "optimizer__clip_norm": 0}
+    keys |= {"mesh__data": 1, "mesh__fsdp": 2, "model__remat": "full"}
+    plain, dataset = set_up(text, **keys)
+    trainer, _ = set_up(text, gradient_release=True, **keys)
+    halfway, _ = advance(trainer, dataset, fresh(plain), 0, 2)
+    path = save(trainer, halfway, tmp_path)
+    restored = checkpoints.restore(path, checkpoints.read_manifest(path), trainer.shapes)
+    end, _ = advance(trainer, dataset, restored, 2, 2)
+    assert bits(end) == bits(advance(trainer, dataset, halfway, 2, 2)[0])
+
+    start = flat(plain.weights(fresh(plain)))
+    expected = flat(plain.weights(advance(plain, dataset, fresh(plain), 0, 4)[0])) - start
+    assert relative_error(flat(plain.weights(end)) - start, expected) < 1e-3
+    assert trainer.memory.by_role["gradients"] < 1.3
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [({"microbatches": 2}, "no sum for microbatches=2"), ({"policy": "mixed_fp16"}, "mixed_fp16")],
+)
+def test_gradient_release_refuses_before_the_run(keys, message, text):
+    with pytest.raises((UserError, policies.PolicyError), match=message):
+        config.resolve("gpt_collage", runs.overrides(text, gradient_release=True, **keys))
 
 
 @pytest.mark.breadth

@@ -1,19 +1,30 @@
-"""The same step in eager PyTorch: `transformers`' GPT-2 in float32, with clipped, fused AdamW.
+"""The same work in eager PyTorch. Optional: `pip install torch transformers torch-optimi`."""
 
-Optional: it needs `pip install torch transformers`.
-"""
-
+import importlib
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
-import transformers
 
 from zoo.run import Run
 
 
+def make_update(weights: list[np.ndarray]) -> tuple[Callable, Any]:
+    """optimi's AdamW on bfloat16 with Kahan summation, which holds the bytes of `collage_light`."""
+    params = [torch.nn.Parameter(torch.tensor(weight).bfloat16()) for weight in weights]
+    for param in params:
+        param.grad = param.detach().clone()
+    optimizer = importlib.import_module("optimi").AdamW(params, lr=1e-3, kahan_sum=True)
+    return lambda _: optimizer.step(), None
+
+
 def make_step(run: Run, device: str = "cpu") -> tuple[Callable, Any]:
-    """`step(state, batch) -> (state, loss)`, and the first state, changed in place."""
+    """`transformers`' GPT-2 in float32, with clipped, fused AdamW.
+
+    Gives `step(state, batch) -> (state, loss)`, and the first state, changed in place.
+    """
+    transformers = importlib.import_module("transformers")
     shape, settings = run.model, run.optimizer
     config = transformers.GPT2Config(
         vocab_size=shape.vocabulary,

@@ -1,0 +1,155 @@
+"""Times the update and a whole step under each preset, beside stock Flax and Optax.
+
+python -m benchmarks [PRESET ...] [--config=NAME] [--config.KEY=VALUE ...]
+
+It runs on the first device that JAX finds. PyTorch's peers join in on a CPU, if they are installed:
+`pip install torch transformers torch-optimi`.
+"""
+
+import argparse
+import dataclasses
+import functools
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import policies
+from benchmarks import low_words, stock, timing
+from policies.gradients import Gradients
+from zoo import allocator, config
+from zoo.planning.plan import batch_shapes
+from zoo.run import Run
+from zoo.training import sharding
+from zoo.training.step import Trainer
+
+SMALL_GPT = {"model.layers": "4", "model.positions": "learned"}
+MATRIX = (2048, 2048)
+STOCK = "stock Flax and Optax"
+
+
+class Entry(NamedTuple):
+    step: Callable[[Any], Any]
+    state: Any
+    peak: int | None = None  # bytes, by the compiler
+    floor: float | None = None  # bytes that must move
+
+
+def compiled(fn: Callable, state: Any, *inputs: Any, floor: float | None = None) -> Entry:
+    """`fn(state, *inputs)`, which gives the next state."""
+    inputs = jax.device_put(inputs)
+    program = jax.jit(fn, donate_argnums=0).lower(state, *inputs).compile()
+    peak = program.memory_analysis().peak_memory_in_bytes
+    return Entry(lambda state: program(state, *inputs), state, peak, floor)
+
+
+def updates(names: list[str], matrices: int) -> dict[str, Entry]:
+    weights = list(np.random.default_rng(0).standard_normal((matrices, *MATRIX), np.float32))
+    adamw, count = optax.adamw(1e-3), matrices * weights[0].size
+
+    def plain(state: Any, grads: Any) -> Any:
+        changes, inner = adamw.update(grads, state[1], state[0])
+        return optax.apply_updates(state[0], changes), inner
+
+    def under(tx: Any, state: Any, grads: Any) -> Any:
+        return tx.policy.update(tx, Gradients(grads), state[1], state[0])
+
+    start = (jax.tree.map(jnp.array, weights), adamw.init(weights))
+    entries = {STOCK: compiled(plain, start, weights, floor=28 * count)}
+    for policy in map(policies.get, names):
+        tx = policy.wrap(adamw)
+        state = jax.tree.map(jnp.array, (policy.cast(weights), tx.init(weights)))
+        grads = [w.astype(policy.gradient_dtype or policy.param_dtype) for w in weights]
+        sizes = policies.memory(*state).bytes
+        floor = 2 * sum(sizes.values()) - sizes["gradients"]
+        entries[policy.name] = compiled(functools.partial(under, tx), state, grads, floor=floor)
+    if peer := pytorch("optimi"):
+        entries["optimi, Kahan AdamW"] = Entry(*peer.make_update(weights))
+    return entries
+
+
+def steps(names: list[str], run: Run) -> tuple[dict[str, Entry], int]:
+    rng = np.random.default_rng(0)
+    batch = {
+        k: rng.integers(run.model.vocabulary, size=x.shape).astype(x.dtype)
+        for k, x in batch_shapes(run).items()
+    }
+    batch["weights"][...] = 1
+    entries = {}
+    for label, scanned in ((STOCK, False), ("the same, scanned", True)):
+        step, state = stock.make_step(run, scanned=scanned)
+        entries[label] = compiled(lambda *inputs, step=step: step(*inputs)[0], state, batch)
+    mesh = sharding.make_mesh(sharding.MeshConfig(), 1, jax.local_devices()[:1])
+    for name in names:
+        trainer = Trainer(run.updated({"policy": name}), mesh)
+        entries[name] = compiled(
+            lambda *inputs, step=trainer.step: step(*inputs)[0], trainer.start(0), batch, np.False_
+        )
+    if peer := pytorch("transformers"):
+        eager, state = peer.make_step(run)
+        entries["transformers, fp32"] = Entry(lambda state: eager(state, batch)[0], state)
+    return entries, trainer.memory.parameters
+
+
+def pytorch(package: str) -> Any:
+    """Only on a CPU: two frameworks would fight over an accelerator's memory."""
+    if jax.default_backend() == "cpu" and all(map(importlib.util.find_spec, ("torch", package))):
+        return importlib.import_module("benchmarks.pytorch_peers")
+    return None
+
+
+def show(title: str, entries: dict[str, Entry], parameters: int, length: int) -> None:
+    seconds = timing.seconds_per_step({k: e[:2] for k, e in entries.items()}, length=length)
+    print(f"\n{title}, {parameters:,} parameters")
+    print(f"{'':24}{'ms':>9}{'x stock':>9}{'GB/s':>9}{'peak, bytes a parameter':>26}")
+    for label, (_, _, peak, floor) in entries.items():
+        time = seconds[label]
+        bandwidth = f"{floor / time / 1e9:.1f}" if floor else ""
+        held = f"{peak / parameters:.2f}" if peak else ""
+        print(
+            f"{label:24}{1000 * time:9.1f}{time / seconds[STOCK]:9.2f}{bandwidth:>9}{held:>26}",
+            flush=True,
+        )
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
+    parser.add_argument("presets", nargs="*", default=policies.names())
+    parser.add_argument("--config", help="a GPT's config; by default 4 layers of width 128")
+    parser.add_argument("--matrices", type=int, default=8, help="of 2048 x 2048, in the update")
+    keys = [arg for arg in argv if arg.startswith("--config.")]
+    args = parser.parse_args([arg for arg in argv if arg not in keys])
+    overrides = dict(key.removeprefix("--config.").partition("=")[::2] for key in keys)
+    run = config.resolve(
+        args.config or "gpt_collage", ({} if args.config else SMALL_GPT) | overrides
+    )
+    if run.model.family != "gpt" or run.microbatches > 1:
+        parser.error("the stock step needs model.family=gpt and microbatches=1")
+    run = dataclasses.replace(
+        run, model=run.model.completed(run.model.vocabulary or 256, run.seq_len)
+    )
+
+    allocator.keep_freed_memory()  # as the trainer does; it serves the peers too
+    print(f"{jax.local_devices()[0].device_kind}, JAX {jax.__version__}")
+    if failed := [name for name in args.presets if not low_words.survive(policies.get(name))]:
+        sys.exit(
+            f"low words are lost on this device under {', '.join(failed)}; don't train with it"
+        )
+    print("Low words survive on this device.")
+    show(
+        "The update, around AdamW",
+        updates(args.presets, args.matrices),
+        args.matrices * int(np.prod(MATRIX)),
+        2,
+    )
+    show("A whole step; stock has bf16 compute", *steps(args.presets, run), 4)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
