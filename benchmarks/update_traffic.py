@@ -24,7 +24,7 @@ class Traffic(NamedTuple):
     """Bytes a parameter."""
 
     moved: float
-    floor: float  # each stored byte read and written once, and the gradient read twice, once for the guard
+    floor: float  # each stored byte read and written once, and the gradient read twice
     temporary: float
 
 
