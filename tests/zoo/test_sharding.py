@@ -1,0 +1,105 @@
+"""Meshes, what lies on each device, and what crosses the network."""
+
+import dataclasses
+import importlib.util
+import math
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.zoo.runs import ROOT
+from zoo import config
+from zoo.errors import UserError
+from zoo.planning import plan
+from zoo.planning.topology import Topology
+from zoo.training import sharding
+from zoo.training.step import Trainer
+
+needs_libtpu = pytest.mark.skipif(
+    not importlib.util.find_spec("libtpu"), reason="needs the tpu extra"
+)
+COLLECTIVE = re.compile(
+    r" = (.*?) (all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(.*"
+)
+
+
+def completed(name, **changes):
+    run = config.resolve(name, {k.replace("__", "."): str(v) for k, v in changes.items()})
+    return dataclasses.replace(run, model=run.model.completed(256, run.seq_len))
+
+
+def on_devices(run, count):
+    return Trainer(run, sharding.abstract_mesh(run.mesh, run.batch_size, count))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"mesh__tensor": 3}, "data=-1 x fsdp=1 x tensor=3 doesn't fit 8 devices"),
+        ({"batch_size": 12}, "microbatch of 12 can't be split over 8 devices"),
+        ({"mesh__tensor": 8}, "heads=4 must be a multiple of mesh.tensor=8"),
+        ({"mesh__tensor": 2, "model__vocabulary": 257}, "tensor=2 .* vocabulary .* 257 long"),
+        ({"mesh__fsdp": 8, "model__width": 36, "model__heads": 2}, "fsdp=8 .* embed .* 36 long"),
+    ],
+)
+def test_a_mesh_that_doesnt_fit_is_refused_with_the_numbers(changes, message):
+    with pytest.raises(UserError, match=message):
+        on_devices(completed("gpt_collage", **changes), 8)
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize(("policy", "devices"), [("collage_plus", 256), ("collage_8bit", 128)])
+def test_state_falls_in_proportion_to_the_devices(policy, devices):
+    arrays = on_devices(completed("gpt_1b3", policy=policy), devices).shapes.values()
+    whole = sum(x.size * x.dtype.itemsize for x in arrays)
+    each = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)
+    assert each * devices == pytest.approx(whole, rel=0.01)
+
+
+@needs_libtpu
+def test_only_the_batch_is_split_between_slices():
+    devices = Topology.parse("v5e:2x2", slices=2).devices()
+
+    def slices_along(axis, **sizes):
+        mesh = sharding.make_mesh(sharding.MeshConfig(**sizes), 8, devices)
+        line = mesh.devices[tuple(slice(None) if name == axis else 0 for name in mesh.axis_names)]
+        return [device.slice_index for device in line]
+
+    assert slices_along("data", fsdp=2, tensor=2) == [0, 1]
+    assert slices_along("fsdp", fsdp=2, tensor=2) == slices_along("tensor", tensor=2) == [0, 0]
+    assert slices_along("fsdp", fsdp=4, tensor=2) == [0, 0, 1, 1]
+    with pytest.raises(UserError, match=r"2 slices, so that mesh\.tensor=8 stays"):
+        slices_along("tensor", tensor=8)
+    with pytest.raises(UserError, match=r"takes \[4, 2\] devices"):
+        sharding.make_mesh(sharding.MeshConfig(), 6, devices[:6])
+
+
+@needs_libtpu
+@pytest.mark.breadth
+@pytest.mark.parametrize("policy", ["mixed_bf16", "collage_8bit"])
+def test_a_tpus_step_fuses_attention_and_sends_only_narrow_weights(policy):
+    shape = {"model__layers": 1, "model__heads": 2, "model__kv_heads": 1, "model__mlp_width": 256}
+    mesh = {"mesh__data": 1, "mesh__fsdp": 2, "mesh__tensor": 2}
+    run = completed("llama_collage", policy=policy, seq_len=384, **shape, **mesh)
+    text = plan.lower_step(plan.trainer_on(run, Topology.parse("v5e:2x2"))).compile().as_text()
+    assert "splash_mha_fwd" in text and "splash_mha_dkv" in text and "384,384]" not in text
+
+    gathered = set()
+    for found in COLLECTIVE.finditer(text):
+        for dtype, sides in re.findall(r"(\w+)\[([\d,]+)\]", found[1]):
+            if math.prod(map(int, sides.split(","))) >= 32 * 64:  # a shard of the smallest matrix
+                # The two passes never see a low word or a moment.
+                assert re.search(r"jvp\(|state\[..model/", found[0]) or "op_name" not in found[0]
+                assert dtype not in ("s8", "u8")
+                if found[2] == "all-gather" and dtype != "s32":
+                    gathered.add(dtype)
+    assert gathered == {"bf16"}
+
+
+@pytest.mark.breadth
+def test_a_mesh_of_eight_devices_trains_like_one():
+    command = [sys.executable, "-m", "benchmarks.sharded_agreement", "fp32", "2x2x2"]
+    *_, gradient, losses = subprocess.check_output(command, cwd=ROOT, text=True).split()
+    assert float(gradient) < 1e-5 and float(losses) < 1e-4
