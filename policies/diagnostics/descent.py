@@ -170,14 +170,16 @@ def _sums(update: jax.Array, changes: Sequence[jax.Array], keep_first: bool) -> 
             lambda a, b: tuple(x + y for x, y in zip(a, b, strict=True)),
             range(first_axis, len(shape)),
         )
-        return jnp.stack(rows, axis=-1).sum(range(int(keep_first), first_axis))
+        sums = jnp.stack(rows, axis=-1).sum(range(int(keep_first), first_axis))
+        # Without this a GPU finds the branch that measures cheap, and runs it at every step.
+        return jax.lax.optimization_barrier(sums)
 
-    # A CPU adds in sequence, and a long float32 sum would stall, so it starts with the last axis.
-    # Other devices mustn't: each would gather all the others' rows.
+    # Over more than the last axis, a CPU's float32 sum would stall and a GPU would store the
+    # update. A TPU takes all at once, which spares a pod gathering each chip's rows.
     return jax.lax.platform_dependent(
         *terms,
-        cpu=functools.partial(summed, len(shape) - 1),
-        default=functools.partial(summed, int(keep_first)),
+        tpu=functools.partial(summed, int(keep_first)),
+        default=functools.partial(summed, len(shape) - 1),
     )
 
 
