@@ -1,6 +1,7 @@
 """How much of the optimizer's intended update reaches the stored weights."""
 
 import functools
+import math
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ from policies.rounding import widen
 from policies.scaled_array import unscale
 
 LAYER_AXIS = "layers"
+_LARGE = 2**26  # elements of a stack
 _SUMS = 6
 
 
@@ -72,8 +74,26 @@ def descent(
     params, state = params_of(model, optimizer), state_of(optimizer)
     patterns = [stacked] if isinstance(stacked, str) else stacked
     found = stacks(model, paths.weight_names(params), patterns)
-    take = functools.partial(step.take, tx.inner, grads, state_of(state, tx.policy), params, extra)
-    return collect(model, sums(take, grads, params, state, found, paths.by_name(params)), patterns)
+    inner, arrays = tx.inner, paths.by_name(params)
+    inputs = (grads, state_of(state, tx.policy), params)
+
+    def measure(wanted: Container[str], layer: jax.Array | None = None) -> dict[str, jax.Array]:
+        # The barrier keeps the update inside the loop over layers.
+        given = inputs if layer is None else jax.lax.optimization_barrier((layer, inputs))[1]
+        take = functools.partial(step.take, inner, *given, extra)
+        return sums(take, given[0], given[2], given[1], found, wanted, layer)
+
+    large = [name for name in found if math.prod(arrays[name].shape) > _LARGE]
+    if len(depths := {arrays[name].shape[0] for name in large}) != 1:
+        return collect(model, measure(arrays), patterns)
+
+    def layer_by_layer() -> dict[str, jax.Array]:
+        # A GPU would store a stack's whole update in float32. Of a slice, it computes no more.
+        rows = jax.lax.map(lambda layer: measure(large, layer), jnp.arange(*depths))
+        return {**measure(set(arrays) - set(large)), **{name: rows[name][:, 0] for name in large}}
+
+    measured = jax.lax.platform_dependent(cuda=layer_by_layer, default=lambda: measure(arrays))
+    return collect(model, {name: measured[name] for name in arrays if name in measured}, patterns)
 
 
 def sums(
@@ -83,8 +103,12 @@ def sums(
     state: PolicyState,
     stacked: Container[str],
     wanted: Container[str],
+    layer: jax.Array | None = None,
 ) -> dict[str, jax.Array]:
-    """The sums for each `wanted` weight, with a row for each layer of a `stacked` one."""
+    """The sums for each `wanted` weight, with a row for each layer of a `stacked` one.
+
+    With `layer`, all that are wanted must be stacked, and only that row is made.
+    """
     # The step's own guard would need the new moments' scales, and this needs no new moment.
     outcome, is_finite = take(guard=False), step.is_finite(gradient_tree(grads))
     taken = is_finite & (outcome.state.count > state.count)
@@ -98,6 +122,9 @@ def sums(
     ):
         if name is not False and name in wanted:
             changes = (new - old, widen(new_high) - widen(old_high))
+            if layer is not None:
+                parts = (jax.lax.dynamic_slice_in_dim(x, layer, 1) for x in (update, *changes))
+                update, changes = next(parts), tuple(parts)
             found[name] = jnp.where(taken, _sums(update, changes, keep_first=name in stacked), 0)
     return found
 

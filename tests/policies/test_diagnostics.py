@@ -103,3 +103,24 @@ def test_the_report_lists_each_matmul_of_both_passes():
     assert report.memory.by_role["other_state"] == 4
     assert "kept in float32:\n  acc_grads/" in str(report)
     assert model.calls[...] == 0
+
+
+def test_a_gpus_descent_by_layer_is_the_whole_stacks(monkeypatch):
+    policy, rng = policies.get("stochastic"), np.random.default_rng(0)
+    tx = policy.wrap(optax.chain(optax.clip_by_global_norm(1), optax.sgd(0.01)))
+    params = {"blocks": {"w": rng.random((3, 8, 8), "f"), "b": rng.random((3, 8), "f")}}
+    inputs = (policy.cast(params), tx.init(params), policy.cast(params))
+
+    def measure():
+        return jax.jit(lambda *args: policies.descent(*args, tx=tx, stacked="blocks"))(*inputs)
+
+    whole = measure()
+    monkeypatch.setattr("policies.diagnostics.descent._LARGE", 100)
+    monkeypatch.setattr(
+        jax.lax,
+        "platform_dependent",
+        lambda *args, **cases: (cases.get("cuda") or cases["default"])(*args),
+    )
+    by_layer = measure()
+    assert by_layer.layers == whole.layers
+    np.testing.assert_allclose(by_layer.sums, whole.sums, rtol=1e-5)
