@@ -80,8 +80,9 @@ def descent(
     def measure(wanted: Container[str], layer: jax.Array | None = None) -> dict[str, jax.Array]:
         # The barrier keeps the update inside the loop over layers.
         given = inputs if layer is None else jax.lax.optimization_barrier((layer, inputs))[1]
-        take = functools.partial(step.take, inner, *given, extra)
-        return sums(take, given[0], given[2], given[1], found, wanted, layer)
+        grads, state, params = given
+        take = functools.partial(step.take, inner, grads, state, params, extra)
+        return sums(take, grads, params, state, found, wanted, layer)
 
     large = [name for name in found if math.prod(arrays[name].shape) > _LARGE]
     if len(depths := {arrays[name].shape[0] for name in large}) != 1:
@@ -121,10 +122,11 @@ def sums(
         *map(jax.tree.leaves, trees), strict=True
     ):
         if name is not False and name in wanted:
-            changes = (new - old, widen(new_high) - widen(old_high))
+            changes = [new - old, widen(new_high) - widen(old_high)]
             if layer is not None:
-                parts = (jax.lax.dynamic_slice_in_dim(x, layer, 1) for x in (update, *changes))
-                update, changes = next(parts), tuple(parts)
+                update, *changes = (
+                    jax.lax.dynamic_slice_in_dim(x, layer, 1) for x in (update, *changes)
+                )
             found[name] = jnp.where(taken, _sums(update, changes, keep_first=name in stacked), 0)
     return found
 

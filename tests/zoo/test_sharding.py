@@ -82,7 +82,9 @@ def test_only_the_batch_is_split_between_slices():
 def test_a_tpus_step_fuses_attention_and_sends_only_narrow_weights(policy):
     shape = {"model__layers": 1, "model__heads": 2, "model__kv_heads": 1, "model__mlp_width": 256}
     mesh = {"mesh__data": 1, "mesh__fsdp": 2, "mesh__tensor": 2}
-    run = completed("llama_collage", policy=policy, seq_len=384, **shape, **mesh)
+    run = completed(
+        "llama_collage", policy=policy, seq_len=384, optimizer__name="sgd", **shape, **mesh
+    )
     text = plan.lower_step(plan.trainer_on(run, Topology.parse("v5e:2x2"))).compile().as_text()
     assert "splash_mha_fwd" in text and "splash_mha_dkv" in text and "384,384]" not in text
 

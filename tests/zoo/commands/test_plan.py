@@ -11,7 +11,8 @@ from zoo import config, data
 from zoo.commands import main
 from zoo.planning import plan, topology
 
-SMALL = ["--config=llama_collage", "--config.model.layers=1", "--config.policy=fp32"]
+SMALL = ["--config=llama_collage", "--config.model.layers=1", "--config.policy=bf16"]
+SMALL += ["--config.seq_len=8"]
 needs_libtpu = pytest.mark.skipif(
     not importlib.util.find_spec("libtpu"), reason="needs the tpu extra"
 )
@@ -25,20 +26,20 @@ def plans(capsys, *flags):
 @needs_libtpu
 @pytest.mark.breadth
 def test_a_smaller_mesh_is_compiled_for_the_first_chips(capsys):
-    (found,) = plans(capsys, *SMALL, "--topology=v5p:2x2x1", "--config.mesh.data=1")
+    (found,) = plans(capsys, *SMALL, "--topology=v5e:2x2", "--config.mesh.data=1")
     assert found["mesh"] == {"data": 1, "fsdp": 1, "tensor": 1}
-    assert sum(found["bytes_per_device_by_role"].values()) == 16 * found["parameters"]
-    assert 12 * found["parameters"] < found["peak_bytes_per_device"] < 2**28
+    assert sum(found["bytes_per_device_by_role"].values()) == 8 * found["parameters"]
+    assert 6 * found["parameters"] < found["peak_bytes_per_device"] < 2**28
     assert found["fits"] and found["largest_microbatch"] == 16
 
 
 @needs_libtpu
 @pytest.mark.breadth
 def test_what_a_tpu_refuses_doesnt_fit(capsys):
-    huge = ["--config.model.mlp_width=4194304", "--config.batch_size=1", "--config.mesh.data=1"]
+    huge = ["--config.model.mlp_width=8388608", "--config.batch_size=1", "--config.mesh.data=1"]
     (found,) = plans(capsys, *SMALL, *huge, "--topology=v5e:2x2")
     assert found["fits"] is False and found["largest_microbatch"] == 0
-    assert found["peak_bytes_per_device"] >= 12 * found["parameters"] > 16 * 2**30
+    assert found["peak_bytes_per_device"] >= 6 * found["parameters"] > 16 * 2**30
 
 
 def test_without_a_compiler_it_gives_arithmetic_and_names_the_extra(capsys, monkeypatch):
