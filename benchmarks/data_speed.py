@@ -9,9 +9,9 @@ the imports.
 import concurrent.futures
 import contextlib
 import io
+import itertools
 import json
 import multiprocessing
-import os
 import pathlib
 import resource
 import shutil
@@ -27,7 +27,7 @@ from zoo import data
 from zoo.commands import main, prepare  # noqa: F401 (imported before the clock starts)
 
 SHAPES = ((16, 128), (64, 1024))  # batch size and length
-REPEATS = 5
+SOURCES = ("prepared", "corpus.jsonl")
 # A tiny model, so that the data's part shows. It reads 32,000 windows from all over the corpus.
 TRAINING = {
     "policy": "fp32",
@@ -51,19 +51,12 @@ def write_corpus(path: pathlib.Path, megabytes: int) -> None:
             file.write(json.dumps({"text": f"{number:09} {pool[start : start + 1977]}"}) + "\n")
 
 
-def time_prepare(source: str, output: str) -> str:
-    """The median of several runs."""
-    times = []
-    for _ in range(REPEATS):
+def time_prepare(source: str, output: str, repeats: int) -> str:
+    began = time.process_time()
+    for _ in range(repeats):
         shutil.rmtree(output, ignore_errors=True)
-        began = os.times()
         _command("prepare", f"--config.data.source={source}", f"--output={output}")
-        times.append(np.subtract(os.times()[:2], began[:2]))
-    (user, system), totals = np.median(times, axis=0), np.sum(times, axis=1)
-    return (
-        f"prepare {np.median(totals):.2f} s ({min(totals):.2f} to {max(totals):.2f}; "
-        f"{user:.2f} in the process, {system:.2f} in the kernel), peak {_peak()}"
-    )
+    return f"prepare {(time.process_time() - began) / repeats:.2f} s, peak {_peak()}"
 
 
 def measure_training(source: str, folder: str) -> str:
@@ -107,14 +100,27 @@ def _alone(fn: Callable[..., str], *args: Any) -> str:
         return pool.submit(fn, *args).result()
 
 
+def compare_prepare(roots: dict[int, str]) -> None:
+    """All at once, and the smaller ones again and again, so that all meet the same machine."""
+
+    def timed(megabytes: int) -> str:
+        root, repeats = roots[megabytes], max(roots) // megabytes
+        return _alone(time_prepare, f"{root}/corpus.jsonl", f"{root}/prepared", repeats)
+
+    with concurrent.futures.ThreadPoolExecutor(len(roots)) as threads:
+        for megabytes, result in zip(roots, threads.map(timed, roots), strict=True):
+            print(f"{megabytes} MB:", result, flush=True)
+
+
 if __name__ == "__main__":
-    for megabytes in map(int, sys.argv[1:] or ["100", "1000"]):
-        with tempfile.TemporaryDirectory() as root:
+    with contextlib.ExitStack() as stack:
+        sizes = map(int, sys.argv[1:] or ["100", "1000"])
+        roots = {size: stack.enter_context(tempfile.TemporaryDirectory()) for size in sizes}
+        for megabytes, root in roots.items():
             write_corpus(pathlib.Path(root, "corpus.jsonl"), megabytes)
-            print(
-                f"{megabytes} MB:", _alone(time_prepare, f"{root}/corpus.jsonl", f"{root}/prepared")
-            )
-            print(f"{megabytes} MB:", _alone(time_reading, f"{root}/prepared"))
-            for source in ("prepared", "corpus.jsonl"):
-                peak = _alone(measure_training, f"{root}/{source}", f"{root}/run-{source}")
-                print(f"{megabytes} MB:", peak, flush=True)
+        compare_prepare(roots)
+        for megabytes, root in roots.items():
+            print(f"{megabytes} MB:", _alone(time_reading, f"{root}/prepared"), flush=True)
+        for (megabytes, root), source in itertools.product(roots.items(), SOURCES):
+            peak = _alone(measure_training, f"{root}/{source}", f"{root}/run-{source}")
+            print(f"{megabytes} MB:", peak, flush=True)
