@@ -43,7 +43,7 @@ def pack(weights: PyTree, inner: PyTree) -> tuple[PyTree, PyTree]:
 
     weights = _map_guests(take, weights)
     return weights, _map_hosts(
-        lambda n, first, _: first.replace(word=(first.word | lows[n]).astype(jnp.int8)),
+        lambda n, first, _: first.replace(word=(first.word | lows.get(n, 0)).astype(jnp.int8)),
         inner,
         inner,
     )
@@ -98,11 +98,10 @@ def _map_hosts(fn: Callable[..., Any], inner: PyTree, *states: PyTree) -> PyTree
     """The first of `states`, with `fn(name, mu, nu, mu, nu, ...)` where `inner` has a host."""
 
     def visit_leaf(path: Any, stored: Any, *moments: Any) -> Any:
-        is_host = is_stored(stored) and stored.format.name == FIRST_MOMENT
-        return fn(paths.name_of(path), *moments) if is_host else moments[0]
+        return fn(paths.name_of(path), *moments) if _is_host(stored) else moments[0]
 
     def visit(node: Any, *nodes: Any) -> Any:
-        if not _is_adam(node):
+        if not _has_hosts(node):
             return nodes[0]
         trees = [tree for other in nodes for tree in (other.mu, other.nu)]
         return nodes[0]._replace(
@@ -110,9 +109,14 @@ def _map_hosts(fn: Callable[..., Any], inner: PyTree, *states: PyTree) -> PyTree
         )
 
     return jax.tree.map(
-        visit, inner, *states, is_leaf=lambda node: _is_adam(node) or is_stored(node)
+        visit, inner, *states, is_leaf=lambda node: _has_hosts(node) or is_stored(node)
     )
 
 
-def _is_adam(node: Any) -> bool:
-    return {"mu", "nu"} <= set(getattr(node, "_fields", ()))
+def _has_hosts(node: Any) -> bool:
+    is_adam = {"mu", "nu"} <= set(getattr(node, "_fields", ()))
+    return is_adam and any(map(_is_host, jax.tree.leaves(node.mu, is_leaf=is_stored)))
+
+
+def _is_host(node: Any) -> bool:
+    return is_stored(node) and node.format.name == FIRST_MOMENT

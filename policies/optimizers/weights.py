@@ -1,6 +1,6 @@
 """Weights in their formats: the high word in the model, the rest in the optimizer's state."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -35,15 +35,15 @@ def cast(policy: "Policy", params: PyTree) -> PyTree:
     return paths.map_weights(held, params)
 
 
-def remainders(policy: "Policy", params: PyTree, hosted: Container[str]) -> PyTree:
+def remainders(policy: "Policy", params: PyTree, hosts: Mapping[str, Stored]) -> PyTree:
     """For each weight the words that the model doesn't hold, and None for what is no weight.
 
-    `hosted` names the weights whose first moment has room for a low word.
+    `hosts` are the first moments that have room for a low word, by path.
     """
 
     def rest(name: str, weight: jax.Array) -> Stored:
         format = _format(policy, name)
-        if name not in hosted:
+        if name not in hosts or hosts[name].word.shape != weight.shape:
             format = storage.get(packing.ALONE.get(format.name, format.name))
         return format.store(widen(weight)).rest()
 

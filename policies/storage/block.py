@@ -47,12 +47,12 @@ class Block(Format):
     def rewrite_at(
         self, scale: jax.Array, old: Words, value: jax.Array, noise: jax.Array, skip: jax.Array
     ) -> Words:
-        scale = jnp.where(skip, old.scale, scale)
         # Rounding in `_codes` must not move an element at rest.
         same_scale = _spread(scale, value != 0) == _spread(old.scale, value != 0)
         stays = skip | (same_scale & (value == self.decode(old)))
         kept = old.word.astype(jnp.int32) >> self.spare_bits << self.spare_bits
-        return Words(jnp.where(stays, kept, self._codes(value, scale, noise)), scale=scale)
+        codes = jnp.where(stays, kept, self._codes(value, scale, noise))
+        return Words(codes, scale=jnp.where(skip, old.scale, scale))
 
     def _codes(self, value: jax.Array, scale: jax.Array, noise: jax.Array | None) -> jax.Array:
         fraction = jnp.abs(value) * _power_of_two(254 - _spread(scale, value != 0))

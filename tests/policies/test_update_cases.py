@@ -160,6 +160,12 @@ def test_6byte_keeps_four_bytes_between_steps_under_any_optimizer(tx):
     assert sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(kept)) / (513 * 64) < 4.07
 
 
+def test_6byte_takes_moments_that_are_not_shaped_like_their_weights():
+    tx, start = optax.flatten(optax.adam(1e-4)), jnp.ones((8, 64))
+    end = run_steps(policies.get("collage_6byte"), tx, start, constant(1), 100)
+    assert float(policies.full_precision(*end).mean()) == pytest.approx(0.99, abs=2e-4)
+
+
 def test_the_seed_decides_the_rounding():
     def run(seed):
         policy, tx = policies.get("stochastic"), optax.adamw(1e-4)
