@@ -58,26 +58,23 @@ def take(
     If the tensors are one layer of a stack, `layer` gives them that layer's random bits.
     """
     params, given = paths.unbox(boxed_params), Gradients.checked(grads, state.policy)
-    stored = packing.unpack(weights.join(params, state), state.inner)
-    grads, old = jax.tree.map(as_float32, (unscale(paths.unbox(given.tree)), weights.read(stored)))
+    joined = weights.join(params, state)
+    grads = jax.tree.map(as_float32, unscale(paths.unbox(given.tree)))
     by_name = paths.by_name(grads)
-    if by_name.keys() != paths.by_name(old).keys():
+    if by_name.keys() != paths.by_name(params).keys():
         raise PolicyError(
             "the gradients and the parameters are different trees; "
             "differentiate the variables that the optimizer trains"
         )
-    old_inner = packing.as_moments(weights.read(state.inner), state.inner)
-
-    own_pairs = collage.low_words(state.inner)
-    seen = paths.map_weights(lambda n, w: w.astype(jnp.bfloat16) if n in own_pairs else w, old)
-    run = functools.partial(inner.update, grads, old_inner, seen, **paths.unbox(extra))
-    updates, new_inner = run()
-    intended = run(collage_intended=True)[0] if own_pairs else updates
-
-    new = jax.tree.map_with_path(_moved, stored, old, updates, is_leaf=is_stored)
-    rough = packing.as_ratios(new_inner, state.inner, roughly=True)
-    scales, finite = _survey((stored, state.inner), (new, rough), by_name)
+    propose = functools.partial(_propose, inner, paths.unbox(extra), grads, joined)
+    stored, values, intended = propose(state.inner)
+    scales, finite = _survey(stored, values, by_name)
     finite = jnp.asarray(allowed) & (finite if guard else True)
+    if scales and guard:
+        # Worked out again, from moments that XLA can't tell are the same. It would otherwise store
+        # in float32 what the two passes share.
+        moments, scales = jax.lax.optimization_barrier((state.inner, scales))
+        stored, values, intended = propose(moments)
 
     def write(path: Sequence[Any], before: Any, value: jax.Array) -> Any:
         if not is_stored(before):
@@ -95,8 +92,7 @@ def take(
         format = before.format
         return format.narrow(format.rewrite_at(scales[name], before.words, value, noise, ~finite))
 
-    values = (new, packing.as_ratios(new_inner, state.inner))
-    written = jax.tree.map_with_path(write, (stored, state.inner), values, is_leaf=is_stored)
+    written = jax.tree.map_with_path(write, stored, values, is_leaf=is_stored)
     stored, new_inner = packing.pack(*written)
     words = jax.tree.map(lambda x: x.held() if is_stored(x) else x, stored, is_leaf=is_stored)
     state = state.replace(
@@ -139,6 +135,26 @@ def as_float32(leaf: Any) -> jax.Array:
 
 def is_inexact(leaf: Any) -> bool:
     return bool(jnp.issubdtype(leaf.dtype, jnp.inexact))
+
+
+def _propose(
+    inner: optax.GradientTransformationExtraArgs,
+    extra: dict[str, Any],
+    grads: PyTree,
+    joined: PyTree,
+    moments: PyTree,
+) -> tuple[PyTree, PyTree, PyTree]:
+    """The stored `(weights, moments)`, their new values in float32, and the intended update."""
+    stored = packing.unpack(joined, moments)
+    old = jax.tree.map(as_float32, weights.read(stored))
+    own_pairs = collage.low_words(moments)
+    seen = paths.map_weights(lambda n, w: w.astype(jnp.bfloat16) if n in own_pairs else w, old)
+    state = packing.as_moments(weights.read(moments), moments)
+    run = functools.partial(inner.update, grads, state, seen, **extra)
+    updates, state = run()
+    intended = run(collage_intended=True)[0] if own_pairs else updates
+    new = jax.tree.map_with_path(_moved, stored, old, updates, is_leaf=is_stored)
+    return (stored, moments), (new, packing.as_ratios(state, moments)), intended
 
 
 def _moved(path: Sequence[Any], before: Any, weight: jax.Array, update: jax.Array) -> jax.Array:
