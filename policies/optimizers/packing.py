@@ -54,36 +54,21 @@ def as_moments(ratios: PyTree, inner: PyTree) -> PyTree:
     return _map_hosts(lambda _, ratio, second: ratio * _root(second), inner, ratios)
 
 
-def as_ratios(new: PyTree, inner: PyTree, *, roughly: bool = False) -> PyTree:
-    """The values to store for the Optax state `new`, in place of `inner`.
-
-    `roughly` gives only the right exponents. XLA would store a real quotient that two passes use.
-    """
+def as_ratios(new: PyTree, inner: PyTree) -> PyTree:
+    """The values to store for the Optax state `new`, in place of `inner`."""
 
     def ratio(_: str, first: jax.Array, second: jax.Array, *stored: Stored) -> jax.Array:
         old_ratio, old_second = (moment.read() for moment in stored)
-        if roughly:
-            fresh = _from_bits(jnp.maximum(_bits(jnp.abs(first)) - _bits(_root(second)) + _ONE, 0))
-        else:
-            fresh = first / _root(second)
         # Dividing again could miss the last place, and a moment at rest must keep its bits.
-        at_rest = (first == old_ratio * _root(old_second)) & (second == old_second)
-        return jnp.where(at_rest, old_ratio, jnp.where((first != 0) & (second > 0), fresh, 0))
+        return jnp.where(first == old_ratio * _root(old_second), old_ratio, first / _root(second))
 
     return _map_hosts(ratio, inner, new, inner)
 
 
 def _root(value: jax.Array) -> jax.Array:
-    """A square root within 7%, by halving the bits. It is cheap, and the same on every chip."""
-    return _from_bits((_bits(jnp.abs(value)) >> 1) + _ONE // 2)
-
-
-def _bits(value: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(value, jnp.int32)
-
-
-def _from_bits(bits: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(bits, jnp.float32)
+    """A square root within 7%, by halving the bits: cheap, never zero, and alike on every chip."""
+    bits = lax.bitcast_convert_type(jnp.abs(value), jnp.int32)
+    return lax.bitcast_convert_type((bits >> 1) + _ONE // 2, jnp.float32)
 
 
 def _map_guests(fn: Callable[[str, Stored], Stored], weights: PyTree) -> PyTree:
