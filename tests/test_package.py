@@ -7,9 +7,12 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
+
 from tests.zoo import runs
 
 
+@pytest.mark.breadth
 def test_a_wheel_trains_from_any_folder(tmp_path):
     source = tmp_path / "source"
     for name in ("policies", "zoo", "configs"):

@@ -54,13 +54,15 @@ def fresh(trainer):
     return trainer.start(0, weights)
 
 
-SPREAD = ("collage_plus", "collage_6byte", "mixed_fp16", "collage_scalify")
+SPREAD = ("collage_plus", "collage_6byte", "scalify_fp16")
 PRESETS = [
     pytest.param(n, marks=() if n in SPREAD else pytest.mark.breadth) for n in policies.names()
 ]
 
 
-@pytest.mark.parametrize("policy", [*PRESETS, pytest.param(DELAYED, id="delayed")])
+@pytest.mark.parametrize(
+    "policy", [*PRESETS, pytest.param(DELAYED, id="delayed", marks=pytest.mark.breadth)]
+)
 def test_every_preset_learns_and_resumes_bit_for_bit(policy, text, tmp_path):
     trainer, dataset = set_up(text, policy=policy, model__family="llama")  # the fewest tensors
     halfway, first_loss = advance(trainer, dataset, fresh(trainer), 0, 2)
@@ -72,6 +74,7 @@ def test_every_preset_learns_and_resumes_bit_for_bit(policy, text, tmp_path):
     assert advance(trainer, dataset, resumed, 4, 12)[1] < first_loss - 0.5
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize(("policy", "most"), [("collage_light", 8.1), ("collage_plus", 10.1)])
 def test_pairs_stay_narrow_on_disk(policy, most, text, tmp_path):
     trainer, _ = set_up(text, policy=policy, model__width=384)
@@ -113,6 +116,10 @@ def test_checkpoints_of_every_format_version_open(folder):
     trainer, state = origins.load(str(folder))
     weights = trainer.weights(state)
     assert trainer.run.policy.name == folder.name
+    adam = policies.optax_state(trainer.objects(state)[1])[1][0]
+    moments = [np.ravel(moment["embed"]["embedding"])[:64] for moment in (adam.mu, adam.nu)]
+    saved = json.loads((folder / "moments.json").read_text())
+    np.testing.assert_allclose(moments, saved, rtol=1e-6)
     assert (
         relative_error(
             weights["embed/embedding"].ravel(), json.loads((folder / "embedding.json").read_text())
@@ -179,20 +186,6 @@ def test_microbatches_give_one_batchs_step_and_an_empty_batch_gives_zero(text):
 
 
 @pytest.mark.breadth
-@pytest.mark.parametrize("axis", ["fsdp", "tensor"])
-def test_sharded_state_trains_like_replicated_state(axis, text):
-    ends = []
-    for mesh in ({}, {"mesh__data": 1, f"mesh__{axis}": 2}):
-        trainer, dataset = set_up(text, **mesh)
-        ends.append(advance(trainer, dataset, fresh(trainer), 0, 4))
-    assert ends[1][1] == pytest.approx(ends[0][1], abs=1e-2)
-    kernels = [x for name, x in ends[1][0].items() if "mlp/up/kernel" in name]
-    assert len(kernels) == 5 and all(
-        x.addressable_shards[0].data.size == x.size // 2 for x in kernels
-    )
-
-
-@pytest.mark.breadth
 def test_gradient_release_is_the_same_step_on_a_mesh_and_resumes(text, tmp_path):
     keys = {"policy": "collage_plus", "model__family": "llama", "optimizer__clip_norm": 0}
     keys |= {"mesh__data": 1, "mesh__fsdp": 2, "model__remat": "full"}
@@ -208,6 +201,8 @@ def test_gradient_release_is_the_same_step_on_a_mesh_and_resumes(text, tmp_path)
     expected = flat(plain.weights(advance(plain, dataset, fresh(plain), 0, 4)[0])) - start
     assert relative_error(flat(plain.weights(end)) - start, expected) < 1e-3
     assert trainer.memory.by_role["gradients"] < 1.3
+    kernels = [x for name, x in end.items() if "mlp/up/kernel" in name]
+    assert [x.size // x.addressable_shards[0].data.size for x in kernels] == [2] * 5
 
 
 @pytest.mark.parametrize(
@@ -242,6 +237,7 @@ def test_only_matrices_decay(name, text):
     assert bits(scale) == bits(state["model/blocks/mlp_norm/scale"])
 
 
+@pytest.mark.breadth
 def test_the_gpt_needs_no_fallback_and_logs_fp8_rates(text, tmp_path):
     strict = policies.get("collage_scalify").replace(strict=True).to_json()
     trainer, dataset = set_up(text, policy=strict, model__remat="full", model__positions="learned")

@@ -101,6 +101,7 @@ def test_published_weights_arrive_in_shards(axis, policy, tmp_path):
     np.testing.assert_array_equal(jax.device_get(key), np.stack(fused)[..., 16:32])
 
 
+@pytest.mark.breadth
 def test_bert_becomes_a_classifier(tmp_path, capsys):
     rows = [f"w{4 + n % 2} w{6 + n // 2 % 26} w{6 + n // 52},{'ab'[n % 2]}" for n in range(300)]
     (tmp_path / "a.csv").write_text("\n".join(["text,label", *rows]))
