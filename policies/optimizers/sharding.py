@@ -41,16 +41,10 @@ def state_shardings(state: PyTree, params: PyTree) -> PyTree:
         if name not in placed:
             return replicated
         sharding = placed[name]
-        spec = [*sharding.spec, *[None] * (leaf.ndim - len(sharding.spec))]
-        for axis, over in enumerate(sharding.spec):
-            if leaf.shape[axis] % _devices(sharding, over):
-                # Block scales may be too few along this axis, and are split along another.
-                spec[axis] = None
-                for other in reversed(range(leaf.ndim)):
-                    both = (*_names(spec[other]), *_names(over))
-                    if leaf.shape[other] % _devices(sharding, both) == 0:
-                        spec[other] = both
-                        break
+        spec = [
+            axes if length % _devices(sharding, axes) == 0 else None  # block scales may be too few
+            for length, axes in zip(leaf.shape, sharding.spec, strict=False)
+        ]
         return NamedSharding(sharding.mesh, PartitionSpec(*spec))
 
     return map_with_owner(place, state, params)
@@ -68,8 +62,5 @@ def named_shardings(params: PyTree) -> dict[str, NamedSharding]:
 
 
 def _devices(sharding: NamedSharding, axes: Any) -> int:
-    return math.prod(sharding.mesh.shape[name] for name in _names(axes))
-
-
-def _names(axes: Any) -> tuple[str, ...]:
-    return () if axes is None else (axes,) if isinstance(axes, str) else tuple(axes)
+    names = () if axes is None else (axes,) if isinstance(axes, str) else axes
+    return math.prod(sharding.mesh.shape[name] for name in names)

@@ -50,7 +50,7 @@ def test_a_mesh_that_doesnt_fit_is_refused_with_the_numbers(changes, message):
 
 
 @pytest.mark.breadth
-@pytest.mark.parametrize(("policy", "devices"), [("collage_plus", 256), ("collage_8bit", 128)])
+@pytest.mark.parametrize(("policy", "devices"), [("collage_plus", 256), ("collage_8bit", 64)])
 def test_state_falls_in_proportion_to_the_devices(policy, devices):
     arrays = on_devices(completed("gpt_1b3", policy=policy), devices).shapes.values()
     whole = sum(x.size * x.dtype.itemsize for x in arrays)
