@@ -128,6 +128,12 @@ def test_checkpoints_of_every_format_version_open(folder):
     )
 
 
+def test_a_checkpoint_on_a_disk_that_lacks_files_is_never_swept_away(tmp_path):
+    (tmp_path / "7").mkdir()
+    checkpoints.Writer(workdir.absolute(tmp_path), keep=3).close()
+    assert checkpoints.steps(workdir.absolute(tmp_path)) == [7]
+
+
 def test_a_newer_format_is_refused_by_name(text, tmp_path, monkeypatch):
     trainer, _ = set_up(text)
     with monkeypatch.context() as patch:

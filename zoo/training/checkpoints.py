@@ -57,7 +57,7 @@ class Manifest:
 
 def steps(folder: epath.Path) -> list[int]:
     """The steps whose checkpoints were finished, oldest first."""
-    finished = filter(ocp.utils.is_checkpoint_finalized, _numbered(folder))
+    finished = filter(_is_finished, _numbered(folder))
     return sorted(int(path.name) for path in finished)
 
 
@@ -183,9 +183,14 @@ def _numbered(folder: epath.Path) -> list[epath.Path]:
     return [path for path in found if path.name.isdecimal() and path.is_dir()]
 
 
+def _is_finished(path: epath.Path) -> bool:
+    """On a disk its name says so. One that lacks a file is then damaged, and never a leftover."""
+    return not workdir.is_remote(path) or ocp.utils.is_checkpoint_finalized(path)
+
+
 def _leftovers(folder: epath.Path) -> list[epath.Path]:
     """Expired checkpoints, and what killed saves left."""
-    unfinished = [p for p in _numbered(folder) if not ocp.utils.is_checkpoint_finalized(p)]
+    unfinished = [p for p in _numbered(folder) if not _is_finished(p)]
     found = folder.iterdir() if folder.is_dir() else ()
     return unfinished + [
         path for path in found if re.fullmatch(r"\d+\.(expired|orbax-checkpoint-tmp.*)", path.name)
