@@ -21,7 +21,7 @@ from policies.rounding import widen
 from policies.scaled_array import unscale
 
 LAYER_AXIS = "layers"
-_LARGE = 2**26  # elements of a stack
+_LARGE = 2**26  # elements
 _SUMS = 6
 
 
@@ -77,23 +77,27 @@ def descent(
     inner, arrays = tx.inner, paths.by_name(params)
     inputs = (grads, state_of(state, tx.policy), params)
 
-    def measure(wanted: Container[str], layer: jax.Array | None = None) -> dict[str, jax.Array]:
-        # The barrier keeps the update inside the loop over layers.
-        given = inputs if layer is None else jax.lax.optimization_barrier((layer, inputs))[1]
+    def measure(wanted: Container[str], after: Any = None, layer: Any = None) -> dict[str, Any]:
+        # The barrier keeps the update from being worked out any earlier.
+        given = inputs if after is None else jax.lax.optimization_barrier((after, inputs))[1]
         grads, state, params = given
         take = functools.partial(step.take, inner, grads, state, params, extra)
         return sums(take, grads, params, state, found, wanted, layer)
 
-    large = [name for name in found if math.prod(arrays[name].shape) > _LARGE]
-    if len(depths := {arrays[name].shape[0] for name in large}) != 1:
+    large = [name for name, array in arrays.items() if math.prod(array.shape) > _LARGE]
+    stack = [name for name in large if name in found]
+    if len(depths := {arrays[name].shape[0] for name in stack}) != 1:
         return collect(model, measure(arrays), patterns)
 
-    def layer_by_layer() -> dict[str, jax.Array]:
-        # A GPU would store a stack's whole update in float32. Of a slice, it computes no more.
-        rows = jax.lax.map(lambda layer: measure(large, layer), jnp.arange(*depths))
-        return {**measure(set(arrays) - set(large)), **{name: rows[name][:, 0] for name in large}}
+    def piece_by_piece() -> dict[str, jax.Array]:
+        # A GPU would store all updates in float32 at once. Of a slice, it computes no more.
+        rows = jax.lax.map(lambda layer: measure(stack, layer, layer), jnp.arange(*depths))
+        measured = measure(set(arrays) - set(large)) | {name: rows[name][:, 0] for name in stack}
+        for name in sorted(set(large) - set(stack)):
+            measured = measured | measure([name], measured)
+        return measured
 
-    measured = jax.lax.platform_dependent(cuda=layer_by_layer, default=lambda: measure(arrays))
+    measured = jax.lax.platform_dependent(cuda=piece_by_piece, default=lambda: measure(arrays))
     return collect(model, {name: measured[name] for name in arrays if name in measured}, patterns)
 
 
