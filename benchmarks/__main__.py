@@ -45,7 +45,11 @@ def compiled(fn: Callable, state: Any, *inputs: Any, floor: float | None = None)
     """`fn(state, *inputs)`, which gives the next state."""
     inputs = jax.device_put(inputs)
     program = jax.jit(fn, donate_argnums=0).lower(state, *inputs).compile()
-    peak = program.memory_analysis().peak_memory_in_bytes
+    memory = program.memory_analysis()
+    # A CPU's peak leaves out its temporaries.
+    peak = max(
+        memory.peak_memory_in_bytes, memory.argument_size_in_bytes + memory.temp_size_in_bytes
+    )
     return Entry(lambda state: program(state, *inputs), state, peak, floor)
 
 

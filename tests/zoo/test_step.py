@@ -54,7 +54,7 @@ def fresh(trainer):
     return trainer.start(0, weights)
 
 
-SPREAD = ("collage_plus", "collage_6byte", "scalify_fp16")
+SPREAD = ("collage_plus", "scalify_fp16")
 PRESETS = [
     pytest.param(n, marks=() if n in SPREAD else pytest.mark.breadth) for n in policies.names()
 ]
@@ -171,6 +171,7 @@ def test_init_from_carries_low_words_to_another_policy(text, tmp_path):
     assert bits(start["model/embed/embedding"]) != bits(state["model/embed/embedding"].astype("f"))
 
 
+@pytest.mark.breadth
 def test_microbatches_give_one_batchs_step_and_an_empty_batch_gives_zero(text):
     moments = []
     for microbatches in (1, 2):

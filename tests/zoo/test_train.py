@@ -101,6 +101,7 @@ def test_users_text_stays_text():
     assert shown.get().startswith("[red]:smile: \\x1b[2J\\x9b") and "[/oops]" in shown.get()
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
 def test_a_killed_run_resumes_bit_for_bit(how, unbroken, text, tmp_path, capsys):
     folder = tmp_path / "run"

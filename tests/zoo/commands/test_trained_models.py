@@ -43,6 +43,7 @@ def tuned(tmp_path_factory):
     return root / "run"
 
 
+@pytest.mark.breadth
 def test_export_keeps_updates_too_small_for_bfloat16(tuned, tmp_path):
     for dtype in ("float32", "bfloat16"):
         flags = [f"--workdir={tuned}", f"--output={tmp_path}/{dtype}", f"--dtype={dtype}"]
@@ -57,6 +58,7 @@ def test_export_keeps_updates_too_small_for_bfloat16(tuned, tmp_path):
     assert list(tokenizer["model"]["vocab"]) == WORDS
 
 
+@pytest.mark.breadth
 def test_evaluate_repeats_a_runs_last_figure(tuned, capsys):
     figures = json.loads(output_of(capsys, "evaluate", f"--workdir={tuned}", "--json"))
     expected = metrics.read(workdir.absolute(tuned))[-1]["eval_loss"]
@@ -75,6 +77,7 @@ def test_evaluate_and_sample_agree_with_transformers(tmp_path, capsys):
     assert sample.split() == [*text.split(), WORDS[logits[-1].argmax()]]
 
 
+@pytest.mark.breadth
 def test_a_checkpoint_starts_a_run_under_another_policy(tuned):
     changes = {"init_from": str(tuned), "policy": "fp32", "seq_len": "8"}
     changes["data.source"] = str(tuned.parent / "a.txt")

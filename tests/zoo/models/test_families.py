@@ -57,6 +57,7 @@ def test_every_family_has_gradients_under_every_preset(tiny, preset):
     )
 
 
+@pytest.mark.breadth
 def test_every_family_learns(tiny):
     model, batch = tiny
     policy = policies.get(COMPILED[model.config.family])
