@@ -5,7 +5,7 @@ python -m benchmarks.update_traffic [PRESET ...]
 
 import math
 import sys
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import policies
+from policies import scaling
 from policies.gradients import Gradients
 from zoo.planning.topology import Topology
 
@@ -28,27 +29,38 @@ class Traffic(NamedTuple):
     temporary: float
 
 
-def measure(
-    policy: policies.Policy, topology: str, shapes: tuple = SHAPES, *, clip: bool = True
-) -> Traffic:
+def lower_update(
+    policy: policies.Policy, topology: str, shapes: tuple, *, clip: bool = True, kernel: str = "xla"
+) -> tuple[jax.stages.Lowered, float]:
+    """The update for one absent chip, and the bytes a parameter of its state and gradients."""
     chip = Topology.parse(topology).devices()[0]
     place = NamedSharding(Mesh([chip], ("chip",)), PartitionSpec())
-    tx = policy.wrap(
-        optax.chain(optax.clip_by_global_norm(1) if clip else optax.identity(), optax.adamw(1e-3))
-    )
-    wide = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
-    params, state = jax.tree.map(
+    first = optax.clip_by_global_norm(1) if clip else optax.identity()
+    tx = policy.wrap(optax.chain(first, optax.adamw(1e-3)), kernel=kernel)
+
+    def make(weights: list) -> tuple:
+        params = policy.cast(weights)
+        grads = scaling.as_scaled(weights, policy.gradient_dtype) if policy.gradient_dtype else None
+        return grads or params, tx.init(weights), params
+
+    grads, state, params = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place),
-        jax.eval_shape(lambda w: (policy.cast(w), tx.init(w)), wide),
+        jax.eval_shape(make, [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]),
     )
 
     def update(grads: list, state: policies.PolicyState, params: list) -> tuple:
         new_params, new_state = policy.update(tx, Gradients(grads), state, params)
         return new_state, new_params
 
-    compiled = jax.jit(update, donate_argnums=(1, 2)).lower(params, state, params).compile()
-    count = sum(map(math.prod, shapes))
-    held = policies.memory(params, state).bytes_per_parameter
+    lowered = jax.jit(update, donate_argnums=(1, 2)).lower(grads, state, params)
+    return lowered, policies.memory(params, state).bytes_per_parameter
+
+
+def measure(
+    policy: policies.Policy, topology: str, shapes: tuple = SHAPES, **options: Any
+) -> Traffic:
+    lowered, held = lower_update(policy, topology, shapes, **options)
+    compiled, count = lowered.compile(), sum(map(math.prod, shapes))
     return Traffic(
         moved=compiled.cost_analysis()["bytes accessed"] / count,
         floor=2 * held,

@@ -20,11 +20,12 @@ from policies.diagnostics.descent import Descent, descent
 from policies.diagnostics.fp8_rates import Fp8Rates, fp8_rates
 from policies.diagnostics.memory import Memory, memory
 from policies.diagnostics.report import Matmul, Report, report
-from policies.errors import EscapedMatmulWarning, PolicyError
+from policies.errors import EscapedMatmulWarning, KernelWarning, PolicyError
 from policies.fields import Formats, Fp8, Override
 from policies.gradients import gradient_tree, map_gradients
 from policies.matmul.kernels import fused
 from policies.optimizers.collage import collage_adamw
+from policies.optimizers.kernels import Update
 from policies.optimizers.nnx_optimizer import Optimizer
 from policies.optimizers.sharding import state_shardings
 from policies.optimizers.state import PolicyState
@@ -38,6 +39,7 @@ __all__ = [
     "Formats",
     "Fp8",
     "Fp8Rates",
+    "KernelWarning",
     "Matmul",
     "Memory",
     "Optimizer",
@@ -46,6 +48,7 @@ __all__ = [
     "PolicyError",
     "PolicyState",
     "Report",
+    "Update",
     "collage_adamw",
     "descent",
     "fp8_rates",

@@ -12,6 +12,10 @@ class EscapedMatmulWarning(UserWarning):
     """A matmul sits where a policy can't reach it, and runs as it was written."""
 
 
+class KernelWarning(UserWarning):
+    """The Pallas kernel failed its check on this device, so the update takes the XLA path."""
+
+
 def unknown(what: str, value: object, choices: Iterable[str]) -> str:
     """The message for a name that isn't one of `choices`."""
     choices = list(choices)

@@ -15,14 +15,18 @@ DTYPES = ("float32", "bfloat16", "float16")
 VARIANTS = {
     "plain": ("{}", "{}", "{}"),
     "fp32_moments": ("{}", "float32", "float32"),
-    "light": ("{}_pair", "bfloat16", "bfloat16"),
-    "plus": ("{}_pair", "bfloat16", "bfloat16_pair"),
+    "light": ("{}_pair_stochastic", "bfloat16", "bfloat16_stochastic"),
+    "plus": ("{}_pair_stochastic", "bfloat16", "bfloat16_pair"),
     "stochastic": ("{}_stochastic", "bfloat16_stochastic", "bfloat16_stochastic"),
     "8bit": ("{}_low8", "int8_block", "uint8_block"),
     "6byte": ("{}_low3", "int5_ratio_block", "uint8_block"),
     "scaled": ("{}_scaled", "float32", "float32"),
     "scaled_state": ("{}_scaled", "float16_scaled", "float16_peak_scaled"),
-    "scaled_pair": ("{}_pair_scaled", "float16_scaled", "float16_peak_scaled"),
+    "scaled_pair": (
+        "{}_pair_scaled_stochastic",
+        "float16_scaled",
+        "float16_peak_scaled_stochastic",
+    ),
 }
 
 RECIPES = ("current", "delayed", "block", "propagate")
@@ -48,7 +52,7 @@ class Formats:
                 "weights='bfloat16_low3' and first_moment='int5_ratio_block' share a byte; "
                 "use both or neither"
             )
-        if self.second_moment in ("float16", "float16_pair"):
+        if self.second_moment in ("float16", "float16_pair", "float16_pair_stochastic"):
             raise PolicyError(
                 f"second_moment={self.second_moment!r} would underflow to zero; "
                 "use optimizer='fp32_moments' or 'scaled_state'"

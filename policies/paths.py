@@ -1,8 +1,9 @@
 """Names for parameters and program scopes, and the patterns that select them."""
 
+import collections
 import fnmatch
 import re
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -35,10 +36,36 @@ def matches(pattern: str, name: str) -> bool:
     return fnmatch.fnmatchcase(f"/{name}/", f"*/{pattern.strip('/')}/*")
 
 
-def owner(path: Sequence[Any], names: Container[str]) -> str | None:
-    """The parameter that a leaf of Optax's state belongs to: its path ends in the parameter's."""
-    endings = (name_of(path[start:]) for start in range(len(path) + 1))
-    return next((ending for ending in endings if ending in names), None)
+def owners(
+    state: PyTree, names: Collection[str], is_leaf: Callable[[Any], bool]
+) -> list[str | None]:
+    """For each leaf of an optimizer's state, the parameter that it belongs to, or None.
+
+    The state holds copies of the parameters' tree, so a leaf's path ends in its parameter's. Where
+    several endings are names, as with `w` and `mu/w`, the most complete copy decides.
+    """
+    # A mask leaves an empty node in place of a parameter, or of a whole branch.
+    nodes = jax.tree.leaves_with_path(state, is_leaf=lambda x: is_leaf(x) or _is_empty(x))
+    splits = [name.split("/") for name in names]
+    branches = {"/".join(parts[:end]) for parts in splits for end in range(1, len(parts) + 1)}
+    endings = [{path[:i]: name_of(path[i:]) for i in range(len(path) + 1)} for path, _ in nodes]
+    size = collections.Counter(
+        root for found in endings for root, ending in found.items() if ending in branches
+    )
+
+    def owner(found: dict[Any, str]) -> str | None:
+        roots = [root for root, ending in found.items() if ending in names]
+        return found[max(roots, key=size.__getitem__)] if roots else None
+
+    return [
+        owner(found)
+        for found, (_, node) in zip(endings, nodes, strict=True)
+        if is_leaf(node) or not _is_empty(node)
+    ]
+
+
+def _is_empty(node: Any) -> bool:
+    return node is None or (isinstance(node, tuple) and not node)
 
 
 def is_collection(name: str) -> bool:
@@ -72,8 +99,8 @@ def map_weights(
 
     Integers are no weights, nor is anything beside the `params` collection of Linen's variables.
     """
-    collections = isinstance(params, Mapping) and not isinstance(params, nnx.State)
-    prefix = "params/" if collections and "params" in params else ""
+    is_variables = isinstance(params, Mapping) and not isinstance(params, nnx.State)
+    prefix = "params/" if is_variables and "params" in params else ""
 
     def visit(path: Sequence[Any], leaf: Any) -> Any:
         name = name_of(path)

@@ -23,6 +23,7 @@ from policies.fields import (
 )
 from policies.matmul.transform import transform
 from policies.optimizers import history, weights, wrapper
+from policies.optimizers.kernels import Kernels
 from policies.optimizers.nnx_optimizer import Optimizer
 from policies.optimizers.state import PolicyState
 from policies.paths import PyTree
@@ -163,6 +164,8 @@ class Policy:
         wrt: nnx.filterlib.Filter = nnx.Param,
         seed: int = 0,
         example: Any = None,
+        kernel: str = "auto",
+        shardings: PyTree = None,
     ) -> tuple[Model, Optimizer]:
         """A copy of an NNX `model` under this policy, and an `nnx.Optimizer` for it.
 
@@ -172,6 +175,8 @@ class Policy:
           wrt: the variables to train. Others keep their dtype and their bits.
           seed: for stochastic rounding.
           example: the model's argument, or a tuple of them, to size delayed scaling's histories.
+          kernel: what runs the update: see `wrap`.
+          shardings: see `wrap`.
         """
         prepared, before = modules.copy_under(self, model), modules.policy_of(model)
         rounded = any(w.dtype != "float32" for w in paths.by_name(nnx.state(model, wrt)).values())
@@ -182,9 +187,9 @@ class Policy:
                 "nnx.update(model, policies.full_precision(model, optimizer))",
                 stacklevel=2,
             )
-        optimizer = Optimizer(
-            prepared, wrapper.wrap(self, tx, seed, history.capacity(self, model, example)), wrt=wrt
-        )
+        capacity = history.capacity(self, model, example)
+        wrapped = wrapper.wrap(self, tx, seed, capacity, Kernels(kernel, shardings))
+        optimizer = Optimizer(prepared, wrapped, wrt=wrt)
         nnx.update(prepared, self.cast(nnx.state(prepared, wrt)))
         return prepared, optimizer
 
@@ -198,9 +203,25 @@ class Policy:
         """`params` with its weights rounded to the dtype that the model holds them in."""
         return weights.cast(self, params)
 
-    def wrap(self, tx: optax.GradientTransformation, *, seed: int = 0) -> wrapper.Wrapped:
-        """`tx` with its state in this policy's formats. `tx` itself sees only float32."""
-        return wrapper.wrap(self, tx, seed, history.capacity(self))
+    def wrap(
+        self,
+        tx: optax.GradientTransformation,
+        *,
+        seed: int = 0,
+        kernel: str = "auto",
+        shardings: PyTree = None,
+    ) -> wrapper.Wrapped:
+        """`tx` with its state in this policy's formats. `tx` itself sees only float32.
+
+        Args:
+          tx: any Optax optimizer.
+          seed: for stochastic rounding.
+          kernel: "pallas" updates block formats in one pass, and is interpreted on a CPU. "xla"
+            uses ordinary operations. "auto" takes Pallas on a chip where it agrees with those.
+          shardings: a `NamedSharding` for each parameter, which Pallas needs on a mesh. Only for
+            an `init` that can't see them, as under `jit`.
+        """
+        return wrapper.wrap(self, tx, seed, history.capacity(self), Kernels(kernel, shardings))
 
     def transform(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """`fn(params_or_model, ...)` with every matmul and activation following this policy."""

@@ -13,10 +13,12 @@ from policies.diagnostics import descent
 from policies.errors import PolicyError
 from policies.gradients import Differentiation, Gradients, unless_poisoned
 from policies.optimizers import step
+from policies.optimizers.groups import Groups
+from policies.optimizers.kernels import xla
 from policies.optimizers.nnx_optimizer import Optimizer
 from policies.optimizers.state import PolicyState, params_of, state_of
+from policies.optimizers.wrapper import Wrapped
 from policies.paths import PyTree
-from policies.storage import is_stored
 
 if TYPE_CHECKING:
     from policies.policy import Policy
@@ -52,24 +54,25 @@ def release(policy: "Policy", loss_fn: Callable[..., Any], has_aux: bool, measur
             passes = call.passes(params, call.call.state, call.batch)
             return passes.grads, passes._replace(grads=None)
 
-        shapes = {name: weight.shape for name, weight in paths.by_name(params).items()}
+        names = list(paths.by_name(params))
+        stacks = descent.stacks(model, names)
         sums = {} if measure is None else descent.zero_sums(model, params)
-        update = functools.partial(_update, optimizer, measure, descent.stacks(model, list(shapes)))
+        update = functools.partial(_update, optimizer.tx, measure, stacks)
         progress, others, passes = layerwise.stream(
             backward,
             params,
             _Progress(params, state, jnp.bool_(True), sums),
             update,
-            accepts=_sliceable(state, shapes).__contains__,
+            accepts={g.name for g in Groups.of(params, state) if g.has_layers}.__contains__,
             weights_in=lambda progress: paths.by_name(progress.params),
         )
-        if len(others) == len(shapes):
+        if len(others) == len(names):
             raise PolicyError(
                 "gradient release found no layers to release: it needs a scan over stacked "
                 "parameters, in formats without a scale for the whole tensor"
             )
         progress = update(progress, None, others)
-        optimizer.write(model, *step.in_fusing_order(progress.params, progress.state))
+        optimizer.write(model, progress.params, progress.state.counted(progress.finite))
         call.call.commit(unless_poisoned(passes.changes, call.call.state))
         result = (passes.loss, passes.aux) if has_aux else passes.loss
         return result if measure is None else (result, descent.collect(model, progress.sums))
@@ -97,66 +100,29 @@ def _check_optimizer(state: PyTree) -> None:
     jax.tree.leaves(state, is_leaf=visit)
 
 
-def _sliceable(state: PolicyState, shapes: Mapping[str, tuple[int, ...]]) -> set[str]:
-    """The parameters whose state has a part for each index of their leading axis."""
-    whole = set()
-    for path, node in jax.tree.leaves_with_path((state.weights, state.inner), is_leaf=is_stored):
-        name = paths.owner(path, shapes)
-        if name is not None and any(x.shape[:1] != shapes[name][:1] for x in jax.tree.leaves(node)):
-            whole.add(name)
-    return set(shapes) - whole
-
-
 def _update(
-    optimizer: Optimizer,
+    tx: Wrapped,
     measure: Any,
     stacks: Container[str],
     progress: _Progress,
     layer: jax.Array | None,
     grads: Mapping[str, jax.Array],
 ) -> _Progress:
-    """Updates one `layer` of the parameters in `grads`. With None: all of them, and the counts.
+    """Updates one `layer` of the parameters in `grads`, or with None the whole of them."""
+    params, state, allowed, sums = progress
 
-    The optimizer always sees its whole tree, in which a single zero stands for each other weight.
-    """
-    names = paths.by_name(progress.params)
+    def measured() -> dict[str, jax.Array]:
+        proposal = step.propose(tx.inner, grads, state, params, {}, layer=layer, intended=True)
+        found = {p.name: descent.sums(p, p.name in stacks, layer) for p in proposal.weights}
+        return descent.unless_skipped(found, allowed & xla.is_finite(grads))
 
-    def by_owner(on_leaf: Callable[..., Any], *trees: PyTree) -> PyTree:
-        def visit(path: Any, *nodes: Any) -> Any:
-            return jax.tree.map(functools.partial(on_leaf, paths.owner(path, names)), *nodes)
-
-        return jax.tree.map_with_path(visit, *trees, is_leaf=is_stored)
-
-    def cut(name: str | None, leaf: jax.Array) -> jax.Array:
-        if name is not None and name not in grads:
-            return jnp.zeros((1,) * leaf.ndim, leaf.dtype)
-        return leaf if name is None or layer is None else layerwise.layer_of(leaf, layer)
-
-    def paste(name: str | None, leaf: jax.Array, new: jax.Array) -> jax.Array:
-        if name in grads:
-            return new if layer is None else layerwise.with_layer(leaf, layer, new)
-        return new if name is None and layer is None else leaf
-
-    whole = (progress.params, progress.state.weights, progress.state.inner)
-    params, rest, inner = by_owner(cut, whole)
-    state = progress.state.replace(weights=rest, inner=inner)
-    given = by_owner(lambda name, zero: grads.get(name, zero), params)
-    part = 0 if layer is None else layer
-
-    take = functools.partial(
-        step.take, optimizer.tx.inner, given, state, params, {}, allowed=progress.finite, layer=part
-    )
-
-    sums = dict(progress.sums)
     if measure is not None:
-        measured = descent.if_asked(
-            measure, lambda: descent.sums(take, given, params, state, stacks, grads)
-        )
-        for name, new in measured.items():
-            sums[name] = paste(name, sums[name], new) if name in stacks else sums[name] + new
-
-    new_params, new_state = step.in_fusing_order(*take()[:2])
-    params, rest, inner = by_owner(paste, whole, (new_params, new_state.weights, new_state.inner))
-    counted = new_state if layer is None else progress.state
-    finite = new_state.count > state.count
-    return _Progress(params, counted.replace(weights=rest, inner=inner), finite, sums)
+        sums = dict(sums)
+        for name, new in descent.if_asked(measure, measured).items():
+            is_row = name in stacks and layer is not None
+            sums[name] = (
+                layerwise.with_layer(sums[name], layer, new) if is_row else sums[name] + new
+            )
+    return _Progress(
+        *step.take(tx.inner, tx.kernels, grads, state, params, {}, allowed, layer), sums
+    )

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,13 +12,15 @@ from flax import nnx, struct
 
 from policies import paths
 from policies.errors import PolicyError
-from policies.gradients import gradient_tree
-from policies.optimizers import step, weights
-from policies.optimizers.state import PolicyState, params_of, state_of
+from policies.gradients import Gradients
+from policies.optimizers import parameter, step
+from policies.optimizers.groups import has_layers
+from policies.optimizers.kernels import xla
+from policies.optimizers.leaves import as_float32
+from policies.optimizers.parameter import Parameter
+from policies.optimizers.state import params_of, state_of
 from policies.optimizers.wrapper import Wrapped
 from policies.paths import PyTree
-from policies.rounding import widen
-from policies.scaled_array import unscale
 
 LAYER_AXIS = "layers"
 _LARGE = 2**26  # elements
@@ -74,65 +76,51 @@ def descent(
     params, state = params_of(model, optimizer), state_of(optimizer)
     patterns = [stacked] if isinstance(stacked, str) else stacked
     found = stacks(model, paths.weight_names(params), patterns)
-    inner, arrays = tx.inner, paths.by_name(params)
-    inputs = (grads, state_of(state, tx.policy), params)
+    by_name = step.gradients_by_name(Gradients.checked(grads, tx.policy).tree, params)
+    state = state_of(state, tx.policy)
+    weights = step.propose(tx.inner, by_name, state, params, extra, intended=True).weights
 
-    def measure(wanted: Container[str], after: Any = None, layer: Any = None) -> dict[str, Any]:
-        # The barrier keeps the update from being worked out any earlier.
-        given = inputs if after is None else jax.lax.optimization_barrier((after, inputs))[1]
-        grads, state, params = given
-        take = functools.partial(step.take, inner, grads, state, params, extra)
-        return sums(take, grads, params, state, found, wanted, layer)
+    def at_once() -> dict[str, jax.Array]:
+        return {weight.name: sums(weight, weight.name in found) for weight in weights}
 
-    large = [name for name, array in arrays.items() if math.prod(array.shape) > _LARGE]
-    stack = [name for name in large if name in found]
-    if len(depths := {arrays[name].shape[0] for name in stack}) != 1:
-        return collect(model, measure(arrays), patterns)
-
-    def piece_by_piece() -> dict[str, jax.Array]:
-        # A GPU would store all updates in float32 at once. Of a slice, it computes no more.
-        rows = jax.lax.map(lambda layer: measure(stack, layer, layer), jnp.arange(*depths))
-        measured = measure(set(arrays) - set(large)) | {name: rows[name][:, 0] for name in stack}
-        for name in sorted(set(large) - set(stack)):
-            measured = measured | measure([name], measured)
+    def in_turn() -> dict[str, jax.Array]:
+        """A GPU would store all the large updates in float32 at the same time."""
+        measured: dict[str, jax.Array] = {}
+        for weight in sorted(weights, key=_is_large):
+            name = weight.name
+            if _is_large(weight):  # the barrier keeps it from being worked out any earlier
+                measured, weight = jax.lax.optimization_barrier((measured, weight))
+            if _is_large(weight) and name in found and has_layers(weight.tensors):
+                by_layer = functools.partial(sums, weight, True)
+                measured[name] = jax.lax.map(by_layer, jnp.arange(weight.shape[0]))[:, 0]
+            else:
+                measured[name] = sums(weight, name in found)
         return measured
 
-    measured = jax.lax.platform_dependent(cuda=piece_by_piece, default=lambda: measure(arrays))
-    return collect(model, {name: measured[name] for name in arrays if name in measured}, patterns)
+    if any(map(_is_large, weights)):
+        measured = jax.lax.platform_dependent(cuda=in_turn, default=at_once)
+    else:
+        measured = at_once()
+    measured = unless_skipped(measured, xla.is_finite(by_name))
+    return collect(model, {weight.name: measured[weight.name] for weight in weights}, patterns)
 
 
-def sums(
-    take: Callable[..., step.Step],
-    grads: Any,
-    params: PyTree,
-    state: PolicyState,
-    stacked: Container[str],
-    wanted: Container[str],
-    layer: jax.Array | None = None,
-) -> dict[str, jax.Array]:
-    """The sums for each `wanted` weight, with a row for each layer of a `stacked` one.
+def sums(weight: Parameter, is_stacked: bool, layer: jax.Array | None = None) -> jax.Array:
+    """A weight's sums, with a row for each layer if it is stacked. With `layer`, only that one's."""
+    weight = weight if layer is None else parameter.layer_of(weight, layer)
+    intended, values = parameter.propose(weight)
+    old = weight.layout.unpack(weight.tensors)
+    new = parameter.write(weight, values, parameter.find_scales(weight, values)[0], False)
+    new = [tensor.narrowed() for tensor in new]
+    changes = [
+        weight.layout.weight(new) - weight.layout.weight(old),
+        as_float32(new[0].held()) - as_float32(old[0].held()),
+    ]
+    return _sums(intended, changes, keep_first=is_stacked)
 
-    With `layer`, all that are wanted must be stacked, and only that row is made.
-    """
-    # The step's own guard would need the new moments' scales, and this needs no new moment.
-    outcome, is_finite = take(guard=False), step.is_finite(gradient_tree(grads))
-    taken = is_finite & (outcome.state.count > state.count)
-    before = weights.full_precision(params, state)
-    after = weights.merged(outcome.stored, outcome.state)
-    names = paths.map_weights(lambda name, _: name, params, lambda _: False)
-    trees = (names, outcome.intended, before, after, unscale(params), unscale(outcome.params))
-    found = {}
-    for name, update, old, new, old_high, new_high in zip(
-        *map(jax.tree.leaves, trees), strict=True
-    ):
-        if name is not False and name in wanted:
-            changes = [new - old, widen(new_high) - widen(old_high)]
-            if layer is not None:
-                update, *changes = (
-                    jax.lax.dynamic_slice_in_dim(x, layer, 1) for x in (update, *changes)
-                )
-            found[name] = jnp.where(taken, _sums(update, changes, keep_first=name in stacked), 0)
-    return found
+
+def unless_skipped(by_weight: dict[str, jax.Array], taken: jax.Array) -> dict[str, jax.Array]:
+    return {name: jnp.where(taken, values, 0) for name, values in by_weight.items()}
 
 
 def zero_sums(model: Any, params: PyTree) -> dict[str, jax.Array]:
@@ -186,6 +174,10 @@ def stacks(model: Any, names: list[str], patterns: Sequence[str] = ()) -> dict[s
         )
 
     return {name: stack_of(name) for name in found & set(names)}
+
+
+def _is_large(weight: Parameter) -> bool:
+    return math.prod(weight.shape) > _LARGE
 
 
 def _sums(update: jax.Array, changes: Sequence[jax.Array], keep_first: bool) -> jax.Array:

@@ -10,7 +10,7 @@ import jax
 from policies import paths
 from policies.diagnostics.descent import stacks
 from policies.gradients import Gradients
-from policies.optimizers import collage, moments
+from policies.optimizers import moments
 from policies.optimizers.state import params_of, state_of
 from policies.paths import PyTree
 
@@ -58,14 +58,6 @@ def memory(
     def take(role: str, tree: PyTree) -> None:
         roles[role] += jax.tree.leaves(tree)
 
-    def take_own_pairs(node: Any) -> Any:
-        if not isinstance(node, collage.CollageAdamWState):
-            return node
-        take("low_words", node.low)
-        take("first_moment", node.mu)
-        take("second_moment", (node.nu, node.nu_low))
-        return node.count
-
     take("weights", trained)
     take("low_words", state.weights)
     sums_narrow = microbatches > 1 and state.policy.accumulation_dtype != "float32"
@@ -76,22 +68,23 @@ def memory(
         take("gradients", jax.ShapeDtypeStruct(weight.shape[name in stacked :], dtype))
     if microbatches > 1:
         take("accumulator", jax.ShapeDtypeStruct((parameters,), state.policy.accumulation_dtype))
-    rest = jax.tree.map(
-        take_own_pairs,
-        moments.map_moments(take, state.inner),
-        is_leaf=lambda node: isinstance(node, collage.CollageAdamWState),
-    )
-    tensors = {
-        paths.name_of(path): leaf
-        for path, leaf in jax.tree.leaves_with_path(rest)
-        if paths.is_float(leaf) and leaf.shape
-    }
+    tensors = {}
+    for slot in moments.slots(state.inner):
+        if slot.role:
+            take(slot.role, slot.leaf)
+        elif paths.is_float(slot.leaf) and slot.leaf.shape:
+            tensors[paths.name_of(slot.path)] = slot.leaf
     take("other_state", (tensors, state.history))
 
     held = {role: leaves for role, leaves in roles.items() if leaves}
     return Memory(
         parameters=parameters,
-        bytes={r: sum(math.prod(x.shape) * x.dtype.itemsize for x in xs) for r, xs in held.items()},
+        bytes={r: sum(map(_bytes, xs)) for r, xs in held.items()},
         dtypes={r: tuple(sorted({x.dtype.name for x in xs})) for r, xs in held.items()},
         unrecognised=tuple(tensors),
     )
+
+
+def _bytes(array: Any) -> int:
+    """`nbytes` would count a whole byte for each 4-bit word."""
+    return math.ceil(math.prod(array.shape) * jax.dtypes.itemsize_bits(array.dtype) / 8)

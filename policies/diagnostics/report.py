@@ -10,9 +10,13 @@ import jax
 from policies import calls, interpreter, paths
 from policies.diagnostics.memory import Memory, memory
 from policies.errors import EscapedMatmulWarning
+from policies.gradients import Gradients
 from policies.interpreter import Equation
 from policies.matmul.autocast import FOLLOWED
-from policies.optimizers.state import state_of
+from policies.optimizers import step
+from policies.optimizers.kernels import Update
+from policies.optimizers.state import params_of, state_of
+from policies.optimizers.wrapper import Wrapped
 from policies.scaling.transform import FALLBACK
 
 
@@ -37,12 +41,16 @@ class Matmul:
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """Print it for tables. `fallbacks` has each primitive without a scale rule, and its line."""
+    """Print it for tables. `fallbacks` has each primitive without a scale rule, and its line.
+
+    `updates` says which kernel updates each weight.
+    """
 
     policy: str
     matmuls: tuple[Matmul, ...]
     memory: Memory
     fallbacks: tuple[tuple[str, str], ...]
+    updates: tuple[Update, ...] = ()
 
     @property
     def escaped(self) -> tuple[Matmul, ...]:
@@ -62,6 +70,7 @@ class Report:
             f"Policy {self.policy}, {self.memory.parameters:,} parameters\n",
             _table([("matmul", "pass", "operands", "result"), *matmuls]),
             _table([("role", "dtypes", "bytes a parameter"), *roles, total]),
+            *[_table([("weight", "update", "why not Pallas"), *self.updates])] * bool(self.updates),
             f"Escaped matmuls: {len(escaped)}",
             *escaped,
         ]
@@ -81,19 +90,26 @@ def report(
     *batch: Any,
     has_aux: bool = False,
     microbatches: int = 1,
+    tx: Wrapped | None = None,
     **kwargs: Any,
 ) -> Report:
     """Traces `policy.value_and_grad(loss_fn)(model, optimizer, *batch)`, and runs nothing.
 
-    The policy is the one that made `optimizer`. For pytrees, pass `params` and `state`.
+    The policy is the one that made `optimizer`. For pytrees, pass `params` and `state`, and
+    `tx`, the result of `policy.wrap`, to learn which kernel updates each weight.
     """
     policy = state_of(optimizer).policy
-    step = policy.value_and_grad(loss_fn, has_aux=has_aux, microbatches=microbatches)
+    loss_and_grads = policy.value_and_grad(loss_fn, has_aux=has_aux, microbatches=microbatches)
     call = calls.Call((model, optimizer, *batch), kwargs)
+    updates: list[Update] = []
+    if tx is not None and not isinstance(tx, Wrapped):  # the loss function's own argument
+        call, tx = calls.Call((model, optimizer, *batch), {**kwargs, "tx": tx}), None
 
     def flat(*inputs: Any) -> Any:
         _, args, keywords = call.rebuild(*inputs)
-        return step(*args, **keywords)
+        result, grads = loss_and_grads(*args, **keywords)
+        updates[:] = _updates(args[0], args[1], grads, tx)
+        return result, grads
 
     inputs = call.inputs
     with warnings.catch_warnings():
@@ -104,7 +120,26 @@ def report(
         lambda leaves: interpreter.evaluate(rules, jaxpr, leaves), jax.tree.leaves(inputs)
     )
     held = memory(model, optimizer, microbatches=microbatches)
-    return Report(policy.name, tuple(rules.matmuls.values()), held, tuple(rules.fallbacks))
+    matmuls, fallbacks = tuple(rules.matmuls.values()), tuple(rules.fallbacks)
+    return Report(policy.name, matmuls, held, fallbacks, tuple(updates))
+
+
+def _updates(model: Any, optimizer: Any, grads: Any, tx: Wrapped | None) -> list[Update]:
+    tx = getattr(optimizer, "tx", tx)
+    if not isinstance(tx, Wrapped):
+        return []
+    params, state = params_of(model, optimizer), state_of(optimizer)
+    by_name, found = step.gradients_by_name(Gradients.checked(grads, tx.policy).tree, params), []
+
+    def describe() -> None:
+        weights = step.propose(tx.inner, by_name, state, params, {}).weights
+        found.extend(map(tx.kernels.describe, weights))
+
+    try:
+        jax.eval_shape(describe)  # a trace of its own, so that its matmuls aren't listed
+    except (TypeError, ValueError, KeyError):  # the optimizer needs extra arguments
+        return []
+    return found
 
 
 class _Recorder(interpreter.Rules[Any]):

@@ -1,8 +1,8 @@
 """The Collage paper's AdamW, with every operation rounded to bfloat16."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +10,35 @@ import optax
 
 from policies import mcf, paths
 from policies.errors import PolicyError, unknown
+from policies.optimizers.layouts import Layout
 from policies.paths import PyTree
 from policies.rounding import round_to, widen
+from policies.storage import Stored
+
+if TYPE_CHECKING:
+    from policies.policy import Policy
 
 _BF16 = jnp.bfloat16
 _round = functools.partial(round_to, dtype=_BF16)
+
+
+class _OwnPairs(Layout):
+    """Under a policy, the optimizer still sees the high word alone and keeps the low one itself."""
+
+    intent: ClassVar[Mapping[str, Any]] = {"collage_intended": True}
+
+    def check(self, policy: "Policy", name: str) -> None:
+        if set(vars(policy.at(name).formats).values()) != {"bfloat16"}:
+            raise PolicyError(
+                f"collage_adamw keeps its own pairs and can't run under {policy.name}; "
+                "use the bf16 preset with it, or optax.adamw with this policy"
+            )
+
+    def read(self, tensors: Sequence[Stored]) -> list[jax.Array]:
+        return [tensors[0].read().astype(_BF16), *super().read(tensors[1:])]
+
+    def weight(self, tensors: Sequence[Stored]) -> jax.Array:
+        return mcf.merge(mcf.Pair(tensors[0].word, tensors[self.roles.index("low_words")].word))
 
 
 class CollageAdamWState(NamedTuple):
@@ -25,6 +49,14 @@ class CollageAdamWState(NamedTuple):
     mu: PyTree
     nu: PyTree
     nu_low: PyTree
+
+    layout = _OwnPairs  # type: ignore[misc]
+    roles = {  # type: ignore[misc]  # noqa: RUF012
+        "low": "low_words",
+        "mu": "first_moment",
+        "nu": "second_moment",
+        "nu_low": "second_moment",
+    }
 
 
 def collage_adamw(
@@ -107,21 +139,6 @@ def collage_adamw(
         return changes, CollageAdamWState(count, low, mu, nu, nu_low if variant == "plus" else None)
 
     return optax.GradientTransformationExtraArgs(init, update)
-
-
-def find_states(state: PyTree) -> list[CollageAdamWState]:
-    """The states of `collage_adamw` anywhere in an Optax state."""
-    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, CollageAdamWState))
-    return [node for node in nodes if isinstance(node, CollageAdamWState)]
-
-
-def low_words(state: PyTree) -> dict[str, jax.Array]:
-    """The weights' low words that `collage_adamw` keeps in an Optax state, by parameter."""
-    return {
-        paths.name_of(path): low
-        for own in find_states(state)
-        for path, low in jax.tree.leaves_with_path(own.low)
-    }
 
 
 def _bias_correction(decay: float, count: jax.Array) -> jax.Array:

@@ -1,17 +1,12 @@
-"""Finds the moments in an Optax state, and stores them in a policy's formats."""
+"""Finds the moments in an Optax state."""
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
-from policies import paths, storage
-from policies.optimizers import packing
+from policies import paths
 from policies.paths import PyTree
-
-if TYPE_CHECKING:
-    from policies.policy import Policy
+from policies.storage import is_stored
 
 _ADAM = {"mu": "first_moment", "nu": "second_moment"}
 
@@ -29,42 +24,50 @@ _ROLES = {
 }
 
 
-def map_moments(fn: Callable[[str, PyTree], PyTree], state: PyTree) -> PyTree:
-    """`state` with each recognised tree of moments replaced by `fn(role, tree)`."""
+class Slot(NamedTuple):
+    """One tensor of an Optax state.
 
-    def visit(node: Any) -> Any:
-        roles = _roles(node)
-        if not roles:
-            return node
-        return node._replace(**{f: fn(role, getattr(node, f)) for f, role in roles.items()})
+    Attributes:
+      index: among the state's leaves, where a `Stored` is one leaf.
+      path: from the state's root.
+      leaf: an array or a `Stored`.
+      role: "first_moment" or "second_moment", or None for what isn't recognised.
+      node: the path of the recognised state that holds it.
+      has_pair: whether that state has both moments.
+      layout: the `Layout` class of a state that rounds its own tensors.
+    """
 
-    return jax.tree.map(visit, state, is_leaf=lambda node: bool(_roles(node)))
+    index: int  # type: ignore[assignment]
+    path: tuple[Any, ...]
+    leaf: Any
+    role: str | None = None
+    node: tuple[Any, ...] = ()
+    has_pair: bool = False
+    layout: Any = None
+
+    @property
+    def name(self) -> str:
+        """A moment's path within its tree, which is usually its parameter's."""
+        return paths.name_of(self.path[len(self.node) + 1 :])
 
 
-def store(policy: "Policy", state: PyTree) -> PyTree:
-    """A fresh float32 Optax `state`, with its moments in the policy's formats."""
-
-    def store_tree(role: str, tree: PyTree, is_alone: bool) -> PyTree:
-        def store_leaf(path: Sequence[Any], moment: jax.Array) -> Any:
-            if not paths.is_float(moment):
-                return moment
-            name = getattr(policy.at(paths.name_of(path)).formats, role)
-            format = storage.get(packing.ALONE.get(name, name) if is_alone else name)
-            # XLA would work out a constant's scales while compiling, for minutes in a large model.
-            return format.store(moment + jax.lax.optimization_barrier(jnp.float32(0)))
-
-        return jax.tree.map_with_path(store_leaf, tree)
-
-    def visit(node: Any) -> Any:
-        roles = _roles(node)
-        trees = {f: store_tree(r, getattr(node, f), len(roles) == 1) for f, r in roles.items()}
-        return node._replace(**trees) if roles else node
-
-    # A weakly typed leaf would change its type in the first step, and compile a second one.
-    state = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), state)
-    return jax.tree.map(visit, state, is_leaf=lambda node: bool(_roles(node)))
+def slots(state: PyTree) -> list[Slot]:
+    """Every tensor of `state`, in order. A state's class may declare its `roles` and `layout`."""
+    found: list[Slot] = []
+    nodes = jax.tree.leaves_with_path(state, is_leaf=lambda x: is_stored(x) or bool(_roles(x)))
+    for outer, node in nodes:
+        roles, layout = _roles(node), getattr(type(node), "layout", None)
+        for inner, leaf in jax.tree.leaves_with_path(node, is_leaf=is_stored):
+            slot = Slot(len(found), (*outer, *inner), leaf)
+            role = roles.get(inner[0].name) if roles else None
+            if role and (is_stored(leaf) or paths.is_float(leaf)):
+                slot = slot._replace(role=role, node=outer, has_pair=roles is _ADAM, layout=layout)
+            found.append(slot)
+    return found
 
 
 def _roles(node: Any) -> dict[str, str]:
     kind = type(node)
-    return _ROLES.get(kind.__name__, {}) if kind.__module__.startswith("optax") else {}
+    if kind.__module__.startswith("optax"):
+        return _ROLES.get(kind.__name__, {})
+    return getattr(kind, "roles", {}) if kind.__module__.startswith("policies.") else {}

@@ -1,7 +1,7 @@
 """Places each array of the optimizer's state as its parameter is placed."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,15 +16,16 @@ from policies.storage import is_stored
 def map_with_owner(fn: Callable[[Any, Any], Any], state: PyTree, params: PyTree) -> PyTree:
     """Maps `fn(leaf, name)` over `state`: the name of the leaf's parameter, or None."""
     shapes = {name: leaf.shape for name, leaf in paths.by_name(params).items()}
+    owners = iter(paths.owners(state, shapes, is_stored))
 
-    def visit(path: Sequence[Any], node: Any) -> Any:
-        name = paths.owner(path, shapes)
+    def visit(node: Any) -> Any:
+        name = next(owners)
         if name is None or not (is_stored(node) or node.shape == shapes[name]):
             return jax.tree.map(lambda leaf: fn(leaf, None), node)
         rank = len(shapes[name])
         return jax.tree.map(lambda leaf: fn(leaf, name if leaf.ndim == rank else None), node)
 
-    return jax.tree.map_with_path(visit, state, is_leaf=is_stored)
+    return jax.tree.map(visit, state, is_leaf=is_stored)
 
 
 def state_shardings(state: PyTree, params: PyTree) -> PyTree:
@@ -42,7 +43,9 @@ def state_shardings(state: PyTree, params: PyTree) -> PyTree:
             return replicated
         sharding = placed[name]
         spec = [
-            axes if length % _devices(sharding, axes) == 0 else None  # block scales may be too few
+            axes
+            if length % devices_along(sharding, axes) == 0
+            else None  # block scales may be too few
             for length, axes in zip(leaf.shape, sharding.spec, strict=False)
         ]
         return NamedSharding(sharding.mesh, PartitionSpec(*spec))
@@ -61,6 +64,7 @@ def named_shardings(params: PyTree) -> dict[str, NamedSharding]:
     }
 
 
-def _devices(sharding: NamedSharding, axes: Any) -> int:
+def devices_along(sharding: NamedSharding, axes: Any) -> int:
+    """How many parts an axis has, from its entry in a `PartitionSpec`."""
     names = () if axes is None else (axes,) if isinstance(axes, str) else axes
     return math.prod(sharding.mesh.shape[name] for name in names)

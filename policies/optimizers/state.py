@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx, struct
 
 from policies import paths
@@ -38,6 +39,17 @@ class PolicyState(struct.PyTreeNode):
     loss_scale: LossScale | None
     history: Maxima | None
     policy: "Policy" = struct.field(pytree_node=False)
+
+    def counted(self, finite: jax.Array, maxima: Maxima | None = None) -> "PolicyState":
+        """The counters and scales after a step that was taken if `finite`, and else skipped."""
+        history = self.history
+        return self.replace(
+            count=self.count + finite,
+            skipped=self.skipped + ~finite,
+            skipped_in_a_row=jnp.where(finite, 0, self.skipped_in_a_row + 1),
+            loss_scale=None if self.loss_scale is None else self.loss_scale.after(finite),
+            history=None if history is None or maxima is None else history.after(maxima, finite),
+        )
 
 
 def state_of(optimizer: Any, policy: "Policy | None" = None) -> PolicyState:

@@ -1,190 +1,163 @@
-"""One step of any Optax optimizer, in float32, on state that is stored narrow.
+"""One step of any Optax optimizer, in float32, on a whole tree of parameters."""
 
-Every array is widened, updated and narrowed again inside one elementwise pass, so no float32 copy
-of a weight or a moment reaches memory. Block scales need one more pass, which only reads.
-"""
-
-import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
+from jax.typing import ArrayLike
 
-from policies import paths
+from policies import layerwise, paths
 from policies.errors import PolicyError
-from policies.gradients import Gradients
-from policies.optimizers import collage, packing, weights
+from policies.optimizers import rules
+from policies.optimizers.groups import Group, Groups
+from policies.optimizers.kernels import Kernels
+from policies.optimizers.leaves import as_float32, is_inexact
+from policies.optimizers.parameter import Parameter
+from policies.optimizers.rules import Rule, Value
 from policies.optimizers.state import PolicyState
 from policies.paths import PyTree
-from policies.rounding import widen
-from policies.scaled_array import unscale
-from policies.storage import blocks, is_stored
-from policies.storage.block import is_block
-from policies.storage.noise import random_bits
-
-_NOT_FINITE = np.uint8(255)  # no scale is this large
+from policies.storage.noise import Noise
 
 
-class Step(NamedTuple):
-    """One step's outcome.
+class Proposal(NamedTuple):
+    """What Optax asks for, before anything is written.
 
     Attributes:
-      intended: the float32 update before any rounding.
-      stored: the new weights with all their words, so that reading them needs no new moment.
+      parameters: for each group; None for one that has no gradient in this step.
+      others: the new value of each slot of the state. Those in a group are left to their `Rule`.
     """
 
-    params: PyTree
-    state: PolicyState
-    intended: PyTree
-    stored: PyTree
+    groups: Groups
+    parameters: list[Parameter | None]
+    others: list[jax.Array]
+
+    @property
+    def weights(self) -> list[Parameter]:
+        pairs = zip(self.groups, self.parameters, strict=True)
+        return [parameter for group, parameter in pairs if parameter and group.is_weight]
 
 
 def take(
     inner: optax.GradientTransformationExtraArgs,
-    grads: PyTree,
+    kernels: Kernels,
+    grads: Mapping[str, Any],
     state: PolicyState,
-    boxed_params: PyTree,
-    extra: dict[str, Any],
-    *,
-    allowed: Any = True,
-    guard: bool = True,
-    layer: Any = 0,
-) -> Step:
-    """The step, which is skipped unless it is `allowed` and, with `guard`, its gradient is finite.
+    params: PyTree,
+    extra: Mapping[str, Any],
+    allowed: ArrayLike = True,
+    layer: jax.Array | None = None,
+) -> tuple[PyTree, PolicyState, jax.Array]:
+    """The new parameters and state, not yet `counted`, and whether the step was taken.
 
-    If the tensors are one layer of a stack, `layer` gives them that layer's random bits.
+    It is skipped unless it is `allowed` and its gradients are finite. With `layer`, they are the
+    gradients of that layer of each stack, and Optax's counters wait for the step's last part.
     """
-    params, given = paths.unbox(boxed_params), Gradients.checked(grads, state.policy)
-    joined = weights.join(params, state)
-    grads = jax.tree.map(as_float32, unscale(paths.unbox(given.tree)))
-    by_name = paths.by_name(grads)
-    if by_name.keys() != paths.by_name(params).keys():
+    groups, parameters, others = propose(
+        inner, grads, state, params, extra, layer=layer, trace=kernels.name == "pallas"
+    )
+    started = [parameter and kernels.start(parameter, layer) for parameter in parameters]
+    finite = jnp.asarray(allowed)
+    for update in filter(None, started):
+        finite &= update.finite
+    tensors = [
+        update.finish(~finite) if update else group.tensors
+        for update, group in zip(started, groups, strict=True)
+    ]
+
+    def keep(old: Any, new: jax.Array) -> Any:
+        if layer is not None or not paths.is_array(old):
+            return old
+        return jnp.where(finite, new, old).astype(old.dtype)
+
+    others = [keep(slot.leaf, new) for slot, new in zip(groups.slots, others, strict=True)]
+    state = state.replace(
+        weights=groups.low_words_with(tensors), inner=groups.inner_with(tensors, others)
+    )
+    words = jax.tree.leaves(groups.params_with([weight.held() for weight, *_ in tensors]))
+    return jax.tree.unflatten(jax.tree.structure(params), words), state, finite
+
+
+def propose(
+    inner: optax.GradientTransformationExtraArgs,
+    grads: Mapping[str, Any],
+    state: PolicyState,
+    params: PyTree,
+    extra: Mapping[str, Any],
+    *,
+    layer: jax.Array | None = None,
+    intended: bool = False,
+    trace: bool = False,
+) -> Proposal:
+    """Runs Optax once on the whole tree, and gives each parameter its part of that as a `Rule`.
+
+    With `intended`, an optimizer that rounds its own updates gives them unrounded. Outside `jit`
+    nothing is traced unless `trace` is set, since a schedule may then branch in Python.
+    """
+    groups, extra = Groups.of(paths.unbox(params), state), paths.unbox(dict(extra))
+    grads = {**{g.name: g.tensors[0].word for g in list(groups)[groups.leaf_count :]}, **grads}
+    inputs = [[Value(x) for x in _inputs(group, grads.get(group.name), layer)] for group in groups]
+    for group in groups if intended else ():
+        extra.update(group.layout.intent)
+
+    arrays = jax.tree.leaves((grads, state, params))
+    updates, new_state = rules.record(
+        lambda *trees: inner.update(*trees, **extra),
+        groups.params_with([grad for grad, *_ in inputs]),
+        groups.inner_with([x[1:] for x in inputs], [Value(slot.leaf) for slot in groups.slots]),
+        groups.params_with([weight for _, weight, *_ in inputs]),
+        trace=trace or any(isinstance(array, jax.core.Tracer) for array in arrays),
+    )
+    updates, others = jax.tree.leaves(updates), jax.tree.leaves(new_state)
+
+    parameters: list[Parameter | None] = []
+    for index, (group, given) in enumerate(zip(groups, inputs, strict=True)):
+        if group.name not in grads:
+            parameters.append(None)
+            continue
+        change = updates[index] if index < len(updates) else given[0]
+        results = [change, *(others[slot.index] for slot in group.slots)]
+        rule = Rule.between(given, results)
+        if any(tensor.format.is_random for tensor in group.tensors):  # then no last bit matters
+            rule = rule.replace(shortcuts=("div", "select_n"))
+        noise = Noise.of(
+            state.seed, _clock(group, groups, state), group.name, group.tensors[0].shape
+        )
+        grad = grads[group.name]
+        parameters.append(Parameter(group.name, group.layout, group.tensors, grad, rule, noise))
+    return Proposal(groups, parameters, [value.array for value in others])
+
+
+def gradients_by_name(grads: PyTree, params: PyTree) -> dict[str, Any]:
+    """Refuses gradients that aren't those of `params`. An integer's gradient becomes zeros."""
+    if params is None:
+        raise PolicyError("params is missing: a policy's update needs the current parameters")
+    by_name = paths.by_name(paths.unbox(grads))
+    if by_name.keys() != paths.by_name(paths.unbox(params)).keys():
         raise PolicyError(
             "the gradients and the parameters are different trees; "
             "differentiate the variables that the optimizer trains"
         )
-    propose = functools.partial(_propose, inner, paths.unbox(extra), grads, joined)
-    stored, values, intended = propose(state.inner)
-    scales, finite = _survey(stored, values, by_name)
-    finite = jnp.asarray(allowed) & (finite if guard else True)
-    if scales and guard:
-        # Worked out again, from moments that XLA can't tell are the same. It would otherwise store
-        # in float32 what the two passes share.
-        moments, scales = jax.lax.optimization_barrier((state.inner, scales))
-        stored, values, intended = propose(moments)
-
-    def write(path: Sequence[Any], before: Any, value: jax.Array) -> Any:
-        if not is_stored(before):
-            return jnp.where(finite, value, before).astype(before.dtype)
-        name, value = paths.name_of(path), value.astype(jnp.float32)
-        if not before.format.is_random:
-            return before.write(value, jnp.uint32(0), ~finite)
-        owner = paths.owner(path, by_name) or ""
-        role, decays = name.removesuffix(owner), path[0].idx == 1  # the second tree has the moments
-        noise = random_bits(
-            state.seed, state.count, owner, value.shape, role=role, part=layer, decays=decays
-        )
-        if name not in scales:
-            return before.write(value, noise, ~finite)
-        format = before.format
-        return format.narrow(format.rewrite_at(scales[name], before.words, value, noise, ~finite))
-
-    written = jax.tree.map_with_path(write, stored, values, is_leaf=is_stored)
-    stored, new_inner = packing.pack(*written)
-    words = jax.tree.map(lambda x: x.held() if is_stored(x) else x, stored, is_leaf=is_stored)
-    state = state.replace(
-        weights=jax.tree.map(
-            lambda x: x.rest() if is_stored(x) else None, stored, is_leaf=is_stored
-        ),
-        inner=new_inner,
-        count=state.count + finite,
-        skipped=state.skipped + ~finite,
-        skipped_in_a_row=jnp.where(finite, 0, state.skipped_in_a_row + 1),
-        loss_scale=None if state.loss_scale is None else state.loss_scale.after(finite),
-        history=None if state.history is None else state.history.after(given.maxima, finite),
-    )
-    new_params = jax.tree.unflatten(jax.tree.structure(boxed_params), jax.tree.leaves(words))
-    return Step(new_params, state, intended, written[0])
+    return {name: grad if is_inexact(grad) else as_float32(grad) for name, grad in by_name.items()}
 
 
-def in_fusing_order(params: PyTree, state: PolicyState) -> tuple[PyTree, PolicyState]:
-    """The same values, behind a barrier.
-
-    TPU compilers fuse a weight's two words only if they meet the high one first. The barrier sees
-    to that, in whichever order the caller returns them.
-    """
-    hosts = state.inner if packing.hosts(state.inner) else None
-    params, rest, hosts = jax.lax.optimization_barrier((params, state.weights, hosts))
-    return params, state.replace(weights=rest, inner=state.inner if hosts is None else hosts)
-
-
-def is_finite(grads: PyTree) -> jax.Array:
-    """By the sum that clipping by the global norm takes too, so that one read serves both."""
-    return jnp.isfinite(optax.tree.norm(grads, squared=True))
+def _inputs(group: Group, grad: Any, layer: jax.Array | None) -> list[jax.Array]:
+    """The gradient, the weight and the moments, as Optax sees them."""
+    if grad is None:  # Optax needs its whole tree, so a single zero stands in for each
+        shapes = jax.eval_shape(group.read)
+        return [jnp.zeros((1,) * x.ndim, x.dtype) for x in (shapes[0].update(dtype="f"), *shapes)]
+    if layer is not None:
+        tensors = jax.tree.map(lambda stack: layerwise.layer_of(stack, layer), group.tensors)
+        group = group._replace(tensors=tensors)
+    return [as_float32(grad), *group.read()]
 
 
-def as_float32(leaf: Any) -> jax.Array:
-    """Optax takes its dtypes from its inputs. Integer state rides along as zeros."""
-    if paths.is_float(leaf):
-        return widen(leaf)
-    return leaf if is_inexact(leaf) else jnp.zeros(np.shape(leaf), jnp.float32)
-
-
-def is_inexact(leaf: Any) -> bool:
-    return bool(jnp.issubdtype(leaf.dtype, jnp.inexact))
-
-
-def _propose(
-    inner: optax.GradientTransformationExtraArgs,
-    extra: dict[str, Any],
-    grads: PyTree,
-    joined: PyTree,
-    moments: PyTree,
-) -> tuple[PyTree, PyTree, PyTree]:
-    """The stored `(weights, moments)`, their new values in float32, and the intended update."""
-    stored = packing.unpack(joined, moments)
-    old = jax.tree.map(as_float32, weights.read(stored))
-    own_pairs = collage.low_words(moments)
-    seen = paths.map_weights(lambda n, w: w.astype(jnp.bfloat16) if n in own_pairs else w, old)
-    state = packing.as_moments(weights.read(moments), moments)
-    run = functools.partial(inner.update, grads, state, seen, **extra)
-    updates, state = run()
-    intended = run(collage_intended=True)[0] if own_pairs else updates
-    new = jax.tree.map_with_path(_moved, stored, old, updates, is_leaf=is_stored)
-    return (stored, moments), (new, packing.as_ratios(state, moments)), intended
-
-
-def _moved(path: Sequence[Any], before: Any, weight: jax.Array, update: jax.Array) -> jax.Array:
-    if is_stored(before) or (is_inexact(before) and not paths.is_collection(paths.name_of(path))):
-        return weight + update
-    return before
-
-
-def _survey(
-    stored: PyTree, values: PyTree, grads: Mapping[str, jax.Array]
-) -> tuple[dict[str, jax.Array], jax.Array]:
-    """The new block scales by path, and whether the gradient is finite.
-
-    One reduction for each parameter gives both, so that its gradient is read once for them.
-    """
-    demands: dict[str, dict[str, jax.Array]] = {}
-
-    def note(path: Sequence[Any], before: Any, value: jax.Array) -> None:
-        owner = paths.owner(path, grads) if is_block(before) else None
-        if owner is not None and value.shape == grads[owner].shape:
-            demand = before.format.demands(before.words, value.astype(jnp.float32))
-            demand = jnp.where(jnp.isfinite(jnp.square(grads[owner])), demand, _NOT_FINITE)
-            demands.setdefault(owner, {})[paths.name_of(path)] = demand
-
-    jax.tree.map_with_path(note, stored, values, is_leaf=is_stored)
-    others = [grad for name, grad in grads.items() if name not in demands]
-    finite = is_finite(others)
-    scales: dict[str, jax.Array] = {}
-    for by_path in demands.values():
-        maxima = blocks.maxima(list(by_path.values()))
-        scales.update(zip(by_path, maxima, strict=True))
-        finite &= jnp.all(maxima[0] != _NOT_FINITE)
-    return scales, finite
+def _clock(group: Group, groups: Groups, state: PolicyState) -> jax.Array:
+    """The number of updates so far. Rounding errors cancel best between consecutive numbers."""
+    for slot in group.slots:  # under `MultiSteps`, most calls only add to a sum
+        for end, key in enumerate(slot.path):
+            if key == jax.tree_util.GetAttrKey("acc_grads"):
+                counter = (*slot.path[:end], jax.tree_util.GetAttrKey("gradient_step"))
+                return next((s.leaf for s in groups.slots if s.path == counter), state.count)
+    return state.count

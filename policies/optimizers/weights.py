@@ -1,6 +1,6 @@
 """Weights in their formats: the high word in the model, the rest in the optimizer's state."""
 
-from collections.abc import Mapping, Sequence
+import functools
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -9,12 +9,10 @@ from flax import nnx
 
 from policies import paths, storage
 from policies.errors import PolicyError
-from policies.optimizers import collage, packing
-from policies.optimizers.state import PolicyState, params_of, state_of
+from policies.optimizers.groups import Groups
+from policies.optimizers.state import params_of, state_of
 from policies.paths import PyTree
-from policies.rounding import widen
-from policies.scaled_array import is_scaled, unscale
-from policies.storage import Stored, is_stored
+from policies.scaled_array import unscale
 
 if TYPE_CHECKING:
     from policies.policy import Policy
@@ -27,69 +25,14 @@ def cast(policy: "Policy", params: PyTree) -> PyTree:
     policy.check_patterns(paths.weight_names(params), storage_only=True)
 
     def held(name: str, weight: Any) -> Any:
-        format = _format(policy, name)
-        if format.dtypes.scale:
-            return format.store(unscale(weight)).held()
-        return jnp.asarray(unscale(weight), format.dtypes.word)
+        return _held(storage.get(policy.at(name).formats.weights), unscale(weight))
 
     return paths.map_weights(held, params)
 
 
-def remainders(policy: "Policy", params: PyTree, hosts: Mapping[str, Stored]) -> PyTree:
-    """For each weight the words that the model doesn't hold, and None for what is no weight.
-
-    `hosts` are the first moments that have room for a low word, by path.
-    """
-
-    def rest(name: str, weight: jax.Array) -> Stored:
-        format = _format(policy, name)
-        if name not in hosts or hosts[name].word.shape != weight.shape:
-            format = storage.get(packing.ALONE.get(format.name, format.name))
-        return format.store(widen(weight)).rest()
-
-    return paths.map_weights(rest, params, lambda _: None)
-
-
-def _format(policy: "Policy", name: str) -> storage.Format:
-    return storage.get(policy.at(name).formats.weights)
-
-
-def join(params: PyTree, state: PolicyState) -> PyTree:
-    """A whole `Stored` for each weight. Other leaves stay as they are."""
-
-    def whole(path: Sequence[Any], word: Any, rest: Stored | None) -> Any:
-        if rest is None:
-            return word
-        found = f"{'scaled ' * is_scaled(word)}{word.dtype}"
-        expected = f"{'scaled ' * bool(rest.format.dtypes.scale)}{rest.format.dtypes.word}"
-        if found != expected:
-            raise PolicyError(
-                f"the parameter {paths.name_of(path)!r} is {found}, and {state.policy.name} "
-                f"holds it in {expected}; use policy.cast(params), or the model from policy.prepare"
-            )
-        return rest.joined(word)
-
-    if params is None:
-        raise PolicyError("params is missing: a policy's update needs the current parameters")
-    found: Any = jax.tree.structure(params, is_leaf=is_scaled)
-    try:
-        found.flatten_up_to(state.weights)
-    except (ValueError, TypeError):
-        raise PolicyError(
-            f"params isn't the tree that the optimizer's state was made for: {found}"
-        ) from None
-    return jax.tree.map_with_path(whole, params, state.weights, is_leaf=is_scaled)
-
-
-def read(joined: PyTree) -> PyTree:
-    """`joined` with each `Stored` as float32."""
-    return jax.tree.map(lambda x: x.read() if is_stored(x) else x, joined, is_leaf=is_stored)
-
-
-def merged(joined: PyTree, state: PolicyState) -> PyTree:
-    """The weights as float32, with any low words that the optimizer keeps for itself."""
-    lows = collage.low_words(state.inner)
-    return paths.map_weights(lambda n, w: w + widen(lows[n]) if n in lows else w, read(joined))
+@functools.partial(jax.jit, static_argnums=0)  # so that the low words are never made
+def _held(format: storage.Format, weight: jax.Array) -> Any:
+    return format.store(weight).held()
 
 
 def full_precision(model: Any, optimizer: Any) -> PyTree:
@@ -99,8 +42,8 @@ def full_precision(model: Any, optimizer: Any) -> PyTree:
     or takes `(params, state)` and gives a tree like `params`.
     """
     state = state_of(optimizer)
-    stored = packing.unpack(join(params_of(model, optimizer), state), state.inner)
-    by_name = paths.by_name(merged(stored, state))
+    groups = Groups.of(params_of(model, optimizer), state)
+    by_name = {g.name: g.layout.weight(g.layout.unpack(g.tensors)) for g in groups.weights}
     if isinstance(model, nnx.Module) and isinstance(optimizer, nnx.Optimizer):
         model = nnx.state(model, nnx.Any(nnx.Param, optimizer.wrt))
     # A copy, since a float32 weight would otherwise be lost when the step donates its buffer.
@@ -109,5 +52,5 @@ def full_precision(model: Any, optimizer: Any) -> PyTree:
 
 def optax_state(optimizer: Any) -> PyTree:
     """The wrapped optimizer's own state, with its moments as float32."""
-    inner = state_of(optimizer).inner
-    return packing.as_moments(read(inner), inner)
+    groups = Groups({}, state_of(optimizer).inner)
+    return groups.inner_with([group.read() for group in groups])

@@ -10,10 +10,12 @@ import optax
 from policies import paths
 from policies.errors import PolicyError
 from policies.gradients import Gradients
-from policies.optimizers import collage, history, moments, packing, sharding, weights
+from policies.optimizers import history, sharding, step
+from policies.optimizers.groups import Groups
+from policies.optimizers.kernels import Kernels
+from policies.optimizers.leaves import as_float32, is_inexact
 from policies.optimizers.loss_scale import LossScale
 from policies.optimizers.state import PolicyState, state_of
-from policies.optimizers.step import Step, as_float32, in_fusing_order, is_inexact, take
 from policies.paths import PyTree
 from policies.scaled_array import unscale
 
@@ -26,19 +28,22 @@ class Wrapped(optax.GradientTransformationExtraArgs):
 
     policy: "Policy"
     inner: optax.GradientTransformationExtraArgs
-
-    def step(self, grads: PyTree, state: PolicyState, params: PyTree, **extra: Any) -> Step:
-        """What one update would do."""
-        return take(self.inner, grads, state_of(state, self.policy), params, extra)
+    kernels: Kernels
 
     def apply(
         self, grads: PyTree, state: PolicyState, params: PyTree, **extra: Any
     ) -> tuple[PyTree, PolicyState]:
-        """`step`, for a caller that keeps the result."""
-        return in_fusing_order(*self.step(grads, state, params, **extra)[:2])
+        """The new `(params, state)`."""
+        state = state_of(state, self.policy)
+        given = Gradients.checked(grads, self.policy)
+        by_name = step.gradients_by_name(given.tree, params)
+        params, state, finite = step.take(self.inner, self.kernels, by_name, state, params, extra)
+        return params, state.counted(finite, given.maxima)
 
 
-def wrap(policy: "Policy", tx: optax.GradientTransformation, seed: int, capacity: int) -> Wrapped:
+def wrap(
+    policy: "Policy", tx: optax.GradientTransformation, seed: int, capacity: int, kernels: Kernels
+) -> Wrapped:
     if isinstance(tx, Wrapped):
         raise PolicyError(f"this optimizer is already under {tx.policy.name}; pass the plain one")
     if not (hasattr(tx, "init") and hasattr(tx, "update")):
@@ -53,7 +58,8 @@ def wrap(policy: "Policy", tx: optax.GradientTransformation, seed: int, capacity
         policy.check_patterns(paths.weight_names(params), storage_only=True)
         build = functools.partial(_init, policy, inner, seed, capacity)
         placement = None
-        if sharding.named_shardings(params):
+        if placed := sharding.named_shardings(params):
+            kernels.shardings.update(placed)
             placement = sharding.state_shardings(jax.eval_shape(build, params), params)
         # Compiled, so that the float32 moments never exist.
         return jax.jit(build, out_shardings=placement)(params)
@@ -66,11 +72,11 @@ def wrap(policy: "Policy", tx: optax.GradientTransformation, seed: int, capacity
                 f"{policy.name} can't go through tx.update and optax.apply_updates; "
                 "use policy.value_and_grad and policy.update"
             )
-        step = wrapped.step(updates, state, params, **extra)
-        return jax.tree.map(_difference, step.params, params), step.state
+        new, state = wrapped.apply(updates, state, params, **extra)
+        return jax.tree.map(_difference, new, params), state
 
     wrapped = Wrapped(init, update)
-    wrapped.policy, wrapped.inner = policy, inner
+    wrapped.policy, wrapped.inner, wrapped.kernels = policy, inner, kernels
     return wrapped
 
 
@@ -88,19 +94,13 @@ def _init(
     policy: "Policy", inner: optax.GradientTransformation, seed: int, capacity: int, params: PyTree
 ) -> PolicyState:
     state = inner.init(jax.tree.map(as_float32, params))
-    for name in collage.low_words(state):
-        if set(vars(policy.at(name).formats).values()) != {"bfloat16"}:
-            raise PolicyError(
-                f"collage_adamw keeps its own pairs and can't run under {policy.name}; "
-                "use the bf16 preset with it, or optax.adamw with this policy"
-            )
-    state = moments.store(policy, state)
-    remainders, state = packing.pack(
-        weights.remainders(policy, params, packing.hosts(state)), state
-    )
+    # A weakly typed leaf would change its type in the first step, and compile a second one.
+    state = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), state)
+    groups = Groups(params, state)
+    stored = [group.stored_under(policy) for group in groups]
     return PolicyState(
-        weights=remainders,
-        inner=state,
+        weights=groups.low_words_with(stored),
+        inner=groups.inner_with(stored),
         count=jnp.int32(0),
         skipped=jnp.int32(0),
         skipped_in_a_row=jnp.int32(0),

@@ -3,8 +3,9 @@
 from policies.errors import PolicyError, unknown
 from policies.storage import block, low_bits, pair, scaled, stochastic, word
 from policies.storage.base import Format, Stored, Words, is_stored
+from policies.storage.scales import ScaledFormat
 
-__all__ = ["Format", "Stored", "Words", "get", "is_stored", "names", "register"]
+__all__ = ["Format", "ScaledFormat", "Stored", "Words", "get", "is_stored", "names", "register"]
 
 _FORMATS = {
     f.name: f for file in (word, pair, stochastic, low_bits, block, scaled) for f in file.FORMATS

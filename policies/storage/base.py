@@ -6,12 +6,13 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import struct
+from jax.typing import ArrayLike
 
 from policies.scaled_array import ScaledArray, is_scaled
 
 
 class Words(NamedTuple):
-    """The arrays that hold one tensor. `word` and `low` have the tensor's shape."""
+    """The arrays that hold one tensor."""
 
     word: Any
     low: Any = None
@@ -38,13 +39,17 @@ class Format:
         """The float32 value of `words`."""
         raise NotImplementedError
 
-    def rewrite(self, old: Words, value: jax.Array, noise: jax.Array, skip: jax.Array) -> Words:
+    def shape_of(self, words: Words) -> tuple[int, ...]:
+        """The tensor's shape. A format that packs several values into a word overrides this."""
+        return tuple(words.word.shape)
+
+    def rewrite(self, old: Words, value: jax.Array, noise: jax.Array, skip: ArrayLike) -> Words:
         """Words for `value`. With `skip`, and where the value is the same, they equal `old`.
 
         This default needs `encode` to give back the words that a value was decoded from. It is the
         one form that TPU compilers reliably fuse; a choice among words costs v5p a temporary.
         """
-        return self.encode(jnp.where(skip, self.decode(old), value), noise)
+        return self.encode(select(skip, self.decode(old), value), noise)
 
     def store(self, value: jax.Array) -> "Stored":
         """`value`, rounded to nearest."""
@@ -52,7 +57,10 @@ class Format:
 
     def narrow(self, words: Words) -> "Stored":
         cast = [w if w is None else w.astype(t) for w, t in zip(words, self.dtypes, strict=True)]
-        return Stored(cast[0], cast[1], cast[2], self)
+        return self.holding(Words(*cast))
+
+    def holding(self, words: Words) -> "Stored":
+        return Stored(words.word, words.low, words.scale, self)
 
 
 class Stored(struct.PyTreeNode):
@@ -66,6 +74,15 @@ class Stored(struct.PyTreeNode):
     @property
     def words(self) -> Words:
         return Words(self.word, self.low, self.scale)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the tensor, whatever the shapes of its words."""
+        return self.format.shape_of(self.words)
+
+    def narrowed(self) -> "Stored":
+        """With each word cast to its format's dtype."""
+        return self.format.narrow(self.words)
 
     def held(self) -> Any:
         """The part of a weight that the model holds."""
@@ -86,9 +103,14 @@ class Stored(struct.PyTreeNode):
         """The value, as float32."""
         return self.format.decode(self.words)
 
-    def write(self, value: jax.Array, noise: jax.Array, skip: jax.Array) -> "Stored":
+    def write(self, value: jax.Array, noise: jax.Array, skip: ArrayLike) -> "Stored":
         """`value` in this format. With `skip`, and where the value is the same, the bits stay."""
         return self.format.narrow(self.format.rewrite(self.words, value, noise, skip))
+
+
+def select(skip: ArrayLike, old: Any, new: jax.Array) -> jax.Array:
+    """`jnp.where`, but nothing at all in a kernel that has already decided not to skip."""
+    return new if skip is False else jnp.where(skip, old, new)
 
 
 def is_stored(node: object) -> bool:

@@ -2,73 +2,132 @@
 
 A code `c` means `sign(c) * (|c| / top) ** power * 2 ** (scale - 127)`. The power spends codes on
 small values, so a seldom-used row keeps its size beside a busy one. Codes are rounded
-stochastically, with odds that leave the moment itself unbiased. A power-of-two scale seldom moves,
-so a code is seldom rounded again for its neighbours' sake.
+stochastically. A power-of-two scale seldom moves, so a code is seldom rounded again for its
+neighbours' sake.
+
+The Pallas kernels run this arithmetic too, so it keeps to operations that all of them have.
 """
 
 import dataclasses
-from typing import ClassVar
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from policies.storage import blocks
-from policies.storage.base import Format, Stored, Words
+from policies.storage.base import Stored, Words, select
 from policies.storage.noise import uniform
+from policies.storage.scales import Reduction, ScaledFormat, magnitude, reduce_together
+
+_ONE = 0x3F800000  # the bits of 1.0
+_TOO_LARGE = 254  # a scale whose inverse is no normal float32
+# The lowest codes lie up to 256 times apart. Rounding may change a moment by no more than this
+# factor in the direction that lengthens the step, or one huge gradient would fling its block away.
+_MOST = 2.5
 
 
 @dataclasses.dataclass(frozen=True)
-class Block(Format):
-    """Writing takes two passes: `demands`, whose maximum is a block's scale, and `rewrite_at`."""
+class Block(ScaledFormat):
+    """Signed codes, rounded so that the moment is unbiased.
 
+    Attributes:
+      has_fast_log: whether a logarithm is one instruction, as in a GPU's kernel. No code changes.
+    """
+
+    has_fast_log: bool = False
     squarings: ClassVar[int]  # the power is 2 ** squarings
     top: ClassVar[int]
-    spare_bits: ClassVar[int] = 0  # at the end of each word
-
-    def encode(self, value: jax.Array, noise: jax.Array | None) -> Words:
-        (scale,) = blocks.maxima([_exponent_above(value)])
-        return Words(self._codes(value, scale, noise), scale=scale)
 
     def decode(self, words: Words) -> jax.Array:
-        code = (words.word.astype(jnp.int32) >> self.spare_bits).astype(jnp.float32)
-        level = self._level(code) * _power_of_two(_spread(words.scale, code != 0))
-        return jnp.where(code < 0, -level, level)
+        code = self._code(words.word)
+        return self._signed_level(code.astype(jnp.float32)) * _float(
+            _spread(words.scale, code) << 23
+        )
 
-    def rewrite(self, old: Words, value: jax.Array, noise: jax.Array, skip: jax.Array) -> Words:
-        (scale,) = blocks.maxima([self.demands(old, value)])
-        return self.rewrite_at(scale, old, value, noise, skip)
+    def reductions(self, old: jax.Array | None, value: jax.Array) -> list[Reduction]:
+        return [_block_maximum(magnitude(value))]
 
-    def demands(self, old: Words, value: jax.Array) -> jax.Array:
-        """The scale that each element needs. One at rest keeps its own, and so its bits."""
-        at_rest = (value == self.decode(old)) & (value != 0)
-        return jnp.where(at_rest, blocks.spread(old.scale, value.shape), _exponent_above(value))
+    def scale_from(self, old: jax.Array | None, *reduced: jax.Array) -> tuple[jax.Array, jax.Array]:
+        scale = self.scale_for(None if old is None else old.astype(jnp.int32), *reduced)
+        return scale.astype(jnp.uint8), jnp.all(scale < _TOO_LARGE)
+
+    def scale_for(self, old: jax.Array | None, peak: jax.Array) -> jax.Array:
+        """The exponent of the first power of two at or above `peak`, which is a `magnitude`.
+
+        A block at rest keeps its `old` one, though its peak be a few last places over it, or one
+        code under half of it.
+        """
+        peak = jnp.minimum(peak, _TOO_LARGE << 23)
+        least = jnp.maximum((peak + (0x7FFFFF - 0x80)) >> 23, 1)
+        if old is None:
+            return least
+        under_half = (math.ceil(self.top * 0.5 ** (1 / self._power)) - 1) / self.top
+        slack = math.ceil(2**23 * (2.001 - 4 * under_half**self._power))
+        return jnp.maximum(least, jnp.minimum(old, (peak + (0x7FFFFF + slack)) >> 23))
+
+    def encode_at(self, scale: jax.Array, value: jax.Array, noise: jax.Array | None) -> Words:
+        fraction = jnp.abs(value) * _float((254 - _spread(scale, value)) << 23)
+        estimate, chance = self._estimate(fraction), 0.5 if noise is None else uniform(noise)
+        # The rounded code is this one or the one below, and exact levels tell which.
+        code = jnp.clip((estimate + chance).astype(jnp.int32), 1, self.top)
+        threshold = self._threshold(code.astype(jnp.float32), chance)
+        code = jnp.where(fraction < threshold, code - 1, code)
+        return Words(self._word(self._finish(code, estimate, value)), scale=scale)
 
     def rewrite_at(
-        self, scale: jax.Array, old: Words, value: jax.Array, noise: jax.Array, skip: jax.Array
+        self, scale: jax.Array, old: Words, value: jax.Array, noise: jax.Array, skip: ArrayLike
     ) -> Words:
-        # Rounding in `_codes` must not move an element at rest.
-        same_scale = _spread(scale, value != 0) == _spread(old.scale, value != 0)
-        stays = skip | (same_scale & (value == self.decode(old)))
-        kept = old.word.astype(jnp.int32) >> self.spare_bits << self.spare_bits
-        codes = jnp.where(stays, kept, self._codes(value, scale, noise))
-        return Words(codes, scale=jnp.where(skip, old.scale, scale))
+        kept = self._word(self._code(old.word))
+        codes = select(skip, kept, self.encode_at(scale, value, noise).word)
+        return Words(codes, scale=select(skip, old.scale, scale))
 
-    def _codes(self, value: jax.Array, scale: jax.Array, noise: jax.Array | None) -> jax.Array:
-        fraction = jnp.abs(value) * _power_of_two(254 - _spread(scale, value != 0))
-        root = fraction
-        for _ in range(self.squarings):
-            root = jnp.sqrt(root)
-        below = jnp.minimum(jnp.floor(root * self.top), self.top - 1)
-        floor, ceiling = self._level(below), self._level(below + 1)
-        threshold = 0.5 if noise is None else uniform(noise)
-        code = below + (fraction - floor > threshold * (ceiling - floor))
-        return self._finish(code, value).astype(jnp.int32) << self.spare_bits
+    @property
+    def _power(self) -> int:
+        return int(2**self.squarings)
+
+    def _code(self, word: jax.Array) -> jax.Array:
+        return word.astype(jnp.int32)
+
+    def _word(self, code: jax.Array) -> jax.Array:
+        return code
 
     def _level(self, code: jax.Array) -> jax.Array:
-        return (code * (1 / self.top)) ** (2**self.squarings)
+        return self._raised(code * (1 / self.top))
 
-    def _finish(self, code: jax.Array, value: jax.Array) -> jax.Array:
+    def _raised(self, root: jax.Array) -> jax.Array:
+        for _ in range(self.squarings):
+            root *= root
+        return root
+
+    def _signed_level(self, code: jax.Array) -> jax.Array:
+        level = code * (1 / self.top)
+        for _ in range(self.squarings):
+            level *= jnp.abs(level)
+        return level
+
+    def _estimate(self, fraction: jax.Array) -> jax.Array:
+        """`top * fraction ** (1 / power)`, or under 0.7 more, without the cost of square roots.
+
+        Shifting a float's bits gives the root within 4%, and a Newton step from there overshoots.
+        """
+        power, fraction = self._power, jnp.maximum(fraction, 2.0**-100)
+        if self.has_fast_log:
+            return jnp.exp2(jnp.log2(fraction) * (1 / power) + math.log2(self.top * 1.0001))
+        root = rough_root(fraction, self.squarings, less=0x50000)
+        return root * (fraction / self._raised(root) + (power - 1)) * (self.top / power)
+
+    def _threshold(self, code: jax.Array, chance: ArrayLike) -> jax.Array:
+        """The least fraction that is rounded up to `code`."""
+        upper = self._level(code)
+        return upper - chance * (upper - self._level(code - 1))
+
+    def _finish(self, code: jax.Array, estimate: jax.Array, value: jax.Array) -> jax.Array:
         return jnp.where(value < 0, -code, code)
 
 
@@ -76,43 +135,100 @@ class Signed8(Block):
     roles = ("first_moment",)
     squarings, top = 2, 127
 
+    def _finish(self, code: jax.Array, estimate: jax.Array, value: jax.Array) -> jax.Array:
+        most = (estimate * _MOST ** (1 / self._power)).astype(jnp.int32)
+        return super()._finish(jnp.minimum(code, most), estimate, value)
+
 
 class Unsigned8(Block):
+    """Rounded so that the code is unbiased, and not the moment.
+
+    Rounding makes a slow moment wander by a sixth of its value. If that left its mean right, the
+    mean of 1/√v would be too large, which acts as a higher rate. This way the two effects cancel.
+    """
+
     roles = ("second_moment",)
     squarings, top = 3, 255
 
-    def _finish(self, code: jax.Array, value: jax.Array) -> jax.Array:
-        # The update divides by this moment, so one that isn't zero must not become zero.
-        return jnp.where(value > 0, jnp.maximum(code, 1), 0)
+    def _signed_level(self, code: jax.Array) -> jax.Array:
+        return self._level(code)
+
+    def _threshold(self, code: jax.Array, chance: ArrayLike) -> jax.Array:
+        return self._level(code - chance)
+
+    def _finish(self, code: jax.Array, estimate: jax.Array, value: jax.Array) -> jax.Array:
+        # The update divides by this moment, so one that isn't zero never becomes zero.
+        least = (estimate * _MOST ** (-1 / self._power)).astype(jnp.int32) + 1
+        return jnp.where(value > 0, jnp.maximum(code, least), 0)
 
 
 class Ratio5(Block):
-    """Adam's first moment over the root of its second, which spans little range.
-
-    The three spare bits are the weight's low word: see `policies.optimizers.packing`.
-    """
+    """Adam's first moment over the root of its second: see `policies.optimizers.layouts.packed`."""
 
     roles = ("first_moment",)
-    squarings, top, spare_bits = 1, 15, 3
+    squarings, top = 1, 15
+    spare_bits = 3  # at the end of each word
+
+    def _code(self, word: jax.Array) -> jax.Array:
+        return word.astype(jnp.int32) >> self.spare_bits
+
+    def _word(self, code: jax.Array) -> jax.Array:
+        return code << self.spare_bits
+
+    def _estimate(self, fraction: jax.Array) -> jax.Array:
+        return rough_root(fraction) * self.top  # with so few codes, this is near enough
 
 
-def is_block(node: object) -> bool:
-    return isinstance(node, Stored) and isinstance(node.format, Block)
+def rough_root(value: jax.Array, squarings: int = 1, less: int = 0) -> jax.Array:
+    """`value ** 0.5 ** squarings` or up to 7% more, by shifting its bits, and then `less` of them.
+
+    It is cheap, never zero, and alike on every chip.
+    """
+    bits = lax.bitcast_convert_type(value, jnp.int32)
+    return _float((bits >> squarings) + (_ONE - (_ONE >> squarings) - less))
 
 
-def _exponent_above(value: jax.Array) -> jax.Array:
-    """The biased exponent of the first power of two at or above `abs(value)`."""
-    bits = lax.bitcast_convert_type(jnp.abs(value), jnp.uint32)
-    return jnp.clip((bits + 0x7FFFFF) >> 23, 1, 253).astype(jnp.uint8)
+def find_scales_in_bytes(
+    tensors: Sequence[Stored], values: Sequence[jax.Array]
+) -> tuple[list[Any], list[Any], jax.Array]:
+    """The old scales, the new ones and whether all is finite, in the form that suits a TPU.
+
+    Each element's scale is found before the maximum is taken, which is more arithmetic, but writes
+    a byte for each block and not four. The old scales go through the same reduction: the compiler
+    would otherwise copy them twice, to keep them for the second pass.
+    """
+    found = {i: t.format for i, t in enumerate(tensors) if isinstance(t.format, Block)}
+    terms = []
+    for index, format in found.items():
+        old = _spread(tensors[index].scale, format._code(tensors[index].word))
+        terms += [old, format.scale_for(old, magnitude(values[index]))]
+    maxima = reduce_together([_block_maximum(term.astype(jnp.uint8)) for term in terms])
+    old, new = (dict(zip(found, maxima[start::2], strict=True)) for start in (0, 1))
+    finite = jnp.all(functools.reduce(jnp.maximum, new.values()) < _TOO_LARGE)
+    return (
+        [old.get(i) for i in range(len(tensors))],
+        [new.get(i) for i in range(len(tensors))],
+        finite,
+    )
 
 
-def _spread(scale: jax.Array, needed: jax.Array) -> jax.Array:
-    """A scale for each element. Without the select, XLA would store all scales again as float32."""
-    return jnp.where(needed, blocks.spread(scale, needed.shape), 1).astype(jnp.int32)
+def _block_maximum(terms: jax.Array) -> Reduction:
+    folded, axes = blocks.fold(terms)
+    return Reduction(folded, np.zeros((), terms.dtype), jnp.maximum, axes)
 
 
-def _power_of_two(exponent: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(exponent << 23, jnp.float32)
+def _spread(scale: jax.Array, like: jax.Array) -> jax.Array:
+    """A scale for each element of `like`, as int32. Where that is zero, it may be 1 instead."""
+    scales = blocks.spread(scale, like.shape)
+    if scales.dtype != jnp.int32:  # without a select, a TPU would store all scales again, widened
+        scales = lax.platform_dependent(
+            tpu=lambda: jnp.where(like != 0, scales, 1), default=lambda: scales
+        )
+    return scales.astype(jnp.int32)
+
+
+def _float(bits: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(bits, jnp.float32)
 
 
 FORMATS = [

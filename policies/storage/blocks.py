@@ -1,10 +1,7 @@
 """Where a tensor's blocks lie. That depends on its shape alone, never on the mesh."""
 
-from collections.abc import Sequence
-
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 BLOCK = 32
@@ -40,17 +37,10 @@ def fold(array: jax.Array) -> tuple[jax.Array, tuple[int, ...]]:
 
 def spread(by_block: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """One value for each block, as one for each element."""
-    if by_block.shape == shape:
-        return by_block
+    if all(count in (1, length) for count, length in zip(by_block.shape, shape, strict=True)):
+        return jnp.broadcast_to(by_block, shape)
     axis = block_axis(shape)
     blocks = (*by_block.shape[: axis + 1], min(BLOCK, shape[axis]), *shape[axis + 1 :])
     repeated = jnp.broadcast_to(jnp.expand_dims(by_block, axis + 1), blocks)
     padded = repeated.reshape(*shape[:axis], -1, *shape[axis + 1 :])
     return lax.slice_in_dim(padded, 0, shape[axis], axis=axis)
-
-
-def maxima(arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
-    """The largest in each block of several uint8 tensors of one shape, in one pass."""
-    folded, axes = zip(*map(fold, arrays), strict=True)
-    zeros = (np.uint8(0),) * len(arrays)
-    return lax.reduce(folded, zeros, lambda a, b: tuple(map(jnp.maximum, a, b)), axes[0])

@@ -19,43 +19,51 @@ from policies.storage.noise import unless_extreme
 @dataclasses.dataclass(frozen=True)
 class LowBits(Format):
     bits: int
+    first_rounding: int  # added to a value's bits when it is first stored
 
     def encode(self, value: jax.Array, noise: jax.Array | None) -> Words:
         dropped = 16 - self.bits
         if noise is None:
             high = round_to(value, jnp.bfloat16)
-            low = (_magnitude(value) - _magnitude(high) + 2 ** (dropped - 1)) >> dropped
+            low = (_bits(value) - _bits(high) + self.first_rounding) >> dropped
             return Words(high, jnp.minimum(low, 2 ** (self.bits - 1) - 1))
-        # The noise is added first, and the last bit sends ties up, so the low word is simply the
-        # next bits. A clipped low word would be a wall that small updates can't cross. The high
-        # word is a plain cast, since TPU compilers fuse nothing else with the low one.
+        # The noise is added first, and the last bit rules out a tie, so the low word never needs
+        # clipping, which would be a wall that small updates can't cross. The high word is a plain
+        # cast, since TPU compilers fuse nothing else with the low one.
         bits = lax.bitcast_convert_type(value, jnp.uint32) + (noise >> (32 - dropped))
         value = unless_extreme(value, bits | 1)
-        return Words(value, lax.bitcast_convert_type(value, jnp.int32) << 16 >> (16 + dropped))
+        return Words(value, self._last_bits(value) >> dropped)
+
+    def _last_bits(self, value: jax.Array) -> jax.Array:
+        """The bits of `value` less those of its nearest bfloat16."""
+        return _bits(value) << 16 >> 16
 
     def decode(self, words: Words) -> jax.Array:
         high = widen(words.word)
-        # The maximum is for a high word that a user has set to zero.
-        bits = jnp.maximum(_magnitude(high) + (words.low.astype(jnp.int32) << (16 - self.bits)), 0)
-        return jnp.where(jnp.isfinite(high), _with_sign(bits, high), high)
+        bits = _bits(high) + (words.low.astype(jnp.int32) << (16 - self.bits))
+        value = lax.bitcast_convert_type(bits, jnp.float32)
+        # A high word that a user has set to zero would borrow from the sign, and give NaN.
+        return jnp.where(jnp.abs(value) < jnp.inf, value, high)
 
 
 class Low3(LowBits):
-    """Its low word is kept in the first moment: see `policies.optimizers.packing`."""
+    """Its low word has no array of its own: see `policies.optimizers.layouts.packed`."""
 
     roles: ClassVar[tuple[str, ...]] = ("weights",)
 
+    def _last_bits(self, value: jax.Array) -> jax.Array:
+        # Made from the high word, or a v5e would write that in a pass of its own.
+        high = lax.bitcast_convert_type(value.astype(jnp.bfloat16), jnp.int16)
+        return _bits(value) - (high.astype(jnp.int32) << 16)
 
-def _magnitude(value: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(value, jnp.int32) & 0x7FFFFFFF
 
-
-def _with_sign(magnitude: jax.Array, like: jax.Array) -> jax.Array:
-    sign = lax.bitcast_convert_type(like, jnp.int32) & -(2**31)
-    return lax.bitcast_convert_type(magnitude | sign, jnp.float32)
+def _bits(value: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(value, jnp.int32)
 
 
 FORMATS = [
-    LowBits("bfloat16_low8", Words("bfloat16", "int8"), 8),
-    Low3("bfloat16_low3", Words("bfloat16", "int8"), 3),
+    LowBits("bfloat16_low8", Words("bfloat16", "int8"), bits=8, first_rounding=2**7),
+    # Truncated, so that weights fill all 8 low words evenly. To nearest, few would start at the
+    # inner edge of their rounding cell, and the high word would miss a third of a move toward zero.
+    Low3("bfloat16_low3", Words("bfloat16", "int8"), bits=3, first_rounding=0),
 ]

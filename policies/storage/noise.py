@@ -1,13 +1,12 @@
-"""Thresholds for stochastic rounding.
+"""Random bits for stochastic rounding.
 
-An element's first threshold is a hash of the seed, the tensor's name and the element's global
-index, so every replica and every mesh draws the same. A hash fuses into the update on every back
-end, and costs a CPU half of what threefry does.
+An element's bits are a hash of the seed, the tensor's name and the element's global index, plus a
+number that depends on the step alone. So every replica and every mesh draws the same. A hash fuses
+into the update on every back end, and costs a CPU half of what threefry does.
 
-For a sum, such as a weight, each step moves the threshold on by the golden ratio. It stays
-uniform, so rounding has no bias; but successive ones spread evenly, so the errors of like steps
-cancel, which halves the drift. What decays, such as a moment, changes by an amount that depends on
-its earlier rounding, and is unbiased only if each step draws afresh.
+What decays, such as a moment, changes by an amount that depends on its earlier rounding, and is
+unbiased only if each step draws independently. A sum, such as a weight, does better with a
+low-discrepancy sequence, under which the errors of like steps cancel.
 """
 
 import math
@@ -17,9 +16,58 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 from jax import lax
+from jax.typing import ArrayLike
 
 _GOLDEN_RATIO = 0x9E3779B9
+
+
+class Noise(struct.PyTreeNode):
+    """The random bits of one tensor, or of a part of it, at one step.
+
+    Attributes:
+      counter: what is hashed: a scalar for the first element, or an array for each.
+      term: this step's term of the low-discrepancy sequence.
+      strides: what one index along each axis adds to the counter.
+    """
+
+    counter: jax.Array
+    term: jax.Array
+    strides: tuple[int, ...] = struct.field(pytree_node=False)
+
+    @classmethod
+    def of(cls, seed: jax.Array, step: jax.Array, name: str, shape: tuple[int, ...]) -> "Noise":
+        strides = (
+            _GOLDEN_RATIO * math.prod(shape[axis + 1 :]) % 2**32 for axis in range(len(shape))
+        )
+        key, term = _key_and_term(seed, step)
+        return cls(key + np.uint32(_checksum(name)), term, tuple(strides))
+
+    def shifted(self, *indices: ArrayLike) -> "Noise":
+        """Moved on by `indices` along the leading axes. Arrays of them give an array of noise."""
+        counter = self.counter
+        for index, stride in zip(indices, self.strides, strict=False):
+            counter += jnp.asarray(index).astype(jnp.uint32) * np.uint32(stride)
+        return self.replace(counter=counter)
+
+    def along(self, axes: slice) -> "Noise":
+        """For a part that has only these axes."""
+        return self.replace(strides=self.strides[axes])
+
+    def over(self, shape: tuple[int, ...]) -> "Noise":
+        """With a counter for each element of `shape`."""
+        if self.counter.shape == shape:
+            return self
+        # Each axis alone, so that only the last sum is as large as the tensor.
+        lines = ([n if i == axis else 1 for i in range(len(shape))] for axis, n in enumerate(shape))
+        return self.shifted(*(lax.broadcasted_iota("int32", s, i) for i, s in enumerate(lines)))
+
+    def bits(self, role: str = "", *, decays: bool = False) -> jax.Array:
+        """uint32 bits. Tensors of one parameter differ by `role`, and share the hash's cost."""
+        hashed, multiplier = _hash(self.counter), np.uint32(_checksum(role) | 1)
+        # One scalar serves both, since a TPU splits a fusion that has too many operands.
+        return _hash(hashed + self.term) * multiplier if decays else hashed * multiplier + self.term
 
 
 def random_bits(
@@ -32,31 +80,20 @@ def random_bits(
     part: Any = 0,
     decays: bool = False,
 ) -> jax.Array:
-    """uint32 noise of `shape`: the `part`-th such piece along the leading axis of a tensor.
-
-    The tensors of one parameter share its `name`, and so the cost of a hash, and differ by `role`.
-    """
-    stream = _mix(_mix(seed) ^ np.uint32(zlib.crc32(name.encode())))
-    stream += jnp.asarray(part, jnp.uint32) * np.uint32(_GOLDEN_RATIO * math.prod(shape) % 2**32)
-    counter, stride = jnp.broadcast_to(stream, shape), _GOLDEN_RATIO
-    for axis in reversed(range(len(shape))):
-        counter += lax.broadcasted_iota(jnp.uint32, shape, axis) * np.uint32(stride)
-        stride = stride * shape[axis] % 2**32
-    first, by_role = _mix(counter), np.uint32(zlib.crc32(role.encode()) | 1)
-    turn = step.astype(jnp.uint32) * np.uint32(_GOLDEN_RATIO)
-    # One scalar serves both: a TPU splits a fusion that has too many operands.
-    return _mix(first + turn) * by_role if decays else first * by_role + turn
+    """uint32 noise of `shape`: the `part`-th such piece along the leading axis of a tensor."""
+    noise = Noise.of(seed, step, name, shape).shifted(part * math.prod(shape[:1]))
+    return noise.over(shape).bits(role, decays=decays)
 
 
 def uniform(noise: jax.Array) -> jax.Array:
-    """float32 in [0, 1)."""
-    return (noise >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24
+    """float32 in (0, 1), on a grid of 13 bits. Added to a code under 256, it isn't rounded."""
+    return lax.bitcast_convert_type((noise >> 19 << 10) | np.uint32(0x3F800200), jnp.float32) - 1
 
 
 def drop_bits(value: jax.Array, count: int, noise: jax.Array) -> jax.Array:
     """Clears the last `count` bits of a float32, rounding up with the odds that leave no bias."""
     bits = lax.bitcast_convert_type(value, jnp.uint32) + (noise >> (32 - count))
-    return unless_extreme(value, bits >> count << count)
+    return unless_extreme(value, bits & np.uint32(2**32 - 2**count))
 
 
 def unless_extreme(value: jax.Array, bits: jax.Array) -> jax.Array:
@@ -65,8 +102,32 @@ def unless_extreme(value: jax.Array, bits: jax.Array) -> jax.Array:
     return jnp.where(jnp.abs(value) < float(jnp.finfo(jnp.bfloat16).max), rounded, value)
 
 
+@jax.jit
+def _key_and_term(seed: jax.Array, step: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A hash of the seed, and this step's term of the low-discrepancy sequence.
+
+    That is van der Corput's, shuffled: each bit of the step is flipped by a hash of the bits
+    above it, and the bits are reversed. Any 2ᵏ aligned steps then spread evenly, and every n-th
+    step is no worse than independent. A fixed stride, even the golden ratio, nearly repeats at some
+    n, and a weight that gets a gradient every n steps would stall.
+    """
+    key, step = _mix(seed.astype(jnp.uint32) + 1), step.astype(jnp.uint32)
+    places = jnp.arange(32, dtype=jnp.uint32)
+    flips = _mix(_mix(key + places) + (step >> places >> 1))
+    return key, jnp.sum(((step >> places ^ flips) & 1) << (31 - places), dtype=jnp.uint32)
+
+
+def _checksum(name: str) -> int:
+    return zlib.crc32(f"/{name}".encode())
+
+
+def _hash(counter: jax.Array) -> jax.Array:
+    """The middle of `_mix`. The counter's stride and the role are the other multiplications."""
+    bits = (counter ^ (counter >> 16)) * np.uint32(0x85EBCA6B)
+    return bits ^ (bits >> 13)
+
+
 def _mix(bits: jax.Array) -> jax.Array:
     """Two rounds of shift and multiply, with MurmurHash3's constants."""
-    bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
-    bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
+    bits = _hash(bits) * np.uint32(0xC2B2AE35)
     return bits ^ (bits >> 16)

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from policies import mcf
 from policies.rounding import round_to
@@ -24,7 +25,12 @@ class Pair(Format):
         value = high + low
         # The high word is cast from `value` itself: casting the rounded value costs a
         # float32 temporary on some TPUs.
-        return Words(value, value - round_to(value, dtype))
+        low = value - round_to(value, dtype)
+        if jnp.dtype(dtype) == jnp.float16:
+            # Infinity gets no low word. A TPU fuses the cast only if the low word reads it so.
+            bits = lax.bitcast_convert_type(value.astype(dtype), jnp.uint16)
+            low = jnp.where(bits & 0x7FFF == 0x7C00, 0, low)
+        return Words(value, low)
 
     def _round_low(self, low: jax.Array, noise: jax.Array | None) -> jax.Array:
         return round_to(low, self.dtypes.low)

@@ -5,38 +5,56 @@ from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from policies import exponents
-from policies.storage import pair, word
+from policies.storage import pair, stochastic, word
 from policies.storage.base import Format, Words
+from policies.storage.scales import INFINITY, Reduction, ScaledFormat, magnitude
+
+_HEADROOM = 2.0**14  # the largest that the data may be, within a factor of 2
 
 
 @dataclasses.dataclass(frozen=True)
-class Scaled(Format):
+class Scaled(ScaledFormat):
     """Another format, on data whose mean square is about 1."""
 
     inner: Format
     roles: ClassVar[tuple[str, ...]] = ("weights", "first_moment")
-    is_random: ClassVar[bool] = False
 
-    def encode(self, value: jax.Array, noise: jax.Array | None) -> Words:
-        return self._encode_at(self._exponent(value), value, noise)
+    @property
+    def is_random(self) -> bool:  # type: ignore[override]
+        return self.inner.is_random
 
     def decode(self, words: Words) -> jax.Array:
         return self.inner.decode(words) * words.scale
 
-    def rewrite(self, old: Words, value: jax.Array, noise: jax.Array, skip: jax.Array) -> Words:
-        before = self.decode(old)
-        at_rest = skip | jnp.all(value == before)
-        exponent = jnp.where(at_rest, exponents.exponent_of(old.scale), self._exponent(value))
-        return self._encode_at(exponent, jnp.where(skip, before, value), noise)
+    def reductions(self, old: jax.Array | None, value: jax.Array) -> list[Reduction]:
+        axes = tuple(range(value.ndim))
+        return [
+            Reduction(magnitude(value), np.int32(0), jnp.maximum, axes),
+            Reduction(value * value / max(value.size, 1), np.float32(0), jnp.add, axes),
+        ]
 
-    def _exponent(self, value: jax.Array) -> jax.Array:
-        return exponents.measure(value, "l2")
+    def scale_from(self, old: jax.Array | None, *reduced: jax.Array) -> tuple[jax.Array, jax.Array]:
+        peak, mean_square = reduced
+        size = self._size(lax.bitcast_convert_type(peak, jnp.float32), mean_square)
+        scale = exponents.power_of_two(exponents.exponent_of(size))
+        if old is not None:
+            # Rounding may have taken a tensor at rest just across a power of two.
+            suits = (size == 0) | ((size >= 0.98 * old) & (size <= 2.04 * old))
+            scale = jnp.where(suits, old, scale)
+        return scale, peak < INFINITY
 
-    def _encode_at(self, exponent: jax.Array, value: jax.Array, noise: jax.Array | None) -> Words:
-        words = self.inner.encode(value * exponents.power_of_two(-exponent), noise)
-        return words._replace(scale=exponents.power_of_two(exponent))
+    def encode_at(self, scale: jax.Array, value: jax.Array, noise: jax.Array | None) -> Words:
+        inverse = exponents.power_of_two(-exponents.exponent_of(scale))
+        return self.inner.encode(value * inverse, noise)._replace(scale=scale)
+
+    def _size(self, peak: jax.Array, mean_square: jax.Array) -> jax.Array:
+        """What the scale should be, before it is rounded down to a power of two."""
+        squares_fit = (peak > 2.0**-40) & (peak < 2.0**45)
+        return jnp.where(squares_fit, jnp.maximum(jnp.sqrt(mean_square), peak / _HEADROOM), peak)
 
 
 class PeakScaled(Scaled):
@@ -44,21 +62,22 @@ class PeakScaled(Scaled):
 
     roles = ("second_moment",)
 
-    def _exponent(self, value: jax.Array) -> jax.Array:
-        return exponents.bounded(exponents.measure(value, "max") - 14)
+    def _size(self, peak: jax.Array, mean_square: jax.Array) -> jax.Array:
+        return peak / _HEADROOM
 
-    def _encode_at(self, exponent: jax.Array, value: jax.Array, noise: jax.Array | None) -> Words:
-        words = super()._encode_at(exponent, value, noise)
+    def encode_at(self, scale: jax.Array, value: jax.Array, noise: jax.Array | None) -> Words:
+        words = super().encode_at(scale, value, noise)
         # The update divides by this moment, so one that isn't zero must not become zero.
         smallest = float(jnp.finfo(jnp.float16).smallest_subnormal)
         return words._replace(word=jnp.where(value > 0, jnp.maximum(words.word, smallest), 0))
 
 
-_WORD = word.Word("float16", Words("float16"))
-_PAIR = pair.Pair("float16_pair", Words("float16", "float16"))
+_SINGLE, _DOUBLE = Words("float16", scale="float32"), Words("float16", "float16", "float32")
 
 FORMATS = [
-    Scaled("float16_scaled", Words("float16", scale="float32"), _WORD),
-    Scaled("float16_pair_scaled", Words("float16", "float16", "float32"), _PAIR),
-    PeakScaled("float16_peak_scaled", Words("float16", scale="float32"), _WORD),
+    Scaled("float16_scaled", _SINGLE, word.Word("", _SINGLE)),
+    Scaled("float16_pair_scaled", _DOUBLE, pair.Pair("", _DOUBLE)),
+    Scaled("float16_pair_scaled_stochastic", _DOUBLE, stochastic.StochasticPair("", _DOUBLE)),
+    PeakScaled("float16_peak_scaled", _SINGLE, word.Word("", _SINGLE)),
+    PeakScaled("float16_peak_scaled_stochastic", _SINGLE, stochastic.StochasticWord("", _SINGLE)),
 ]

@@ -27,14 +27,18 @@ ERRORS = {
     "float16_scaled": 2**-11,
     "float16_pair_scaled": 2**-21,
     "float16_peak_scaled": 2**-11,
+    "float16_pair_stochastic": 2**-20,
+    "float16_pair_scaled_stochastic": 2**-20,
+    "float16_peak_scaled_stochastic": 2**-10,
 }
-RANDOM = [name for name in ERRORS if any(kind in name for kind in ("stochastic", "low", "block"))]
+RANDOM = [name for name in storage.names() if storage.get(name).is_random]
+SQUARES = [name for name in ERRORS if storage.get(name).roles == ("second_moment",)]
 each_format = pytest.mark.parametrize("name", storage.names())
 
 
 def sample(name, shape, seed=0):
     values = np.random.default_rng(seed).normal(size=shape).astype(np.float32)
-    return jnp.asarray(values**2 if name in ("uint8_block", "float16_peak_scaled") else values)
+    return jnp.asarray(values**2 if name in SQUARES else values)
 
 
 def write(stored, value, step=0, skip=False, decays=False):

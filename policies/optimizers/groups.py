@@ -1,0 +1,179 @@
+"""Sorts the parameters and the optimizer's state by parameter, and puts the trees together again."""
+
+import collections
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from policies import paths, storage
+from policies.errors import PolicyError
+from policies.optimizers import layouts, moments
+from policies.optimizers.layouts import Layout
+from policies.optimizers.leaves import Fixed, Other, Plain, is_inexact
+from policies.optimizers.moments import Slot
+from policies.optimizers.state import PolicyState
+from policies.paths import PyTree
+from policies.scaled_array import is_scaled
+from policies.storage import Stored, is_stored
+
+if TYPE_CHECKING:
+    from policies.policy import Policy
+
+
+class Group(NamedTuple):
+    """A leaf of the parameters, and the tensors of the state that belong to it and have its shape.
+
+    Moments that belong to no leaf, as under `optax.flatten`, get zeros to stand in for one.
+    """
+
+    name: str
+    is_weight: bool
+    tensors: list[Stored]
+    slots: list[Slot]  # where `tensors[1:]` lie in the state
+
+    @property
+    def layout(self) -> Layout:
+        return layouts.choose([tensor.format for tensor in self.tensors], self.slots)
+
+    @property
+    def has_layers(self) -> bool:
+        return has_layers(self.tensors)
+
+    def read(self) -> list[jax.Array]:
+        return self.layout.read(self.layout.unpack(self.tensors))
+
+    def stored_under(self, policy: "Policy") -> list[Stored]:
+        """Fresh tensors, in a policy's formats."""
+        formats = [tensor.format for tensor in self.tensors]
+        if self.is_weight:
+            formats[0] = storage.get(policy.at(self.name).formats.weights)
+        for index, slot in enumerate(self.slots, 1):
+            if slot.role and not slot.layout:
+                formats[index] = storage.get(getattr(policy.at(slot.name).formats, slot.role))
+        has_pair = [False, *(slot.has_pair for slot in self.slots)]
+        formats = layouts.choose(formats, self.slots).fit(formats, has_pair)
+        layout = layouts.choose(formats, self.slots)
+        layout.check(policy, self.name)
+
+        # XLA would work out a constant's scales while compiling, for minutes in a large model.
+        zero = jax.lax.optimization_barrier(jnp.float32(0))
+        weight, *state = (tensor.read() for tensor in self.tensors)
+        values = layout.to_store([weight, *(value + zero for value in state)])
+        stored = zip(formats, values, self.tensors, strict=True)
+        packed = layout.pack([t if isinstance(f, Plain) else f.store(v) for f, v, t in stored])
+        return [tensor.narrowed() for tensor in packed]
+
+
+class Groups:
+    """Every group of `params`, whose weights may be `Stored`, and of the Optax state `inner`.
+
+    The methods that build a tree take a list for each group, in order, like its `tensors`.
+    """
+
+    def __init__(self, params: PyTree, inner: PyTree, weights: Sequence[str] | None = None) -> None:
+        leaves, self._params = jax.tree.flatten_with_path(params, is_leaf=_is_tensor)
+        by_name = {paths.name_of(path): leaf for path, leaf in leaves}
+        self._inner = jax.tree.structure(inner, is_leaf=is_stored)
+        self.slots = moments.slots(inner)
+
+        owned: dict[Any, list[Slot]] = collections.defaultdict(list)
+        for slot, owner in zip(self.slots, paths.owners(inner, by_name, is_stored), strict=True):
+            is_tensor = is_stored(slot.leaf) or is_inexact(slot.leaf)
+            if owner is not None and is_tensor and slot.leaf.shape == _shape(by_name[owner]):
+                owned[owner].append(slot)
+            elif slot.role:
+                owned[slot.node, slot.name].append(slot)
+
+        names = set(paths.weight_names(params) if weights is None else weights)
+        self._groups = [_group(n, n in names, x, owned.pop(n, [])) for n, x in by_name.items()]
+        for slots in owned.values():
+            zeros = jnp.zeros(slots[0].leaf.shape)
+            self._groups.append(_group(paths.name_of(slots[0].path), False, zeros, slots))
+
+    @classmethod
+    def of(cls, params: PyTree, state: PolicyState) -> "Groups":
+        """Of the words that a model holds, and of the rest."""
+        whole = _join(params, state)
+        leaves = jax.tree.leaves_with_path(whole, is_leaf=_is_tensor)
+        return cls(whole, state.inner, [paths.name_of(p) for p, x in leaves if is_stored(x)])
+
+    def __iter__(self) -> Iterator[Group]:
+        return iter(self._groups)
+
+    @property
+    def weights(self) -> list[Group]:
+        return [group for group in self if group.is_weight]
+
+    @property
+    def leaf_count(self) -> int:
+        """How many groups, from the first, have a leaf of the parameters."""
+        return int(self._params.num_leaves)
+
+    def params_with(self, leaves: Sequence[Any]) -> PyTree:
+        """A tree like the parameters, from one item for each group."""
+        return self._params.unflatten(leaves[: self.leaf_count])
+
+    def low_words_with(self, tensors: Sequence[Sequence[Stored]]) -> PyTree:
+        """`PolicyState.weights`."""
+        pairs = zip(self, tensors, strict=True)
+        return self.params_with([new[0].rest() if g.is_weight else None for g, new in pairs])
+
+    def inner_with(
+        self, tensors: Sequence[Sequence[Any]], others: Sequence[Any] | None = None
+    ) -> PyTree:
+        """The Optax state. `others` has an item for each slot, for those that are in no group."""
+        leaves = [slot.leaf for slot in self.slots] if others is None else list(others)
+        for group, (_, *new) in zip(self, tensors, strict=True):
+            for slot, tensor in zip(group.slots, new, strict=True):
+                is_plain = is_stored(tensor) and isinstance(tensor.format, Plain)
+                leaves[slot.index] = tensor.word if is_plain else tensor
+        return self._inner.unflatten(leaves)
+
+
+def has_layers(tensors: Sequence[Stored]) -> bool:
+    """Whether every word and scale has a part for each index of the leading axis."""
+    return all(jnp.shape(x)[:1] == tensors[0].shape[:1] for x in jax.tree.leaves(tensors))
+
+
+def _group(name: str, is_weight: bool, leaf: Any, slots: list[Slot]) -> Group:
+    if not is_stored(leaf):
+        leaf = jnp.asarray(leaf)
+        moves = is_inexact(leaf) and (is_weight or not paths.is_collection(name))
+        leaf = (Other if moves else Fixed).around(leaf)
+    state = [slot.leaf if is_stored(slot.leaf) else Plain.around(slot.leaf) for slot in slots]
+    return Group(name, is_weight, [leaf, *state], slots)
+
+
+def _is_tensor(node: Any) -> bool:
+    return is_stored(node) or is_scaled(node)
+
+
+def _join(params: PyTree, state: PolicyState) -> PyTree:
+    """A whole `Stored` for each weight. Other leaves stay as they are."""
+
+    def whole(path: Sequence[Any], word: Any, rest: Stored | None) -> Any:
+        if rest is None:
+            return word
+        found = f"{'scaled ' * is_scaled(word)}{word.dtype}"
+        expected = f"{'scaled ' * bool(rest.format.dtypes.scale)}{rest.format.dtypes.word}"
+        if found != expected:
+            raise PolicyError(
+                f"the parameter {paths.name_of(path)!r} is {found}, and {state.policy.name} "
+                f"holds it in {expected}; use policy.cast(params), or the model from policy.prepare"
+            )
+        return rest.joined(word)
+
+    found: Any = jax.tree.structure(params, is_leaf=is_scaled)
+    try:
+        found.flatten_up_to(state.weights)
+    except (ValueError, TypeError):
+        raise PolicyError(
+            f"params isn't the tree that the optimizer's state was made for: {found}"
+        ) from None
+    return jax.tree.map_with_path(whole, params, state.weights, is_leaf=is_scaled)
+
+
+def _shape(leaf: Any) -> tuple[int, ...]:
+    return tuple(getattr(leaf, "shape", ()))

@@ -1,0 +1,80 @@
+"""What runs one parameter's update: XLA's own operations, or one pass of a Pallas kernel."""
+
+import warnings
+from typing import NamedTuple
+
+import jax
+from jax.sharding import NamedSharding
+
+from policies import paths
+from policies.errors import KernelWarning, PolicyError, unknown
+from policies.optimizers.kernels import check, pallas, xla
+from policies.optimizers.kernels.target import Target
+from policies.optimizers.parameter import Parameter
+from policies.paths import PyTree
+
+NAMES = ("auto", "xla", "pallas")
+
+
+class Update(NamedTuple):
+    """Which kernel, "pallas" or "xla", updates the parameter at `path`, and why it isn't Pallas."""
+
+    path: str
+    kernel: str
+    reason: str = ""
+
+
+class Kernels:
+    """Chooses a kernel for each parameter, as its update is traced.
+
+    Attributes:
+      name: one of `NAMES`.
+      shardings: of the parameters, by name. A trace on a mesh of Auto axes doesn't show them.
+    """
+
+    def __init__(self, name: str, shardings: PyTree = None) -> None:
+        if name not in NAMES:
+            raise PolicyError(unknown("kernel", name, NAMES))
+        self.name, self.shardings = name, paths.by_name(paths.unbox(shardings))
+        for path, sharding in self.shardings.items():
+            if not isinstance(sharding, NamedSharding):
+                raise PolicyError(f"shardings has {sharding!r} at {path!r}; give a NamedSharding")
+
+    def start(self, parameter: Parameter, layer: jax.Array | None) -> xla.Started:
+        target = self._target(parameter)
+        if self._why_not_pallas(parameter, target):
+            return xla.start(parameter, layer, target.platform)
+        return pallas.start(parameter, layer, target)
+
+    def describe(self, parameter: Parameter) -> Update:
+        reason = self._why_not_pallas(parameter, self._target(parameter))
+        return Update(parameter.name, "xla" if reason else "pallas", reason or "")
+
+    def _target(self, parameter: Parameter) -> Target:
+        return Target.of(parameter.tensors[0].word, self.shardings.get(parameter.name))
+
+    def _why_not_pallas(self, parameter: Parameter, target: Target) -> str | None:
+        if self.name == "xla":
+            return "it was asked for"
+        if obstacle := pallas.obstacle(parameter, target):
+            return obstacle
+        if self.name == "pallas":
+            if target.is_too_old:
+                raise PolicyError(
+                    "kernel='pallas' needs a Hopper GPU or later, "
+                    f"not {target.device.device_kind}; use 'auto'"
+                )
+            return None
+        if target.is_interpreted or target.is_too_old:
+            return "this chip has no kernel"
+        if target.may_be_split:
+            return pallas.UNKNOWN_SHARDING
+        if target.device is None:
+            return "there is no device to check the kernel on"
+        if not isinstance(parameter.grad, jax.core.Tracer):
+            return "outside jit, the kernel would be compiled at every step"
+        if fault := check.disagreement(parameter, target):
+            reason = f"the kernel was checked on {target.device.device_kind}, and {fault}"
+            warnings.warn(f"{reason}; using the XLA path", KernelWarning, stacklevel=1)
+            return reason
+        return None

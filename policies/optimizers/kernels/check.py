@@ -1,0 +1,77 @@
+"""Tries the Pallas kernel against the XLA path, on a small tile, on the very device."""
+
+import concurrent.futures
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from policies.optimizers.kernels import pallas, xla
+from policies.optimizers.kernels.target import Target
+from policies.optimizers.parameter import Parameter
+from policies.storage import Stored
+from policies.storage.noise import Noise
+
+_SHAPE = (2, 64, 256)
+# The two may round a division differently, and so a few elements to neighbouring codes.
+_MOST_DIFFERENT, _MOST_ERROR = 0.01, 0.02
+
+_results: dict[Any, str | None] = {}
+
+
+def disagreement(like: Parameter, target: Target) -> str | None:
+    """What went wrong with these formats and this rule, or None. Each kind is tried once."""
+    formats = tuple(tensor.format for tensor in like.tensors)
+    key = (target.device, like.layout, formats, like.grad.dtype, like.rule.signature)
+    if key not in _results:
+        # In a thread of its own, which is outside the caller's trace and mesh.
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            trial = thread.submit(_compare, like, target._replace(sharding=None))
+        error = trial.exception()
+        summary = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+        _results[key] = f"it failed with {summary}" if error else trial.result()
+    return _results[key]
+
+
+def _compare(like: Parameter, target: Target) -> str | None:
+    with jax.default_device(target.device):
+        sample = jax.jit(functools.partial(_sample, like))()
+        by_xla = jax.jit(lambda sample, skip: xla.start(sample, None, target.platform).finish(skip))
+        by_pallas = jax.jit(lambda sample, skip: pallas.start(sample, None, target).finish(skip))
+        if _different(by_pallas(sample, np.True_), sample.tensors) > 0:
+            return "it changed a skipped step's bits"
+        expected, found = by_xla(sample, np.False_), by_pallas(sample, np.False_)
+        if (share := _different(found, expected)) > _MOST_DIFFERENT:
+            return f"{share:.1%} of its words differ from the XLA path's"
+        read = jax.jit(lambda tensors: like.layout.read(like.layout.unpack(tensors)))
+        for old, ours, theirs in zip(*map(read, (sample.tensors, found, expected)), strict=True):
+            moved = np.linalg.norm(np.subtract(theirs, old))
+            if not np.linalg.norm(np.subtract(ours, theirs)) <= _MOST_ERROR * moved:
+                return "its values differ from the XLA path's"
+    return None
+
+
+def _sample(like: Parameter) -> Parameter:
+    """Made-up tensors and scalars for the rule. They need only be the same for both paths."""
+    grad, *values = np.random.default_rng(0).normal(size=(1 + len(like.tensors), *_SHAPE))
+    values = [
+        jnp.asarray(value**2 if role == "second_moment" else value, jnp.float32)
+        for value, role in zip(values, like.layout.roles, strict=True)
+    ]
+    pairs = zip(like.tensors, like.layout.to_store(values), strict=True)
+    operands = [jnp.asarray(1.5 + i / 8).astype(x.dtype) for i, x in enumerate(like.rule.operands)]
+    packed = like.layout.pack([tensor.format.store(value) for tensor, value in pairs])
+    return like.replace(
+        tensors=[tensor.narrowed() for tensor in packed],
+        grad=jnp.asarray(grad, like.grad.dtype),
+        rule=like.rule.replace(operands=tuple(operands)),
+        noise=Noise.of(jnp.uint32(0), jnp.int32(1), "", _SHAPE),
+    )
+
+
+def _different(ours: list[Stored], theirs: list[Stored]) -> float:
+    """The largest share of an array's elements that differ."""
+    pairs = zip(*(jax.device_get(jax.tree.leaves(x)) for x in (ours, theirs)), strict=True)
+    return max(float(np.mean(a != b)) for a, b in pairs)

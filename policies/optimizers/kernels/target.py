@@ -1,0 +1,59 @@
+"""Where a traced array will lie when its program runs."""
+
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import AxisType, NamedSharding
+
+_HOPPER = 9.0
+
+
+class Target(NamedTuple):
+    """The chip that an update is traced for, and how its parameter is split.
+
+    Attributes:
+      platform: such as "tpu", "cuda" or "cpu".
+      device: one such chip of this host; None if the program is compiled for absent ones.
+      devices: how many the array is spread over; 0 if the trace doesn't say.
+      sharding: how it is spread over several; None if that isn't known.
+    """
+
+    platform: str
+    device: Any
+    devices: int
+    sharding: NamedSharding | None
+
+    @classmethod
+    def of(cls, array: Any, given: NamedSharding | None) -> "Target":
+        """`given` is the array's sharding as it was last seen outside a trace."""
+        sharding = jax.typeof(array).sharding
+        mesh, types = sharding.mesh, set(sharding.mesh.axis_types)
+        if given is not None and (mesh.empty or mesh == given.mesh.abstract_mesh):
+            sharding, mesh = given, given.mesh.abstract_mesh
+        elif types != {AxisType.Explicit}:
+            sharding = None
+        devices = 1 if types == {AxisType.Manual} else 0 if mesh.empty else mesh.size
+
+        device: Any = jax.config.values["jax_default_device"] or jax.local_devices()[0]
+        device = jax.local_devices(backend=device)[0] if isinstance(device, str) else device
+        chip = mesh.abstract_device or device
+        return cls(
+            "cuda" if chip.device_kind.startswith(("NVIDIA", "Tesla")) else chip.platform,
+            device if device.device_kind == chip.device_kind else None,
+            devices,
+            sharding if devices > 1 else None,
+        )
+
+    @property
+    def is_interpreted(self) -> bool:
+        return self.platform not in ("tpu", "cuda")
+
+    @property
+    def is_too_old(self) -> bool:
+        is_gpu = self.platform == "cuda" and self.device is not None
+        return is_gpu and float(self.device.compute_capability) < _HOPPER
+
+    @property
+    def may_be_split(self) -> bool:
+        """With no mesh in the trace, `jit`'s own `in_shardings` may still split the array."""
+        return self.devices == 0 and jax.device_count() > 1

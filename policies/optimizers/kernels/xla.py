@@ -1,0 +1,81 @@
+"""One parameter's update as ordinary operations, arranged so that XLA fuses them.
+
+Formats without scales take one pass. The others take two: the first only reads, and finds the
+scales. Small changes here decide what a compiler fuses; `benchmarks.update_traffic` shows it.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from policies import layerwise
+from policies.optimizers import parameter
+from policies.optimizers.leaves import as_float32
+from policies.optimizers.parameter import Parameter, Scales
+from policies.paths import PyTree
+from policies.scaled_array import is_scaled
+from policies.storage import ScaledFormat, Stored, block
+
+
+class Started(NamedTuple):
+    """An update that waits to hear whether the step is skipped, which any gradient can cause."""
+
+    finite: jax.Array
+    finish: Callable[[jax.Array], list[Stored]]
+
+
+def start(whole: Parameter, layer: jax.Array | None, platform: str) -> Started:
+    part = whole if layer is None else parameter.layer_of(whole, layer)
+    if platform == "tpu":
+        # A v5e copies arithmetic that has no division into a second pass for the high word.
+        shortcuts = tuple(name for name in part.rule.shortcuts if name != "div")
+        part = part.replace(rule=part.rule.replace(shortcuts=shortcuts))
+    if part.rule.is_elementwise:  # a GPU would work these scalars out again for each element
+        rule, noise = lax.optimization_barrier((part.rule, part.noise))
+        part = part.replace(rule=rule, noise=noise)
+    scales: Scales = [None] * len(part.tensors)
+    if any(isinstance(tensor.format, ScaledFormat) for tensor in part.tensors):
+        old, scales, finite = _first_pass(part, platform)
+        # Without the barrier, XLA would store in float32 what the two passes share.
+        part = part.replace(tensors=_behind_barrier(part.tensors, old))
+    else:
+        finite = is_finite(part.grad)
+
+    def finish(skip: jax.Array) -> list[Stored]:
+        new = parameter.update(part, skip, scales)
+        # TPU compilers fuse a weight's two words only if they meet the high one first. The barrier
+        # sees to that, in whichever order the caller returns them.
+        new = _behind_barrier(new, [tensor.scale for tensor in new])
+        if layer is None:
+            return new
+        return jax.tree.map(lambda a, b: layerwise.with_layer(a, layer, b), whole.tensors, new)
+
+    return Started(finite, finish)
+
+
+def is_finite(grads: PyTree) -> jax.Array:
+    """By the sums that clipping by the global norm takes too, so that one read serves both."""
+    wide = jax.tree.map(as_float32, grads, is_leaf=is_scaled)
+    return jnp.isfinite(optax.tree.norm(wide, squared=True))
+
+
+def _first_pass(part: Parameter, platform: str) -> tuple[Scales, Scales, jax.Array]:
+    """The old scales, the new ones, and whether the gradient and the new values are finite."""
+    scaled = [i for i, t in enumerate(part.tensors) if isinstance(t.format, ScaledFormat)]
+    _, values = parameter.propose(part)
+    # The gradient is checked on the way, which spares reading it again.
+    is_good = jnp.square(as_float32(part.grad)) < jnp.inf
+    values[scaled[-1]] = jnp.where(is_good, values[scaled[-1]], jnp.nan)
+    if platform == "tpu" and all(isinstance(part.tensors[i].format, block.Block) for i in scaled):
+        return block.find_scales_in_bytes(part.tensors, values)
+    return [tensor.scale for tensor in part.tensors], *parameter.find_scales(part, values)
+
+
+def _behind_barrier(tensors: list[Stored], scales: Scales) -> list[Stored]:
+    """The same words with these scales, which stay outside, since a TPU would copy them."""
+    words = lax.optimization_barrier([tensor.replace(scale=None) for tensor in tensors])
+    return [tensor.replace(scale=scale) for tensor, scale in zip(words, scales, strict=True)]

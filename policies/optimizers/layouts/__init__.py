@@ -1,0 +1,18 @@
+"""The ways in which a parameter's tensors share their bytes."""
+
+from collections.abc import Sequence
+
+from policies.optimizers.layouts.base import Layout
+from policies.optimizers.layouts.packed import Packed
+from policies.optimizers.moments import Slot
+from policies.storage import Format
+
+__all__ = ["Layout", "choose"]
+
+
+def choose(formats: Sequence[Format], slots: Sequence[Slot]) -> Layout:
+    """The layout of a weight and of the state in `slots`, which have these formats."""
+    roles = ("weights", *(slot.role for slot in slots))
+    if own := next((slot.layout for slot in slots if slot.layout), None):
+        return own(roles)
+    return Packed.of(roles, formats) or Layout(roles)

@@ -1,0 +1,55 @@
+"""How one parameter's weight and moments share their bytes."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import jax
+
+from policies.storage import Format, Stored
+
+if TYPE_CHECKING:
+    from policies.policy import Policy
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """The usual layout: each tensor has arrays of its own, and is stored as Optax sees it.
+
+    Every method takes a parameter's tensors with the weight first, and works element by element,
+    so that a kernel can run it on a tile.
+
+    Attributes:
+      roles: what each tensor is, such as "weights" or "first_moment"; None if that isn't known.
+    """
+
+    roles: tuple[str | None, ...]
+    # The extra arguments under which Optax gives the update that it intends, before any rounding.
+    intent: ClassVar[Mapping[str, Any]] = {}
+
+    def check(self, policy: "Policy", name: str) -> None:
+        """Refuses a policy under which this layout can't hold the parameter `name`."""
+
+    def fit(self, formats: Sequence[Format], has_pair: Sequence[bool]) -> list[Format]:
+        """The formats to use in place of a policy's. `has_pair` marks Adam's two moments."""
+        return list(formats)
+
+    def unpack(self, tensors: Sequence[Stored]) -> list[Stored]:
+        """The tensors as they are kept, made into ones that can each be read alone."""
+        return list(tensors)
+
+    def pack(self, tensors: Sequence[Stored]) -> list[Stored]:
+        """The inverse of `unpack`."""
+        return list(tensors)
+
+    def read(self, tensors: Sequence[Stored]) -> list[jax.Array]:
+        """What Optax sees of unpacked tensors."""
+        return [tensor.read() for tensor in tensors]
+
+    def to_store(self, values: Sequence[jax.Array]) -> list[jax.Array]:
+        """What each format should hold, so that `read` gives `values`."""
+        return list(values)
+
+    def weight(self, tensors: Sequence[Stored]) -> jax.Array:
+        """The weight as float32, with all its words, from unpacked tensors."""
+        return tensors[0].read()

@@ -1,0 +1,67 @@
+"""Adam in four bytes: a weight's 3-bit low word shares a byte with its 5-bit first moment.
+
+Five bits are enough only for the moment's ratio to the root of the second moment, which spans
+little range. A parameter that lacks either moment has a byte to spare, and takes 8-bit formats.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from policies import storage
+from policies.optimizers.layouts.base import Layout
+from policies.storage import Format, Stored
+from policies.storage.block import Ratio5, rough_root
+from policies.storage.low_bits import Low3
+
+_BITS = Ratio5.spare_bits
+
+
+@dataclasses.dataclass(frozen=True)
+class Packed(Layout):
+    ratios: tuple[int, ...]  # which tensors are first moments. Each one's second follows it
+
+    @classmethod
+    def of(cls, roles: tuple[str | None, ...], formats: Sequence[Format]) -> "Packed | None":
+        """The layout, if any of `formats` needs it."""
+        ratios = tuple(i for i, format in enumerate(formats) if isinstance(format, Ratio5))
+        return cls(roles, ratios) if ratios or isinstance(formats[0], Low3) else None
+
+    def fit(self, formats: Sequence[Format], has_pair: Sequence[bool]) -> list[Format]:
+        fitted = [
+            storage.get("int8_block") if isinstance(format, Ratio5) and not paired else format
+            for format, paired in zip(formats, has_pair, strict=True)
+        ]
+        if isinstance(fitted[0], Low3) and not any(isinstance(f, Ratio5) for f in fitted):
+            fitted[0] = storage.get("bfloat16_low8")
+        return fitted
+
+    def unpack(self, tensors: Sequence[Stored]) -> list[Stored]:
+        weight, *moments = tensors
+        if isinstance(weight.format, Low3):
+            byte = tensors[self.ratios[0]].word.astype(jnp.int32)
+            weight = weight.replace(low=byte << (32 - _BITS) >> (32 - _BITS))
+        return [weight, *moments]
+
+    def pack(self, tensors: Sequence[Stored]) -> list[Stored]:
+        packed = list(tensors)
+        if isinstance(tensors[0].format, Low3):
+            low = tensors[0].low.astype(jnp.int32) & (2**_BITS - 1)
+            packed[0] = tensors[0].replace(low=None)
+            for index in self.ratios:
+                packed[index] = tensors[index].replace(word=tensors[index].word | low)
+        return packed
+
+    def read(self, tensors: Sequence[Stored]) -> list[jax.Array]:
+        values = super().read(tensors)
+        for index in self.ratios:
+            values[index] *= rough_root(values[index + 1])
+        return values
+
+    def to_store(self, values: Sequence[jax.Array]) -> list[jax.Array]:
+        stored = list(values)
+        for index in self.ratios:
+            stored[index] /= rough_root(values[index + 1])
+        return stored

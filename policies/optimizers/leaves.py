@@ -1,0 +1,56 @@
+"""Formats for the leaves that no policy stores, so that one update serves them too."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from policies import paths
+from policies.rounding import widen
+from policies.scaled_array import unscale
+from policies.storage import Format, Stored, Words
+
+
+class Plain(Format):
+    """State that Optax gets in its own dtype, such as the sum in `MultiSteps`."""
+
+    is_random = False
+
+    def encode(self, value: jax.Array, noise: jax.Array | None) -> Words:
+        return Words(value)
+
+    def decode(self, words: Words) -> jax.Array:
+        return jnp.asarray(words.word)
+
+    @classmethod
+    def around(cls, leaf: Any) -> Stored:
+        dtype = jnp.result_type(leaf)
+        return cls(dtype.name, Words(dtype)).holding(Words(leaf))
+
+
+class Other(Plain):
+    """A leaf of the parameters that is trained but is no weight, such as a complex one."""
+
+    def decode(self, words: Words) -> jax.Array:
+        return as_float32(jnp.asarray(words.word))
+
+
+class Fixed(Other):
+    """A leaf of the parameters that no gradient moves: an integer, or a running statistic."""
+
+    def rewrite(self, old: Words, value: jax.Array, noise: jax.Array, skip: ArrayLike) -> Words:
+        return Words(jnp.asarray(old.word))
+
+
+def as_float32(leaf: Any) -> jax.Array:
+    """Optax takes its dtypes from its inputs, so it gets float32, and zeros for integers."""
+    leaf = unscale(leaf)
+    if paths.is_float(leaf):
+        return widen(leaf)
+    return leaf if is_inexact(leaf) else jnp.zeros(np.shape(leaf), jnp.float32)
+
+
+def is_inexact(leaf: Any) -> bool:
+    return bool(jnp.issubdtype(leaf.dtype, jnp.inexact))

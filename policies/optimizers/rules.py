@@ -1,0 +1,180 @@
+"""Runs an Optax update, and cuts out of it the part that belongs to one parameter.
+
+Optax works on whole trees, but most of what it does to a parameter is elementwise, given a few
+scalars such as the rate and the gradient's norm. As a `Rule`, that part can be run again: in a
+second pass, on one layer, or on a tile inside a kernel.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax.sharding import NamedSharding
+
+from policies import interpreter
+from policies.interpreter import Equation
+from policies.paths import PyTree
+
+_ELEMENTWISE = frozenset(
+    "abs add and convert_element_type div eq ge gt integer_pow le lt max min mul ne neg not or "
+    "rsqrt select_n sign sqrt square sub".split()
+)
+
+
+@dataclasses.dataclass(eq=False)
+class Value:
+    """An array, and for an elementwise result the equation and the values that made it."""
+
+    array: Any
+    eqn: Equation | None = None
+    inputs: Sequence["Value"] = ()
+
+
+class _Operation(NamedTuple):
+    """An equation, and where its arguments lie among a rule's inputs, operands and results.
+
+    Attributes:
+      product: a tensor and a scalar whose product is the same but for the last bit; or none.
+    """
+
+    eqn: Equation
+    arguments: tuple[int, ...]
+    product: tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Program:
+    literals: list[Any]  # the scalars that are known while tracing
+    operations: list[_Operation]
+    outputs: list[int]
+
+
+class Rule(struct.PyTreeNode):
+    """`rule(grad, weight, *moments)` gives `[update, *new moments]`.
+
+    Attributes:
+      operands: what else it reads: scalars, and any tensor that isn't an elementwise result.
+      shortcuts: the primitives that one multiplication may stand in for: "div" for a division by a
+        scalar, and "select_n" for clipping by a norm.
+    """
+
+    operands: tuple[jax.Array, ...]
+    program: _Program = struct.field(pytree_node=False)
+    shortcuts: tuple[str, ...] = struct.field(pytree_node=False, default=())
+
+    @classmethod
+    def between(cls, inputs: Sequence[Value], outputs: Sequence[Value]) -> "Rule":
+        shape, seen = np.shape(inputs[0].array), set(inputs)
+        given: list[Value] = []
+        products: dict[Value, Sequence[Value]] = {}  # has every computed value, in order
+
+        def visit(value: Value) -> None:
+            if value in seen:
+                return
+            seen.add(value)
+            if value.eqn is None or not shape or np.shape(value.array) != shape:
+                given.append(value)
+                return
+            product = _as_product(value)
+            for argument in (*value.inputs, *product):
+                visit(argument)
+            products[value] = product
+
+        for output in outputs:
+            visit(output)
+        literals = [v for v in given if not isinstance(v.array, jax.Array) and not np.ndim(v.array)]
+        operands = [value for value in given if value not in literals]
+        place = {v: i for i, v in enumerate([*inputs, *operands, *literals, *products])}.__getitem__
+        operations = [
+            _Operation(value.eqn, tuple(map(place, value.inputs)), tuple(map(place, product)))
+            for value, product in products.items()
+        ]
+        program = _Program([v.array for v in literals], operations, list(map(place, outputs)))
+        return cls(tuple(value.array for value in operands), program)
+
+    @property
+    def is_elementwise(self) -> bool:
+        return all(np.ndim(operand) == 0 for operand in self.operands)
+
+    @property
+    def signature(self) -> Hashable:
+        """The same for rules that differ only in their scalars' values and their tensors' shape."""
+        steps = tuple((eqn.primitive, *places) for eqn, *places in self.program.operations)
+        return steps, tuple(operand.dtype for operand in self.operands)
+
+    def __call__(self, *inputs: jax.Array) -> list[jax.Array]:
+        known = [*inputs, *self.operands, *self.program.literals]
+
+        @functools.cache
+        def value(place: int) -> Any:
+            if place < len(known):
+                return known[place]
+            eqn, arguments, product = self.program.operations[place - len(known)]
+            if product and eqn.primitive.name in self.shortcuts:
+                return jax.lax.mul(*map(value, product))
+            arrays, shape = list(map(value, arguments)), inputs[0].shape
+            if shape != eqn.outvars[0].aval.shape and _is_fill(eqn):
+                return jnp.broadcast_to(arrays[0], shape)
+            if shape != eqn.outvars[0].aval.shape and eqn.primitive.name == "select_n":
+                arrays[0] = jnp.broadcast_to(arrays[0], shape)  # as Mosaic GPU needs it
+            return interpreter.bind(eqn, arrays)[0]
+
+        return list(map(value, self.program.outputs))
+
+
+def record(fn: Callable[..., PyTree], *trees: PyTree, trace: bool) -> PyTree:
+    """`fn` on trees of `Value`s. Without `trace` it is simply called, and records nothing."""
+    arrays = jax.tree.map(lambda value: value.array, trees)
+    if not trace:
+        return jax.tree.map(Value, fn(*arrays))
+    jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(*arrays)
+    results = interpreter.evaluate(_Recording(), jaxpr, jax.tree.leaves(trees))
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+class _Recording(interpreter.Rules[Value]):
+    def lift(self, array: Any) -> Value:
+        return Value(array)
+
+    def constrain(self, value: Value, sharding: NamedSharding) -> Value:
+        return Value(jax.lax.with_sharding_constraint(value.array, sharding))
+
+    def handler(self, eqn: Equation) -> Callable[..., list[Value]]:
+        return interpreter.call if eqn.primitive.name in interpreter.CALLS else _Recording.apply
+
+    def apply(self, eqn: Equation, values: list[Value]) -> list[Value]:
+        if eqn.primitive.name == "integer_pow" and eqn.params["y"] == 1:  # Mosaic GPU lacks it
+            return values
+        results = interpreter.bind(eqn, [value.array for value in values])
+        if eqn.primitive.name in _ELEMENTWISE or _is_fill(eqn):
+            return [Value(results[0], eqn, values)]
+        return [Value(result) for result in results]
+
+
+def _as_product(value: Value) -> Sequence[Value]:
+    """A tensor and a scalar factor, for a division by a scalar or for clipping by a norm."""
+    if _operation_on(value, scalar=1) == "div":
+        return value.inputs[0], Value(np.float32(1) / value.inputs[1].array)
+    if _operation_on(value, scalar=0) == "select_n" and len(value.inputs) == 3:
+        is_short, clipped, tensor = value.inputs
+        unit = _as_product(clipped.inputs[0]) if _operation_on(clipped, scalar=1) == "mul" else ()
+        if unit and unit[0] is tensor:
+            factor = jnp.where(is_short.array, 1, unit[1].array * clipped.inputs[1].array)
+            return tensor, Value(factor)
+    return ()
+
+
+def _operation_on(value: Value, scalar: int) -> str | None:
+    """The primitive that made a float32 `value`, if its argument at that place is a scalar."""
+    if value.eqn is None or value.array.dtype != jnp.float32 or len(value.inputs) <= scalar:
+        return None
+    return None if np.ndim(value.inputs[scalar].array) else str(value.eqn.primitive.name)
+
+
+def _is_fill(eqn: Equation) -> bool:
+    return eqn.primitive.name == "broadcast_in_dim" and not eqn.invars[0].aval.shape
