@@ -20,6 +20,7 @@ from policies.diagnostics.descent import Descent, descent
 from policies.diagnostics.fp8_rates import Fp8Rates, fp8_rates
 from policies.diagnostics.memory import Memory, memory
 from policies.diagnostics.report import Matmul, Report, report
+from policies.dithering import dither
 from policies.errors import EscapedMatmulWarning, KernelWarning, PolicyError
 from policies.fields import Formats, Fp8, Override
 from policies.gradients import gradient_tree, map_gradients
@@ -51,6 +52,7 @@ __all__ = [
     "Update",
     "collage_adamw",
     "descent",
+    "dither",
     "fp8_rates",
     "full_precision",
     "fused",
