@@ -1,6 +1,6 @@
 """Times the update and a whole step under each preset, beside stock Flax and Optax.
 
-python -m benchmarks [PRESET ...] [--config=NAME] [--config.KEY=VALUE ...]
+python -m benchmarks [PRESET ...] [--clip] [--update_only] [--config=NAME] [--config.KEY=VALUE ...]
 
 It runs on the first device that JAX finds. PyTorch's peers join in on a CPU, if they are installed:
 `pip install torch transformers torch-optimi`.
@@ -8,25 +8,22 @@ It runs on the first device that JAX finds. PyTorch's peers join in on a CPU, if
 
 import argparse
 import dataclasses
-import functools
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 
 import policies
-from benchmarks import low_words, stock, timing
-from policies.gradients import Gradients
+from benchmarks import low_words, stock, timing, updates
+from benchmarks.timing import Entry, compiled
 from zoo import allocator, config
 from zoo.planning.plan import batch_shapes
 from zoo.run import Run
 from zoo.training import sharding
+from zoo.training.optimizers import schedule
 from zoo.training.step import Trainer
 
 SMALL_GPT = {"model.layers": "4", "model.positions": "learned"}
@@ -34,61 +31,27 @@ MATRIX = (2048, 2048)
 STOCK = "stock Flax and Optax"
 
 
-class Entry(NamedTuple):
-    step: Callable[[Any], Any]
-    state: Any
-    peak: int | None = None  # bytes, by the compiler
-    floor: float | None = None  # bytes that must move
-
-
-def compiled(fn: Callable, state: Any, *inputs: Any, floor: float | None = None) -> Entry:
-    """`fn(state, *inputs)`, which gives the next state."""
-    inputs = jax.device_put(inputs)
-    program = jax.jit(fn, donate_argnums=0).lower(state, *inputs).compile()
-    memory = program.memory_analysis()
-    # A CPU's peak leaves out its temporaries.
-    peak = max(
-        memory.peak_memory_in_bytes, memory.argument_size_in_bytes + memory.temp_size_in_bytes
-    )
-    return Entry(lambda state: program(state, *inputs), state, peak, floor)
-
-
-def updates(names: list[str], matrices: int) -> dict[str, Entry]:
+def update_entries(names: list[str], matrices: int, clip: bool) -> dict[str, Entry]:
     weights = list(np.random.default_rng(0).standard_normal((matrices, *MATRIX), np.float32))
-    adamw, count = optax.adamw(1e-3), matrices * weights[0].size
-
-    def plain(state: Any, grads: Any) -> Any:
-        changes, inner = adamw.update(grads, state[1], state[0])
-        return optax.apply_updates(state[0], changes), inner
-
-    def under(tx: Any, state: Any, grads: Any) -> Any:
-        return tx.policy.update(tx, Gradients(grads), state[1], state[0])
-
-    start = (jax.tree.map(jnp.array, weights), adamw.init(weights))
-    entries = {STOCK: compiled(plain, start, weights, floor=28 * count)}
-    for policy in map(policies.get, names):
-        tx = policy.wrap(adamw)
-        state = jax.tree.map(jnp.array, (policy.cast(weights), tx.init(weights)))
-        grads = [w.astype(policy.gradient_dtype or policy.param_dtype) for w in weights]
-        sizes = policies.memory(*state).bytes
-        floor = 2 * sum(sizes.values()) - sizes["gradients"]
-        entries[policy.name] = compiled(functools.partial(under, tx), state, grads, floor=floor)
-    if peer := pytorch("optimi"):
+    entries = {STOCK: updates.stock(weights, clip=clip)}
+    for name in names:
+        entries[name] = updates.under(policies.get(name), weights, clip=clip)
+    if not clip and (peer := pytorch("optimi")):  # it doesn't clip
         entries["optimi, Kahan AdamW"] = Entry(*peer.make_update(weights))
     return entries
 
 
-def steps(names: list[str], run: Run) -> tuple[dict[str, Entry], int]:
+def step_entries(names: list[str], run: Run) -> tuple[dict[str, Entry], int]:
     rng = np.random.default_rng(0)
     batch = {
         k: rng.integers(run.model.vocabulary, size=x.shape).astype(x.dtype)
         for k, x in batch_shapes(run).items()
     }
     batch["weights"][...] = 1
-    entries = {}
+    entries, tx = {}, updates.adamw(schedule(run.optimizer, run.steps), clip=True)
     for label, scanned in ((STOCK, False), ("the same, scanned", True)):
-        step, state = stock.make_step(run, scanned=scanned)
-        entries[label] = compiled(lambda *inputs, step=step: step(*inputs)[0], state, batch)
+        step, start = stock.make_step(run.model, tx, scanned=scanned)
+        entries[label] = compiled(lambda *inputs, step=step: step(*inputs)[0], start(), batch)
     mesh = sharding.make_mesh(sharding.MeshConfig(), 1, jax.local_devices()[:1])
     for name in names:
         trainer = Trainer(run.updated({"policy": name}), mesh)
@@ -127,6 +90,8 @@ def main(argv: list[str]) -> None:
     parser.add_argument("presets", nargs="*", default=policies.names())
     parser.add_argument("--config", help="a GPT's config; by default 4 layers of width 128")
     parser.add_argument("--matrices", type=int, default=8, help="of 2048 x 2048, in the update")
+    parser.add_argument("--clip", action="store_true", help="clip the gradients in the update")
+    parser.add_argument("--update_only", action="store_true", help="leave out the whole step")
     keys = [arg for arg in argv if arg.startswith("--config.")]
     args = parser.parse_args([arg for arg in argv if arg not in keys])
     overrides = dict(key.removeprefix("--config.").partition("=")[::2] for key in keys)
@@ -147,12 +112,13 @@ def main(argv: list[str]) -> None:
         )
     print("Low words survive on this device.")
     show(
-        "The update, around AdamW",
-        updates(args.presets, args.matrices),
+        f"The update, around {'clipped ' * args.clip}AdamW",
+        update_entries(args.presets, args.matrices, args.clip),
         args.matrices * int(np.prod(MATRIX)),
         2,
     )
-    show("A whole step; stock has bf16 compute", *steps(args.presets, run), 4)
+    if not args.update_only:
+        show("A whole step; stock has bf16 compute", *step_entries(args.presets, run), 4)
 
 
 if __name__ == "__main__":

@@ -9,9 +9,13 @@ from policies import storage
 from policies.gradients import Gradients
 
 
+def exist(policy: policies.Policy) -> bool:
+    return storage.get(policy.formats.weights).dtypes.low is not None
+
+
 def survive(policy: policies.Policy) -> bool:
     """True also for a policy that has no low words."""
-    if storage.get(policy.formats.weights).dtypes.low is None:
+    if not exist(policy):
         return True
     place = float(jnp.finfo(policy.param_dtype).eps)
     tx = policy.wrap(optax.adam(place / 8))

@@ -1,6 +1,7 @@
 """The zoo's GPT as it is usually written: stock Flax layers, float32 weights, `optax.adamw`."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,6 @@ from flax import nnx
 
 from zoo.models.config import ModelConfig
 from zoo.models.layers import rotate
-from zoo.run import Run
-from zoo.training.optimizers import schedule
 
 
 class Block(nnx.Module):
@@ -48,23 +47,45 @@ class GPT(nnx.Module):
 
         self.blocks = nnx.vmap(block)(keys) if scanned else nnx.Sequential(*map(block, keys))
         self.norm = nnx.LayerNorm(config.width, dtype=dtype, rngs=rngs)
+        self.remat = config.remat != "none"
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         x = self.embed(tokens)
         if self.positions is not None:
             x += self.positions(jnp.arange(tokens.shape[1]))
-        if isinstance(self.blocks, nnx.Sequential):
-            x = self.blocks(x)
+
+        def layer(x: jax.Array, block: Block) -> jax.Array:
+            return block(x)
+
+        scanned = not isinstance(self.blocks, nnx.Sequential)
+        if self.remat:
+            layer = nnx.remat(layer, prevent_cse=not scanned)
+        if scanned:
+            x = nnx.scan(layer, out_axes=nnx.Carry)(x, self.blocks)
         else:
-            x = nnx.scan(lambda x, block: block(x), out_axes=nnx.Carry)(x, self.blocks)
+            for block in self.blocks.layers:
+                x = layer(x, block)
         return self.embed.attend(self.norm(x))
 
 
-def make_step(run: Run, *, dtype: str = "bfloat16", scanned: bool = True) -> tuple[Callable, list]:
-    """`step(state, batch) -> (state, loss)`, jitted with its state donated, and the first state."""
-    graphdef, params = nnx.split(GPT(run.model, dtype, scanned, nnx.Rngs(0)))
-    tx = optax.chain(optax.clip_by_global_norm(1), optax.adamw(schedule(run.optimizer, run.steps)))
-    leaves, structure = jax.tree.flatten((params, tx.init(params)))
+def make_step(
+    config: ModelConfig,
+    tx: optax.GradientTransformation,
+    *,
+    dtype: str = "bfloat16",
+    scanned: bool = True,
+) -> tuple[Callable[[list, dict], tuple[list, jax.Array]], Callable[[], list]]:
+    """`step(state, batch) -> (state, loss)`, and a function that makes the first state."""
+
+    def model() -> GPT:
+        return GPT(config, dtype, scanned, nnx.Rngs(0))
+
+    def start() -> tuple[nnx.State, Any]:
+        params = nnx.state(model())
+        return params, tx.init(params)
+
+    graphdef = nnx.graphdef(nnx.eval_shape(model))
+    structure = jax.tree.structure(jax.eval_shape(start))
 
     def loss_fn(params: nnx.State, batch: dict) -> jax.Array:
         logits = nnx.merge(graphdef, params)(batch["inputs"]).astype(jnp.float32)
@@ -76,4 +97,4 @@ def make_step(run: Run, *, dtype: str = "bfloat16", scanned: bool = True) -> tup
         updates, state = tx.update(grads, state, params)
         return jax.tree.leaves((optax.apply_updates(params, updates), state)), loss
 
-    return jax.jit(step, donate_argnums=0), leaves
+    return step, lambda: jax.tree.leaves(start())

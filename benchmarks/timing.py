@@ -3,11 +3,30 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 Step = tuple[Callable[[Any], Any], Any]  # a function from state to state, and the first state
+
+
+class Entry(NamedTuple):
+    step: Callable[[Any], Any]
+    state: Any
+    peak: int | None = None  # bytes, by the compiler
+    floor: float | None = None  # bytes that must move
+
+
+def compiled(fn: Callable, state: Any, *inputs: Any, floor: float | None = None) -> Entry:
+    """`fn(state, *inputs)`, which gives the next state. `state` may be abstract."""
+    inputs = jax.device_put(inputs)
+    program = jax.jit(fn, donate_argnums=0).lower(state, *inputs).compile()
+    memory = program.memory_analysis()
+    # A CPU's peak leaves out its temporaries.
+    peak = max(
+        memory.peak_memory_in_bytes, memory.argument_size_in_bytes + memory.temp_size_in_bytes
+    )
+    return Entry(lambda state: program(state, *inputs), state, peak, floor)
 
 
 def seconds_per_step(
