@@ -27,6 +27,7 @@ class Run(Section):
     microbatches: int = 1
     gradient_release: bool = False
     init_from: str = ""
+    init_dither: bool = True
     log_every: int = 25
     log_fp8: bool = False
     eval_every: int = 125
@@ -64,6 +65,21 @@ class Run(Section):
             isinstance(changes, Mapping) for changes in self.variants.values()
         ):
             raise self.error("variants", "must map each name to the keys that it changes")
+
+    @property
+    def is_dithered(self) -> bool:
+        """Whether the start spreads any bfloat16 weights of `init_from` over their cells."""
+        dtypes = [settings.compute_dtype for settings in (self.policy, *self.policy.overrides)]
+        return bool(self.init_from) and self.init_dither and "bfloat16" in dtypes
+
+    def dithers(self, name: str) -> bool:
+        """`is_dithered`, for one parameter: an override may have it compute in another dtype."""
+        return self.is_dithered and self.policy.at(name).compute_dtype == "bfloat16"
+
+    @classmethod
+    def from_saved(cls, values: Mapping[str, Any]) -> "Run":
+        """The run that a checkpoint or a workdir records. One without the key wasn't dithered."""
+        return cls.from_dict({"init_dither": False, **values})
 
     def to_dict(self) -> dict[str, Any]:
         """As JSON holds it, and as `from_dict` takes it."""

@@ -17,6 +17,7 @@ from zoo.comparison import plot
 from zoo.errors import UserError
 from zoo.run import Run
 from zoo.training import hosts, init_from, loop, metrics, resume, stepping, workdir
+from zoo.training.step import Trainer
 
 Weights = dict[str, np.ndarray[Any, Any]]
 
@@ -75,13 +76,20 @@ def compare(
                 continue
             if outcome.signal:
                 return outcome.exit_status
+            if trainer.run.is_dithered and not outcome.trainer.run.is_dithered:
+                terminal.say(out, f"warning: {place} began without dither; delete it to start anew")
+            trainer = outcome.trainer  # it knows how a resumed run began
             records, weights = metrics.read(place), hosts.whole(trainer.weights(outcome.state))
+            del outcome  # its state would lie beside the starts below, and beside the next run's
+            if name == reference or trainer.run.is_dithered:
+                start = _stored_start(trainer.with_start(init_dither=False))
+            if trainer.run.is_dithered:  # the offsets are no part of what the run learned
+                weights = _without_offsets(weights, _stored_start(trainer), start)
             loss = records[-1].get("eval_loss") if records else None
             loss = np.nan if loss is None else loss
             if name == reference:
-                first = trainer.start(seed, init_from.first_weights(trainer))
                 reference_loss, reference_weights = loss, weights
-                travelled = _distance(weights, hosts.whole(trainer.weights(first))) or np.nan
+                travelled = _distance(weights, start) or np.nan
             drift = _distance(weights, reference_weights) / travelled
             results[name].append(Result(records, loss, loss - reference_loss, drift))
 
@@ -107,6 +115,16 @@ def _variant(base: Run, name: str) -> Run:
     if not re.fullmatch(r"\w[\w.+-]*", name):
         raise UserError(f"the variant {name!r} names a folder; use letters, digits, _ and -")
     return base.updated({**base.variants.get(name, {"policy": name}), "sample_tokens": 0})
+
+
+def _stored_start(trainer: Trainer) -> Weights:
+    """The run's first weights, as its policy stores them."""
+    state = trainer.start(trainer.run.seed, init_from.first_weights(trainer))
+    return hosts.whole(trainer.weights(state))
+
+
+def _without_offsets(weights: Weights, dithered: Weights, plain: Weights) -> Weights:
+    return {name: w - (dithered[name] - plain[name]) for name, w in weights.items()}
 
 
 def _distance(weights: Weights, other: Weights) -> float:

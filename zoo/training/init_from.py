@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+import policies
 from zoo.data import tokenizers
 from zoo.errors import UserError
 from zoo.models import weights
@@ -45,7 +46,10 @@ def with_tokenizer(run: Run) -> Run:
 def first_weights(
     trainer: Trainer, say: Callable[[str], None] = lambda _: None
 ) -> weights.Weights | None:
-    """The float32 weights that `init_from` names, with any head that they lack, on the mesh."""
+    """The float32 weights that `init_from` names, with any head that they lack, on the mesh.
+
+    Those from `init_from` are dithered, if the run asks for that.
+    """
     run = trainer.run
     if not run.init_from:
         return None
@@ -58,10 +62,16 @@ def first_weights(
             found = origin.published.unread_weights()
     else:
         found = origins.saved_weights(run.init_from, trainer.mesh)
-    found, fresh = weights.transfer(found, origin.run.model, run.model, run.seed)
+    first, fresh = weights.transfer(found, origin.run.model, run.model, run.seed)
+    taken = {name for name in first if first[name] is found.get(name)}
+    del found  # so that each tensor is freed as its dithered copy replaces it
     if fresh:
         say(f"Not from {run.init_from}, so starting afresh: {', '.join(fresh)}")
-    return {name: _placed(weight, _word(trainer, name)) for name, weight in found.items()}
+    for name in first:
+        first[name] = _placed(first[name], _word(trainer, name))
+        if name in taken and run.dithers(name):
+            first.update(jax.block_until_ready(policies.dither({name: first[name]}, run.seed)))
+    return first
 
 
 def _shape(run: Run, source: ModelConfig) -> dict[str, Any]:

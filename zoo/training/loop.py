@@ -75,6 +75,8 @@ def train_with(
         start = resume.newest(trainer, root, dataset.fingerprint, say) or resume.Start(
             trainer.start(run.seed, init_from.first_weights(trainer, say))
         )
+        trainer = trainer.with_start(**start.keys)
+        run = trainer.run
         display.show_memory(out, run.policy, trainer.memory_of(start.state))
 
         # But for the lease, nothing was written until here: bad input leaves the workdir as it was.

@@ -69,4 +69,4 @@ def load(name: str, mesh: jax.sharding.Mesh | None = None) -> tuple[Trainer, Sta
 
 def saved_run(manifest: checkpoints.Manifest) -> Run:
     policy = policies.Policy.from_dict(manifest.policy)
-    return Run.from_dict({**manifest.config, "policy": policy})
+    return Run.from_saved({**manifest.config, "policy": policy})

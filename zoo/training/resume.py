@@ -16,6 +16,8 @@ from zoo.training.step import State, Trainer
 
 # With another value for any of these, the saved state or data position would mean something else.
 _FIXED = ("seed", "seq_len", "optimizer.name", "optimizer.variant")
+# These act only before the first step, so a resumed run records them as they were then.
+_AT_START = ("init_from", "init_dither")
 _BOOKKEEPING = ("log_", "eval_every", "sample_tokens", "checkpoint.", "mesh.")
 _DERIVED = ("model.max_length", "model.mlp_width")  # these follow other keys, so are named last
 
@@ -26,6 +28,7 @@ class Start:
     step: int = 0
     examples: int = 0
     damaged: tuple[epath.Path, ...] = ()  # newer checkpoints that were passed over
+    keys: dict[str, Any] = dataclasses.field(default_factory=dict)  # as the run really began
 
 
 def newest(
@@ -48,7 +51,13 @@ def newest(
         for damage in errors.values():
             say(f"warning: {damage}")
         say(f"Resuming from step {step}" + (f", with {', '.join(changes)}" if changes else ""))
-        return Start(state, step, manifest.data["examples"], tuple(errors))
+        saved = origins.saved_run(manifest)
+        if saved.init_from != trainer.run.init_from:
+            say(f"init_from acts only at the start, so it stays {saved.init_from or 'unset'}")
+        elif saved.is_dithered != trainer.run.is_dithered:
+            say(f"init_dither acts only at the start, so it stays {saved.init_dither}")
+        keys = {key: getattr(saved, key) for key in _AT_START}
+        return Start(state, step, manifest.data["examples"], tuple(errors), keys)
     if errors:
         raise UserError(
             f"{next(iter(errors.values()))}, and no whole one is left; "
@@ -62,8 +71,11 @@ def check_unchanged(run: Run, root: epath.Path) -> None:
     path = root / workdir.CONFIG
     if not path.exists():
         return
-    for key, (before, now) in _changes(Run.from_dict(json.loads(path.read_text())), run).items():
-        if not key.startswith(_BOOKKEEPING):
+    saved = Run.from_saved(json.loads(path.read_text()))
+    # A run from before the key existed meets its default, and must still be accepted.
+    free = _BOOKKEEPING if saved.is_dithered else (*_BOOKKEEPING, "init_dither")
+    for key, (before, now) in _changes(saved, run).items():
+        if not key.startswith(free):
             raise UserError(
                 f"{root} was trained with {key}={before}, not {now}; "
                 "set it back, or use a new --workdir"
@@ -94,7 +106,9 @@ def _check_same_run(run: Run, fingerprint: str, manifest: Manifest, root: epath.
         )
     if manifest.step > run.steps:
         raise UserError(f"{root} is at step {manifest.step}, past steps={run.steps}; raise steps")
-    return [f"{key}={now} (was {before})" for key, (before, now) in changes.items()]
+    return [
+        f"{k}={now} (was {before})" for k, (before, now) in changes.items() if k not in _AT_START
+    ]
 
 
 def _changes(saved: Run, run: Run) -> dict[str, tuple[Any, Any]]:

@@ -71,8 +71,12 @@ class Trainer:
 
     def with_seed(self, seed: int) -> "Trainer":
         """The same programs, which take the seed as data, for another run."""
+        return self.with_start(seed=seed)
+
+    def with_start(self, **keys: Any) -> "Trainer":
+        """The same programs, for a run that differs only in keys that decide its first state."""
         other = copy.copy(self)
-        other.run = dataclasses.replace(self.run, seed=seed)
+        other.run = dataclasses.replace(self.run, **keys)
         return other
 
     def start(self, seed: int, weights: dict[str, Any] | None = None) -> State:
