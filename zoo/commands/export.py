@@ -9,7 +9,7 @@ from zoo.commands import saved
 from zoo.errors import UserError
 from zoo.models import huggingface, weights
 from zoo.models.huggingface import configs
-from zoo.training import origins
+from zoo.training import narrowing, origins
 
 
 def define(values: flags.FlagValues) -> None:
@@ -19,7 +19,7 @@ def define(values: flags.FlagValues) -> None:
         "dtype",
         "float32",
         ["float32", "bfloat16"],
-        "float32 keeps the low words, merged into the weights.",
+        "float32 merges the low words in; bfloat16 rounds so that a small fine-tune survives.",
         flag_values=values,
     )
 
@@ -42,7 +42,9 @@ def run(values: flags.FlagValues, overrides: Mapping[str, str]) -> None:
     if origin.published:
         ids.update(origin.published.token_ids)
 
-    found = origins.saved_weights(name)
+    # A published model has no run that could tell how to round it, so it goes to nearest.
+    narrows = values.dtype == "bfloat16" and not origin.published
+    found = narrowing.bfloat16_weights(name) if narrows else origins.saved_weights(name)
     if missing := sorted(set(weights.shapes(config)) - set(found)):
         raise UserError(f"{name} has no weights for {missing[0]}; train them with init_from")
     with folders.whole(values.output) as folder:
