@@ -6,6 +6,10 @@ import tempfile
 os.environ.update(
     JAX_PLATFORMS="cpu",
     JAX_NUM_CPU_DEVICES="2",
+    # XLA's threads, two for each device; by default one for each core. On JAX 0.10 a launch that
+    # waits for room in a device's queue holds one, and a collective that waits for its peer holds
+    # another. With none left for the peer, XLA aborts the process after 40 seconds.
+    PJRT_NPROC="4",
     TPU_SKIP_MDS_QUERY="1",
     ENABLE_RUNTIME_UPTIME_TELEMETRY="0",
     TPU_LOG_DIR="disabled",
