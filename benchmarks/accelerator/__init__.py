@@ -1,0 +1,4 @@
+"""Checks and times the library on one GPU or TPU. docs/accelerator.md describes it.
+
+Nothing here may import a package that JAX, Flax and Optax don't bring.
+"""

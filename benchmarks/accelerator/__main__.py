@@ -1,0 +1,5 @@
+import sys
+
+from benchmarks.accelerator.command import main
+
+sys.exit(main(sys.argv[1:]))

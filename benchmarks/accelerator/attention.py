@@ -1,0 +1,63 @@
+"""Whether the device's fused attention, in bfloat16, agrees with plain attention in float32."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks.accelerator import parts
+from benchmarks.accelerator.parts import Earlier, Figures, Part, Row, Sizes
+from zoo.models import attention, kernels
+
+MOST_ERROR = 0.02  # bfloat16's rounding gives a few thousandths
+COLUMNS = ("output error", "query gradient error", "key gradient error", "value gradient error")
+
+
+def rows(sizes: Sizes) -> list[Row]:
+    return [
+        Row("causal", functools.partial(measure, sizes, True, 1)),
+        Row("causal, grouped queries", functools.partial(measure, sizes, True, 2)),
+        Row("padded", functools.partial(measure, sizes, False, 1)),
+    ]
+
+
+def measure(sizes: Sizes, causal: bool, group: int, _: Earlier) -> Figures:
+    fused = _kernel(sizes.attention, causal)
+    batch, length, heads, width = sizes.attention
+    rng = np.random.default_rng(0)
+    query, key, value, gradient = (
+        rng.normal(0, spread, (batch, length, count, width)).astype(jnp.bfloat16)
+        for spread, count in ((width**-0.5, heads), *[(1, heads // group)] * 2, (1, heads))
+    )
+    mask = None if causal else np.tile(np.arange(length) < 0.7 * length, (batch, 1))
+
+    def both_passes(attend: Callable[..., jax.Array], dtype: Any) -> tuple[jax.Array, ...]:
+        @jax.jit
+        def run(gradient: jax.Array, *inputs: jax.Array) -> tuple[jax.Array, ...]:
+            result, pullback = jax.vjp(lambda *inputs: attend(*inputs, mask), *inputs)
+            return result, *pullback(gradient)
+
+        return run(*(x.astype(dtype) for x in (gradient, query, key, value)))
+
+    found = both_passes(fused, jnp.bfloat16)
+    plain = functools.partial(attention.plain, positions=jnp.arange(length) if causal else None)
+    with jax.default_matmul_precision("highest"):
+        expected = both_passes(plain, jnp.float32)
+    errors = dict(zip(COLUMNS, map(parts.relative_error, found, expected), strict=True))
+    return {"passed": all(error < MOST_ERROR for error in errors.values()), **errors}
+
+
+def _kernel(shape: tuple[int, ...], causal: bool) -> Callable[..., jax.Array]:
+    """The kernel that a model takes here. A CPU has none, and interprets the TPU's."""
+    if parts.device().platform == "cpu":
+        return functools.partial(kernels.splash, causal=causal, interpret=True)
+    kernel = kernels.choose(parts.one_device(), shape, causal=causal, padded=not causal)
+    if kernel is None:
+        raise parts.UnsupportedError("models take no fused kernel for this here")
+    return kernel.run
+
+
+PART = Part("The fused attention agrees with float32", rows, share=0.07, is_check=True)

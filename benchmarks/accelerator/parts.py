@@ -1,0 +1,100 @@
+"""What a part is made of, and how large the work is."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+import policies
+from zoo.models import ModelConfig, placement
+from zoo.training import sharding
+
+Figures = dict[str, Any]  # by column. A check gives "passed" too, and any row may give a "note"
+Earlier = Mapping[str, Figures]  # of the part's rows so far, by label
+
+FIRST = ("collage_plus", "collage_6byte", "mixed_bf16", "collage_fp8", "collage_8bit")
+PRESETS = tuple(dict.fromkeys([*FIRST, *policies.names()]))
+BLOCK_PRESETS = ("collage_6byte", "collage_8bit")
+
+
+class UnsupportedError(Exception):
+    """This device lacks what a row needs, which is no failure."""
+
+
+class Row(NamedTuple):
+    label: str
+    measure: Callable[[Earlier], Figures]  # it runs in another process, so it is no closure
+
+
+@dataclasses.dataclass(frozen=True)
+class Sizes:
+    presets: tuple[str, ...]  # the most important first
+    step_presets: tuple[str, ...]
+    kernel_matrices: tuple[tuple[int, int], ...]
+    attention: tuple[int, int, int, int]  # batch, length, heads, head width
+    fp8_width: int
+    update_matrices: tuple[int, int, int]  # their count, rows and columns
+    model: ModelConfig
+    batch_size: int
+    seq_len: int
+    rounds: int  # of a timing
+
+
+class Part(NamedTuple):
+    title: str
+    rows: Callable[[Sizes], list[Row]]  # it must leave the device alone
+    share: float  # of the time
+    is_check: bool = False
+    isolated: bool = False  # whether each row needs a process of its own
+
+
+FULL = Sizes(
+    presets=PRESETS,
+    step_presets=PRESETS,
+    kernel_matrices=((2048, 2048), (288, 384)),  # the second fills no large tile
+    attention=(2, 2048, 8, 128),
+    fp8_width=2048,
+    update_matrices=(2, 8192, 8192),
+    # configs/gpt_1b3.py with its head tied, as the stock model's is.
+    model=ModelConfig(layers=24, width=2048, heads=16, remat="full").completed(50_304, 2048),
+    batch_size=4,
+    seq_len=2048,
+    rounds=5,
+)
+TOY = Sizes(
+    presets=("collage_6byte",),
+    step_presets=("collage_plus",),  # it compiles sooner
+    kernel_matrices=((256, 128),),
+    attention=(1, 128, 2, 64),
+    fp8_width=32,
+    update_matrices=(1, 256, 128),
+    model=ModelConfig(layers=1, width=32, heads=2, remat="full").completed(64, 16),
+    batch_size=2,
+    seq_len=16,
+    rounds=1,
+)
+
+
+def device() -> Any:
+    return jax.local_devices()[0]
+
+
+def one_device() -> placement.Placement:
+    return placement.Placement(sharding.make_mesh(sharding.MeshConfig(), 1, [device()]))
+
+
+def require_update_kernel() -> None:
+    is_hopper = "NVIDIA" in device().device_kind and float(device().compute_capability) >= 9
+    if device().platform == "gpu" and not is_hopper:
+        raise UnsupportedError("the kernel needs Hopper or later")
+
+
+def relative_error(found: Any, expected: Any) -> float:
+    """The norm of two trees' difference over that of the second, in float64."""
+    a, b = (
+        np.concatenate([np.asarray(x, np.float64).ravel() for x in jax.tree.leaves(tree)])
+        for tree in (found, expected)
+    )
+    return float(np.linalg.norm(a - b) / np.linalg.norm(b))

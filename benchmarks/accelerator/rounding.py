@@ -1,0 +1,19 @@
+"""Whether the device's compiler keeps each preset's low words."""
+
+import functools
+
+import policies
+from benchmarks import low_words
+from benchmarks.accelerator.parts import Earlier, Figures, Part, Row, Sizes
+
+
+def rows(sizes: Sizes) -> list[Row]:
+    names = [name for name in sizes.presets if low_words.exist(policies.get(name))]
+    return [Row(name, functools.partial(measure, name)) for name in names]
+
+
+def measure(preset: str, _: Earlier) -> Figures:
+    return {"passed": low_words.survive(policies.get(preset))}
+
+
+PART = Part("Low words survive", rows, share=0.08, is_check=True)

@@ -1,0 +1,102 @@
+"""Tokens a second, MFU and peak memory of a GPT's step, against stock Flax in mixed precision."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+import policies
+from benchmarks import stock, timing, updates
+from benchmarks.accelerator import parts
+from benchmarks.accelerator.parts import Earlier, Figures, Part, Row, Sizes
+from zoo import models
+from zoo.models import placement, weights
+from zoo.training import losses, utilization
+
+STOCK = "stock Flax and Optax"
+RATE = 2e-4
+GIB = 2**30
+
+Step = Callable[[list, dict], tuple[list, jax.Array]]  # from state and batch to state and loss
+
+
+def rows(sizes: Sizes) -> list[Row]:
+    names = (STOCK, *sizes.step_presets)
+    return [Row(name, functools.partial(measure, sizes, name)) for name in names]
+
+
+def measure(sizes: Sizes, name: str, earlier: Earlier) -> Figures:
+    tx = updates.adamw(RATE, clip=True)
+    step, start = stock.make_step(sizes.model, tx) if name == STOCK else _make_step(sizes, name, tx)
+    start = jax.jit(start)
+    shapes = start.eval_shape()
+    _require_room(shapes)
+    tokens = np.random.default_rng(0).integers(
+        sizes.model.vocabulary, size=(sizes.batch_size, sizes.seq_len + 1), dtype=np.int32
+    )
+    batch = {"inputs": tokens[:, :-1], "targets": tokens[:, 1:]}
+    batch["weights"] = np.ones(batch["targets"].shape, np.float32)
+    entry = timing.compiled(step, shapes, batch)
+    seen = []
+
+    def advance(state: list) -> list:
+        state, loss = entry.step(state)
+        seen.append(loss)
+        return state
+
+    seconds = timing.seconds_per_step({name: (advance, start())}, sizes.rounds, 2)[name]
+    speed, first, last = batch["inputs"].size / seconds, float(seen[0]), float(seen[-1])
+    # It reads only a run's model and seq_len, which `sizes` has too.
+    at_peak = utilization.peak_tokens_per_second(sizes, parts.one_device().mesh)
+    allocated = _memory("peak_bytes_in_use")
+    parameters = sum(map(math.prod, weights.shapes(sizes.model).values()))
+    return {
+        "passed": math.isfinite(last),
+        "tokens/s": speed,
+        "speed over stock": speed / earlier[STOCK]["tokens/s"] if STOCK in earlier else None,
+        "MFU": speed / at_peak if at_peak else None,
+        "peak GiB, compiler": entry.peak / GIB,
+        "peak GiB, allocator": allocated and allocated / GIB,
+        "peak bytes a parameter": entry.peak / parameters,
+        "first loss": first,
+        "last loss": last,
+    }
+
+
+def _make_step(sizes: Sizes, preset: str, tx: Any) -> tuple[Step, Callable[[], list]]:
+    """As `stock.make_step`, with the zoo's model and loss. The trainer needs other packages."""
+    policy = policies.get(preset)
+
+    def prepare() -> tuple[nnx.Module, policies.Optimizer]:
+        return policy.prepare(models.build(sizes.model, nnx.Rngs(0)), tx)
+
+    graphdef, shapes = nnx.split(nnx.eval_shape(prepare))
+    structure = jax.tree.structure(shapes)
+
+    def step(leaves: list, batch: dict) -> tuple[list, jax.Array]:
+        model, optimizer = nnx.merge(graphdef, structure.unflatten(leaves))
+        with placement.current(parts.one_device()):
+            loss, grads = policy.value_and_grad(losses.loss)(model, optimizer, batch)
+            optimizer.update(model, grads)
+        return jax.tree.leaves(nnx.state((model, optimizer))), loss
+
+    return step, lambda: jax.tree.leaves(nnx.state(prepare()))
+
+
+def _require_room(state: list) -> None:
+    """Spares compiling a step that can't fit."""
+    held, limit = sum(x.size * x.dtype.itemsize for x in state), _memory("bytes_limit")
+    if limit and held > limit:
+        raise MemoryError(f"the state alone takes {held / GIB:.1f} GiB of {limit / GIB:.1f}")
+
+
+def _memory(name: str) -> int | None:
+    return (parts.device().memory_stats() or {}).get(name)
+
+
+# An allocator's peak can't be reset, so each row has a process of its own.
+PART = Part("A whole step of the GPT", rows, share=0.52, isolated=True)
