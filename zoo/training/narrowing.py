@@ -14,7 +14,8 @@ from zoo.training import origins
 def bfloat16_weights(name: str) -> Weights:
     """The weights of a checkpoint, or of a workdir's newest. The same one gives the same bits."""
     trainer, state = origins.load(name)
-    run, weights = trainer.run, trainer.weights(state)
+    run = trainer.run
+    weights: Weights = trainer.weights(state)
     for key, weight in weights.items():
         high = state.get(f"model/{key}")
         if run.init_from and not run.dithers(key):
