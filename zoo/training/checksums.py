@@ -15,8 +15,8 @@ from jax import lax
 
 def checksums(arrays: Mapping[str, jax.Array]) -> dict[str, int]:
     # A program for each shape and dtype: the same few serve a whole state.
-    sums = jax.device_get({name: _checksum(array) for name, array in arrays.items()})
-    return {name: int(value) for name, value in sums.items()}
+    # One at a time: on JAX 0.10, many collectives in flight can deadlock a process's CPU devices.
+    return {name: int(_checksum(array)) for name, array in arrays.items()}
 
 
 @jax.jit

@@ -1,13 +1,17 @@
 """The training objectives. A batch's keys say which one applies."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 
-from zoo.data import Batch
 from zoo.models import layers, placement
+
+if TYPE_CHECKING:  # benchmarks.accelerator runs without the packages that this imports
+    from zoo.data import Batch
 
 # The most logits that a device holds at once: 512 MiB in bfloat16. Each further block sends the
 # head's gradient over the network once more.

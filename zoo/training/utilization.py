@@ -1,11 +1,16 @@
 """Model FLOPs utilization (MFU): the share of the devices' peak that the model's matmuls use."""
 
+from __future__ import annotations
+
 import math
+from typing import TYPE_CHECKING
 
 from jax.sharding import Mesh
 
 from zoo.models import weights
-from zoo.run import Run
+
+if TYPE_CHECKING:  # benchmarks.accelerator runs without the packages that this imports
+    from zoo.run import Run
 
 # The makers' dense bf16 figures for one JAX device, by `device_kind`.
 PEAK_TFLOPS = {
