@@ -4,6 +4,8 @@ On TPU and GPU, XLA drops a cast down and back up, and keeps chains of narrow op
 float32. So nothing here relies on a cast: values stay float32 and are rounded by arithmetic.
 """
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -37,11 +39,19 @@ def widen(word: jax.Array) -> jax.Array:
 
 
 def saturate(value: jax.Array, dtype: DTypeLike) -> jax.Array:
-    """A cast that stops at the largest number. Infinity gives NaN, so that the step is skipped."""
+    """A cast that stops at the largest number. Infinity gives NaN, so that the step is skipped.
+
+    A dtype without NaN, such as fp4, gives its largest number, and a scale must carry the NaN.
+    """
     largest = float(jnp.finfo(dtype).max)
-    return jnp.where(jnp.isfinite(value), jnp.clip(value, -largest, largest), jnp.nan).astype(dtype)
+    fault = jnp.nan if has_nan(dtype) else largest
+    return jnp.where(jnp.isfinite(value), jnp.clip(value, -largest, largest), fault).astype(dtype)
+
+
+def has_nan(dtype: DTypeLike) -> bool:
+    return math.isnan(jnp.dtype(dtype).type(math.nan))
 
 
 def narrow(value: jax.Array, dtype: DTypeLike) -> jax.Array:
-    """A cast, which saturates if it is to fp8."""
+    """A cast, which saturates if it is to 8 bits or fewer."""
     return saturate(value, dtype) if jnp.dtype(dtype).itemsize == 1 else value.astype(dtype)

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from policies import exponents
 from policies.errors import PolicyError
-from policies.rounding import narrow, widen
+from policies.rounding import has_nan, narrow, widen
 
 
 class ScaledArray(struct.PyTreeNode):
@@ -73,7 +73,10 @@ def as_scaled(tree: Any, dtype: DTypeLike | None = None, *, norm: str = "l2") ->
         exponent = exponents.measure(value, norm)
         target = jax.dtypes.canonicalize_dtype(leaf.dtype if dtype is None else dtype)
         data = narrow(value * exponents.power_of_two(-exponent), target)
-        return ScaledArray(data, exponents.power_of_two(exponent))
+        scale = exponents.power_of_two(exponent)
+        if not has_nan(target):
+            scale = jnp.where(jnp.isfinite(value).all(), scale, jnp.nan)
+        return ScaledArray(data, scale)
 
     return jax.tree.map(convert, tree, is_leaf=is_scaled)
 

@@ -29,6 +29,7 @@ class Run(Section):
     init_from: str = ""
     init_dither: bool = True
     log_every: int = 25
+    log_edq: bool = True
     log_fp8: bool = False
     eval_every: int = 125
     eval_batches: int = 16

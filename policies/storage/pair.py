@@ -4,8 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from policies import mcf
-from policies.rounding import round_to
+from policies.rounding import round_to, widen
 from policies.storage.base import Format, Words
 
 
@@ -36,7 +35,7 @@ class Pair(Format):
         return round_to(low, self.dtypes.low)
 
     def decode(self, words: Words) -> jax.Array:
-        return mcf.merge(mcf.Pair(words.word, words.low))
+        return widen(words.word) + widen(words.low)
 
 
 FORMATS = [Pair(f"{dtype}_pair", Words(dtype, dtype)) for dtype in ("bfloat16", "float16")]

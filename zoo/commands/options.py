@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import jax
 from absl import flags
 
+from policies.optimizers import kernels
 from zoo import config
 from zoo.errors import UserError
 from zoo.run import Run
@@ -29,6 +30,16 @@ def read_config(values: flags.FlagValues, overrides: Mapping[str, str]) -> Run:
             f"--config is missing; give a file, or one of {', '.join(config.bundled())}"
         )
     return config.resolve(values.config, overrides)
+
+
+def define_kernel(values: flags.FlagValues) -> None:
+    flags.DEFINE_enum(
+        "update_kernel",
+        "auto",
+        kernels.NAMES,
+        "What updates block formats. auto takes Pallas on a chip where it agrees with XLA.",
+        flag_values=values,
+    )
 
 
 def define_launch(values: flags.FlagValues) -> None:

@@ -39,6 +39,7 @@ def define(values: flags.FlagValues) -> None:
         "Find the largest microbatch that fits, which may take a few more compilations.",
         flag_values=values,
     )
+    options.define_kernel(values)
     flags.DEFINE_bool("json", False, "One object a line, for each policy.", flag_values=values)
 
 
@@ -51,7 +52,12 @@ def run(values: flags.FlagValues, overrides: Mapping[str, str]) -> None:
     runs = {name: base.updated(_changes(base, name)) for name in values.policies or []}
     plans = []
     for name, each in (runs or {base.policy.name: base}).items():
-        plan = make_plan(_completed(each), hardware, find_microbatch=values.find_microbatch)
+        plan = make_plan(
+            _completed(each),
+            hardware,
+            find_microbatch=values.find_microbatch,
+            kernel=values.update_kernel,
+        )
         plans.append(dataclasses.replace(plan, policy=name))
         if values.json:
             print(json.dumps(dataclasses.asdict(plans[-1])), flush=True)

@@ -17,6 +17,7 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string(
         "workdir", None, "Where the run is kept; runs/CONFIG-POLICY by default.", flag_values=values
     )
+    options.define_kernel(values)
     options.define_launch(values)
     flags.DEFINE_string(
         "profile_steps",
@@ -40,7 +41,8 @@ def run(values: flags.FlagValues, overrides: Mapping[str, str]) -> int:
         raise UserError(f"--peak_tflops={values.peak_tflops} must be a finite number")
     instruments = stepping.Instruments(_steps(values.profile_steps, run.steps), values.peak_tflops)
     with options.launched(values):
-        return loop.train(run, options.workdir(values, name), instruments=instruments).exit_status
+        folder, kernel = options.workdir(values, name), values.update_kernel
+        return loop.train(run, folder, instruments=instruments, kernel=kernel).exit_status
 
 
 def _steps(text: str | None, steps: int) -> range:

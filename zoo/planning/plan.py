@@ -41,9 +41,11 @@ class Fit(NamedTuple):
     peak: int | None
 
 
-def make_plan(run: Run, topology: Topology, *, find_microbatch: bool = True) -> Plan:
+def make_plan(
+    run: Run, topology: Topology, *, find_microbatch: bool = True, kernel: str = "auto"
+) -> Plan:
     """Compiles `run`'s step, whose model must be completed, if the compiler is installed."""
-    trainer = trainer_on(run, topology)
+    trainer = trainer_on(run, topology, kernel)
     shards = {
         name: jax.ShapeDtypeStruct(x.sharding.shard_shape(x.shape), x.dtype)
         for name, x in trainer.shapes.items()
@@ -68,7 +70,7 @@ def make_plan(run: Run, topology: Topology, *, find_microbatch: bool = True) -> 
 
     def fits_with(size: int) -> bool:
         other = dataclasses.replace(trainer.run, microbatches=run.batch_size // size)
-        return _fit(Trainer(other, trainer.mesh), topology).fits
+        return _fit(Trainer(other, trainer.mesh, kernel), topology).fits
 
     ways = math.prod(plan.mesh[axis] for axis in sharding.BATCH)
     sizes = [size for size in range(ways, run.batch_size + 1, ways) if run.batch_size % size == 0]
@@ -76,7 +78,7 @@ def make_plan(run: Run, topology: Topology, *, find_microbatch: bool = True) -> 
     return dataclasses.replace(plan, largest_microbatch=largest)
 
 
-def trainer_on(run: Run, topology: Topology) -> Trainer:
+def trainer_on(run: Run, topology: Topology, kernel: str = "auto") -> Trainer:
     """A trainer on the topology's first devices; without a compiler, on a mesh of none."""
     if topology.chip == "h100" and run.model.attention == "auto":
         # cuDNN compiles nothing without a driver. This form takes somewhat more memory.
@@ -84,8 +86,10 @@ def trainer_on(run: Run, topology: Topology) -> Trainer:
     microbatch, given = run.batch_size // run.microbatches, dataclasses.astuple(run.mesh)
     count = topology.device_count if -1 in given else min(math.prod(given), topology.device_count)
     if topology.missing_extra:
-        return Trainer(run, sharding.abstract_mesh(run.mesh, microbatch, count))
-    return Trainer(run, sharding.make_mesh(run.mesh, microbatch, topology.devices()[:count]))
+        mesh = sharding.abstract_mesh(run.mesh, microbatch, count)
+    else:
+        mesh = sharding.make_mesh(run.mesh, microbatch, topology.devices()[:count])
+    return Trainer(run, mesh, kernel)
 
 
 def lower_step(trainer: Trainer) -> jax.stages.Lowered:

@@ -21,7 +21,8 @@ def checksums(arrays: Mapping[str, jax.Array]) -> dict[str, int]:
 
 @jax.jit
 def _checksum(array: jax.Array) -> jax.Array:
-    bits = lax.bitcast_convert_type(array, f"uint{8 * array.dtype.itemsize}").astype(jnp.uint32)
+    width = jax.dtypes.itemsize_bits(array.dtype)
+    bits = lax.bitcast_convert_type(array, f"uint{width}").astype(jnp.uint32)
     index = jnp.zeros(array.shape, jnp.uint32)
     for axis, length in enumerate(array.shape):
         index = index * np.uint32(length) + lax.broadcasted_iota(jnp.uint32, array.shape, axis)

@@ -55,8 +55,10 @@ class Progress:
             if self._out.is_terminal:
                 self._bar.update(self._task, completed=step, description=status, refresh=True)
             else:
-                figures = f"EDQ ratio {record['edq_ratio']:.3f}  lost {record['lost_updates']:.1%}"
-                terminal.say(self._out, f"step {step}/{self._steps}  {status}  {figures}")
+                if "edq_ratio" in record:
+                    status += f"  EDQ ratio {record['edq_ratio']:.3f}"
+                    status += f"  lost {record['lost_updates']:.1%}"
+                terminal.say(self._out, f"step {step}/{self._steps}  {status}")
         if "eval_loss" in record:
             held_out = (
                 f"held-out loss {record['eval_loss']:.4f}  perplexity {record['perplexity']:.2f}"

@@ -29,7 +29,7 @@ from zoo.training.stepping import Instruments, Outcome, Steps
 _LOCAL_PATHS = ("data.source", "data.held_out_source", "data.data_dir", "data.tokenizer")
 
 
-def set_up(run: Run, folder: str = "") -> tuple[Trainer, data.Data]:
+def set_up(run: Run, folder: str = "", kernel: str = "auto") -> tuple[Trainer, data.Data]:
     """Checks all that can be checked before a run, and writes nothing."""
     settings = {key: value for key, value in run.by_key().items() if key not in _LOCAL_PATHS}
     hosts.require_same(settings, "start all with the same config")
@@ -43,15 +43,19 @@ def set_up(run: Run, folder: str = "") -> tuple[Trainer, data.Data]:
     run = run.updated({"data": {"tokenizer": dataset.tokenizer.name}})
     model = dataset.complete(run.model)
     mesh = sharding.make_mesh(run.mesh, run.batch_size // run.microbatches)
-    return Trainer(dataclasses.replace(run, model=model), mesh), dataset
+    return Trainer(dataclasses.replace(run, model=model), mesh, kernel), dataset
 
 
 def train(
-    run: Run, folder: str, out: Console | None = None, instruments: Instruments | None = None
+    run: Run,
+    folder: str,
+    out: Console | None = None,
+    instruments: Instruments | None = None,
+    kernel: str = "auto",
 ) -> Outcome:
     """Trains in `folder`, from its newest checkpoint if it has one."""
     out = out or terminal.console(quiet=not hosts.is_first())
-    return train_with(*set_up(run, folder), folder, out, instruments)
+    return train_with(*set_up(run, folder, kernel), folder, out, instruments)
 
 
 def train_with(

@@ -106,6 +106,16 @@ def replicated(mesh: Mesh) -> NamedSharding:
 
 def state_shardings(mesh: Mesh, model: Model, state: policies.PolicyState) -> tuple[Any, Any]:
     """Shardings for a model's parameters and for its optimizer's state."""
+    params = _placed(mesh, model)
+    return jax.tree.map(lambda p: p.sharding, params), policies.state_shardings(state, params)
+
+
+def param_shardings(mesh: Mesh, model: Model) -> Any:
+    return jax.tree.map(lambda param: param.sharding, _placed(mesh, model))
+
+
+def _placed(mesh: Mesh, model: Model) -> Any:
+    """The shapes of a model's parameters, with their shardings."""
     if model.config.heads % mesh.shape["tensor"]:
         raise model.config.error(
             "heads", f"must be a multiple of mesh.tensor={mesh.shape['tensor']}; change either"
@@ -130,7 +140,6 @@ def state_shardings(mesh: Mesh, model: Model, state: policies.PolicyState) -> tu
             param.get_value(),
         )
 
-    params = jax.tree.map_with_path(
+    return jax.tree.map_with_path(
         place, nnx.state(model, nnx.Param), is_leaf=lambda node: isinstance(node, nnx.Variable)
     )
-    return jax.tree.map(lambda p: p.sharding, params), policies.state_shardings(state, params)

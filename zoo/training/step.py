@@ -26,11 +26,15 @@ State = dict[str, jax.Array]
 
 
 class Trainer:
-    """Making one allocates nothing. `run.model` must be completed."""
+    """Making one allocates nothing. `run.model` must be completed.
 
-    def __init__(self, run: Run, mesh: Mesh) -> None:
-        self.run, self.mesh = run, mesh
+    `kernel` runs the update, as in `policy.wrap`. It is no part of the run, and may change on resume.
+    """
+
+    def __init__(self, run: Run, mesh: Mesh, kernel: str = "auto") -> None:
+        self.run, self.mesh, self.kernel = run, mesh, kernel
         fresh = nnx.eval_shape(lambda: models.build(run.model, nnx.Rngs(0)))
+        self._shardings = sharding.param_shardings(mesh, fresh)
         groups = run.model.layers + 1 if run.gradient_release else 1
         self._tx = optimizers.build(run.optimizer, run.steps, fresh, groups)
         model, optimizer = nnx.eval_shape(self._prepare, fresh)
@@ -115,7 +119,8 @@ class Trainer:
 
     def _prepare(self, model: nnx.Module, seed: Any = 0) -> tuple[Any, policies.Optimizer]:
         example = np.zeros((1, self.run.seq_len), np.int32)
-        return self.run.policy.prepare(model, self._tx, seed=seed, example=example)
+        update: dict[str, Any] = {"kernel": self.kernel, "shardings": self._shardings}
+        return self.run.policy.prepare(model, self._tx, seed=seed, example=example, **update)
 
     def _rates(self, state: State, batch: Batch) -> policies.Fp8Rates:
         size = self.run.batch_size // self.run.microbatches
@@ -132,17 +137,24 @@ class Trainer:
         return _by_name(_variables(*self._prepare(model, seed)))
 
     def _step(self, state: State, batch: Batch, measure: jax.Array) -> tuple[State, Any, Any]:
-        """The next state, the loss, and the `Descent`: zeros unless `measure` is set."""
+        """The next state, the loss, and the `Descent`: zeros unless `measure` is set.
+
+        Without `log_edq` the program has no measurement in it, and the `Descent` is None.
+        """
         model, optimizer = self.objects(state)
         key = jax.random.fold_in(jax.random.key(state["optimizer/seed"]), state["step"])
         policy, inputs = self.run.policy, (batch, key if self.run.model.has_dropout else None)
-        if self.run.gradient_release:
+        figures = None
+        if self.run.gradient_release and self.run.log_edq:
             loss, figures = policy.release(losses.loss, measure=measure)(model, optimizer, *inputs)
+        elif self.run.gradient_release:
+            loss = policy.release(losses.loss)(model, optimizer, *inputs)
         else:
             loss, grads = policy.value_and_grad(
                 losses.loss, microbatches=self.run.microbatches, weight_fn=losses.weight
             )(model, optimizer, *inputs)
-            figures = if_asked(measure, lambda: policies.descent(model, optimizer, grads))
+            if self.run.log_edq:
+                figures = if_asked(measure, lambda: policies.descent(model, optimizer, grads))
             optimizer.update(model, grads)
         return _by_name(_variables(model, optimizer)), loss, figures
 

@@ -137,12 +137,12 @@ class Steps:
 
     def _figures(self, state: State, descent: Any) -> metrics.Record:
         taken = int(state["optimizer/count"])
-        figures = {
+        figures: metrics.Record = {
             "learning_rate": float(self.rate(max(taken - 1, 0))),
             "skipped": int(state["optimizer/skipped"]),
-            **descent.total(),
-            "layers": descent.by_layer(),
         }
+        if descent is not None:
+            figures.update(descent.total(), layers=descent.by_layer())
         if "optimizer/loss_scale/scale" in state:
             figures["loss_scale"] = float(state["optimizer/loss_scale/scale"])
         return figures

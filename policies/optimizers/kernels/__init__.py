@@ -8,7 +8,7 @@ from jax.sharding import NamedSharding
 
 from policies import paths
 from policies.errors import KernelWarning, PolicyError, unknown
-from policies.optimizers.kernels import check, pallas, xla
+from policies.optimizers.kernels import check, cpu, pallas, xla
 from policies.optimizers.kernels.target import Target
 from policies.optimizers.parameter import Parameter
 from policies.paths import PyTree
@@ -42,9 +42,11 @@ class Kernels:
 
     def start(self, parameter: Parameter, layer: jax.Array | None) -> xla.Started:
         target = self._target(parameter)
-        if self._why_not_pallas(parameter, target):
-            return xla.start(parameter, layer, target.platform)
-        return pallas.start(parameter, layer, target)
+        if not self._why_not_pallas(parameter, target):
+            return pallas.start(parameter, layer, target)
+        if target.platform == "cpu" and layer is None and cpu.gains(parameter):
+            return cpu.start(parameter)
+        return xla.start(parameter, layer, target.platform)
 
     def describe(self, parameter: Parameter) -> Update:
         reason = self._why_not_pallas(parameter, self._target(parameter))
