@@ -24,11 +24,26 @@ def test_the_update_is_one_pass(name, floor, topology):
     assert traffic.temporary < 0.01
 
 
+SHAPES = ((8, 2048, 8192),)
+each_block_preset = pytest.mark.parametrize(
+    ("name", "kept"), [("collage_8bit", 5.06), ("collage_6byte", 4.06)]
+)
+
+
 @pytest.mark.breadth
-@pytest.mark.parametrize(("name", "kept"), [("collage_8bit", 5.06), ("collage_6byte", 4.06)])
-def test_block_formats_store_no_temporary(name, kept):
-    traffic = update_traffic.measure(policies.get(name), "v5p:2x2x1", ((8, 2048, 8192),))
-    # The state is read and written. Clipping, the scales and the update each read the gradient, and
-    # the scales need the moments too. The compiler counts 1.3 for moving scales to and fro.
-    assert traffic.moved < 2 * kept + 3 * 2 + 2 + 1.5
+@pytest.mark.parametrize("topology", update_traffic.TOPOLOGIES)
+@each_block_preset
+def test_block_formats_store_no_temporary(name, kept, topology):
+    traffic = update_traffic.measure(policies.get(name), topology, SHAPES, clip=False)
+    # The state is read and written. Each pass reads the gradient, and the first needs the moments
+    # too. The compiler counts 0.6 for moving scales to and fro.
+    assert traffic.moved < 2 * kept + 2 * 2 + 2 + 0.6
     assert traffic.temporary < 0.3
+
+
+@pytest.mark.parametrize("topology", update_traffic.TOPOLOGIES)
+@each_block_preset
+def test_the_kernel_is_one_pass_in_place(name, kept, topology):
+    traffic = update_traffic.measure(policies.get(name), topology, SHAPES, kernel="pallas")
+    assert traffic.moved == pytest.approx(2 * kept + 2 * 2, abs=0.1)
+    assert traffic.temporary < 0.1

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import policies
-from policies import PolicyError
+from policies import PolicyError, scaling, storage
 from tests.excess_precision import COMPILERS
 from tests.helpers import bits, run_steps
 
@@ -25,8 +25,7 @@ def constant(value):
     ("gradient", "rate", "decay", "expected"), [(1, 1e-4, 0, 0.9), (0, 1e-3, 0.1, 0.9048)]
 )
 def test_small_updates_add_up(compile, name, gradient, rate, decay, expected):
-    # At 0.999 light's single second moment stalls, and its steps are too long; docs/formats.md.
-    tx = optax.adamw(rate, weight_decay=decay, **({"b2": 0.95} if name == "collage_light" else {}))
+    tx = optax.adamw(rate, weight_decay=decay)
     end = run_steps(policies.get(name), tx, jnp.ones(2048), constant(gradient), 1000, compile)
     assert float(policies.full_precision(*end).mean()) == pytest.approx(expected, abs=0.002)
 
@@ -37,7 +36,7 @@ def test_plain_bf16_stops_learning():
 
 
 @each_compiler
-@pytest.mark.parametrize("name", ["collage_plus", "stochastic", "collage_8bit", "collage_6byte"])
+@pytest.mark.parametrize("name", [*ACCURATE[1:], "stochastic", "collage_6byte"])
 @pytest.mark.parametrize(("steps", "expected"), [(1000, 0.632), (4000, 0.0314)])
 def test_the_second_moment_rises_and_decays(compile, name, steps, expected):
     def gradient(step, params):
@@ -46,7 +45,9 @@ def test_the_second_moment_rises_and_decays(compile, name, steps, expected):
     _, state = run_steps(
         policies.get(name), optax.adamw(1e-4), jnp.ones(512), gradient, steps, compile
     )
-    assert float(policies.optax_state(state)[0].nu.mean()) == pytest.approx(expected, rel=0.02)
+    # The update divides by the root, so this is the mean that must be right.
+    mean = float(jnp.mean(policies.optax_state(state)[0].nu ** -0.5))
+    assert mean == pytest.approx(expected**-0.5, rel=0.02)
 
 
 @each_compiler
@@ -107,13 +108,13 @@ def test_frozen_parameters_and_idle_steps_keep_their_bits(name):
 def test_a_seldom_used_row_moves_as_in_float32(size, narrow):
     def gradient(step, params):
         busy = jax.random.normal(jax.random.key(step), params.shape)
-        return busy.at[7].set(jnp.where(step == 1000, size, 0)).astype(params.dtype)
+        return busy.at[0, 7].set(jnp.where(step == 1000, size, 0)).astype(params.dtype)
 
     tx = optax.adamw(1e-3, weight_decay=0)
     rows = [
         policies.full_precision(
-            *run_steps(policies.get(name), tx, jnp.zeros((256, 64)), gradient, 1050)
-        )[7]
+            *run_steps(policies.get(name), tx, jnp.zeros((1, 32, 512)), gradient, 1050)
+        )[0, 7]
         for name in (narrow, "fp32")
     ]
     assert float(rows[0].mean()) == pytest.approx(float(rows[1].mean()), rel=0.1)
@@ -168,6 +169,76 @@ def test_6byte_takes_moments_that_are_not_shaped_like_their_weights():
     assert float(policies.full_precision(*end).mean()) == pytest.approx(0.99, abs=2e-4)
 
 
+@pytest.mark.parametrize("name", ["collage_plus", "collage_6byte"])
+def test_each_moment_finds_its_own_parameter(name):
+    params = {"w": jnp.ones((32, 4)), "mu": {"w": jnp.ones((32, 4))}}
+    grads = {"w": params["w"], "mu": {"w": -params["w"]}}
+    policy = policies.get(name)
+    end = run_steps(policy, optax.adam(1e-3), params, lambda *_: policy.cast(grads), 50)
+    weights = policies.full_precision(*end)
+    assert float(weights["w"].mean()) == pytest.approx(0.95, abs=0.002)
+    assert float(weights["mu"]["w"].mean()) == pytest.approx(1.05, abs=0.002)
+
+
+class Halving(storage.Format):
+    def encode(self, value, noise):
+        return storage.Words(value / 2)
+
+    def decode(self, words):
+        return words.word.astype(jnp.float32) * 2
+
+
+class Nibbles(storage.Format):
+    """Two values from -8 to 7 in each byte."""
+
+    def encode(self, value, noise):
+        codes = jnp.round(value).astype(jnp.int32)
+        return storage.Words(codes[..., ::2] << 4 | codes[..., 1::2] & 15)
+
+    def decode(self, words):
+        byte = words.word.astype(jnp.int32)
+        pairs = jnp.stack([byte >> 4, byte << 28 >> 28], axis=-1)
+        return pairs.reshape(self.shape_of(words)).astype(jnp.float32)
+
+    def shape_of(self, words):
+        return (*words.word.shape[:-1], 2 * words.word.shape[-1])
+
+
+@pytest.fixture
+def register(monkeypatch):
+    monkeypatch.setattr(storage, "_FORMATS", dict(storage._FORMATS))
+    return storage.register
+
+
+def test_a_weight_format_is_encoded_from_the_start(register):
+    register(Halving("halving", storage.Words("float32")))
+    formats = {"weights": "halving", "first_moment": "float32", "second_moment": "float32"}
+    policy = policies.Policy(optimizer=formats)
+    for steps, expected in ((0, 1), (1, 0.75)):
+        end = run_steps(policy, optax.sgd(0.25), jnp.ones(3), constant(1), steps)
+        assert policies.full_precision(*end).tolist() == [expected] * 3
+
+
+@pytest.mark.parametrize(
+    "format", [Nibbles("four", storage.Words("int8")), Halving("four", storage.Words("int4"))]
+)
+def test_a_moment_may_take_half_a_byte(register, format):
+    register(format)
+    formats = {"weights": "float32", "first_moment": "four", "second_moment": "float32"}
+    end = run_steps(
+        policies.Policy(optimizer=formats), optax.sgd(1, 1), jnp.zeros((4, 6)), constant(2), 3
+    )
+    np.testing.assert_array_equal(end[0], np.full((4, 6), -(2 + 4 + 6)))
+    assert policies.memory(*end).bytes["first_moment"] == 12
+
+
+def test_fp4_keeps_a_nan_in_its_scale():
+    scaled = scaling.as_scaled(jnp.array([1, jnp.nan]), "float4_e2m1fn")
+    assert jnp.isnan(scaling.unscale(scaled)).all()
+    finite = scaling.as_scaled(jnp.array([1.0, -3]), "float4_e2m1fn")
+    assert scaling.unscale(finite).tolist() == [1, -3]
+
+
 def test_the_seed_decides_the_rounding():
     def run(seed):
         policy, tx = policies.get("stochastic"), optax.adamw(1e-4)
@@ -186,7 +257,7 @@ def test_misuse_is_refused_by_name():
         (lambda: tx.update(cast, state), "params is missing"),
         (lambda: tx.update(cast, state, params), r"'w' is float32.*policy\.cast"),
         (lambda: tx.update({"v": cast["w"]}, state, cast), "different trees"),
-        (lambda: tx.update(cast, state, {"v": cast["w"]}), "isn't the tree"),
+        (lambda: tx.update({"v": cast["w"]}, state, {"v": cast["w"]}), "isn't the tree"),
         (lambda: policy.update(optax.adamw(1e-3), cast, state, cast), r"policy\.wrap"),
         (lambda: policies.get("bf16").update(tx, cast, state, cast), "collage_plus, not bf16"),
         (lambda: policy.wrap(tx), "already under collage_plus"),

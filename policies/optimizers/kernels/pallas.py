@@ -31,7 +31,7 @@ def obstacle(whole: Parameter, target: Target) -> str | None:
         return "its gradient isn't plain bfloat16 or float32"
     shape = whole.tensors[0].shape
     if len(shape) < 2 or 0 in shape or blocks.block_axis(shape) != len(shape) - 2:
-        return "its blocks don't run down the columns of a matrix"
+        return "it isn't a matrix of 256 rows or more, or a stack of matrices"
     if target.sharding is None and target.devices > 1:
         return UNKNOWN_SHARDING
     if target.sharding is not None:

@@ -1,0 +1,230 @@
+"""The Pallas kernels and the CPU's arrangement, against the XLA path."""
+
+import functools
+import importlib.util
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+import policies
+from policies import scaling, storage
+from policies.gradients import Gradients
+from policies.optimizers.kernels import check, cpu, pallas, tpu
+from policies.optimizers.kernels.target import Target
+from policies.storage import block
+from policies.storage.scales import find_scales
+from tests.excess_precision import COMPILERS
+from tests.helpers import bits, equations, flat
+
+each_block_preset = pytest.mark.parametrize("name", ["collage_8bit", "collage_6byte"])
+SHAPES = {"matrix": (256, 256), "stack": (2, 64, 128), "bias": (40,)}
+ADAMW = optax.chain(
+    optax.clip_by_global_norm(1),
+    optax.adamw(
+        optax.linear_schedule(1e-3, 1e-4, 10),
+        weight_decay=0.1,
+        mask=lambda params: {name: name != "stack" for name in params},
+    ),
+)
+
+
+def normal(seed, shapes=SHAPES):
+    rng = np.random.default_rng(seed)
+    return {name: jnp.asarray(rng.normal(size=shape), "float32") for name, shape in shapes.items()}
+
+
+def train(name, kernel, tx=ADAMW, place=lambda tree: tree, compile=jax.jit, shapes=SHAPES):
+    """The states after 0 to 4 steps. The third step's gradient has a NaN."""
+    policy, weights = policies.get(name), place(normal(0, shapes))
+    tx = policy.wrap(tx, kernel=kernel)
+    states = [(policy.cast(weights), tx.init(weights))]
+    update = compile(lambda grads, params, state: policy.update(tx, grads, state, params))
+    for step in range(1, 5):
+        grads = normal(step, shapes)
+        if step == 3:
+            grads["bias"] = grads["bias"].at[1].set(jnp.nan)
+        grads = scaling.as_scaled(grads, "float16") if policy.propagates else policy.cast(grads)
+        states.append(update(Gradients(place(grads)), *states[-1]))
+    return states
+
+
+def assert_same_training(ours, theirs):
+    kept = [(params, state.weights, state.inner) for params, state in ours]
+    assert bits(kept[1]) != bits(kept[2]) == bits(kept[3]) and ours[-1][1].skipped == 1
+    start, found, expected = (policies.full_precision(*s) for s in (ours[0], ours[-1], theirs[-1]))
+    # A fused multiplication may round the last bit of a few elements the other way.
+    assert np.mean(flat(found) != flat(expected)) < 0.01
+    distance = np.linalg.norm(flat(expected) - flat(start))
+    assert np.linalg.norm(flat(found) - flat(expected)) < 0.02 * distance
+
+
+def kernels_in(fn, *args):
+    return sum(eqn.primitive.name == "pallas_call" for eqn in equations(jax.make_jaxpr(fn)(*args)))
+
+
+def updates(name, tx, kernel, params):
+    policy = policies.get(name)
+    tx = policy.wrap(tx, kernel=kernel)
+
+    def loss(params):
+        return sum(leaf.sum() for leaf in jax.tree.leaves(params))
+
+    report = policies.report(loss, policy.cast(params), tx.init(params), tx=tx)
+    assert all(update.reason in str(report) for update in report.updates)
+    return {update.path: update for update in report.updates}
+
+
+@each_block_preset
+def test_the_kernel_takes_the_xla_paths_steps(name):
+    assert_same_training(train(name, "pallas"), train(name, "xla"))
+    policy = policies.get(name)
+    params, state = train(name, "xla")[0]
+    for kernel, count in (("pallas", 2), ("xla", 0), ("auto", 0)):
+        update = functools.partial(policy.update, policy.wrap(ADAMW, kernel=kernel))
+        assert kernels_in(update, params, state, params) == count
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize("tx", [optax.adam(1e-3), optax.lion(1e-3), optax.nadamw(1e-3)])
+def test_the_kernel_serves_any_elementwise_optimizer(tx):
+    assert updates("collage_6byte", tx, "pallas", normal(0))["matrix"].kernel == "pallas"
+    assert_same_training(train("collage_6byte", "pallas", tx), train("collage_6byte", "xla", tx))
+
+
+@pytest.mark.breadth
+@each_block_preset
+def test_the_gpus_kernel_takes_them_too(name, monkeypatch):
+    plgpu = pytest.importorskip("jax.experimental.pallas.mosaic_gpu")
+    if not hasattr(plgpu, "InterpretGPUParams") or jax.__version_info__ < (0, 12):
+        pytest.skip("this JAX can't interpret Mosaic GPU")
+    gpu, calls = importlib.import_module("policies.optimizers.kernels.gpu"), []
+
+    def on_gpu(whole, layer, skip, target):
+        calls.append(whole.name)
+        return gpu.update(whole, layer, skip, plgpu.InterpretGPUParams())
+
+    monkeypatch.setattr(pallas, "_update", on_gpu)
+    shapes = {"stack": (2, 32, 128), "bias": (4,)}
+    assert_same_training(train(name, "pallas", shapes=shapes), train(name, "xla", shapes=shapes))
+    assert set(calls) == {"stack"}
+
+
+@pytest.mark.parametrize("axes", [(None, "x"), ("x", None)])
+def test_on_a_mesh_each_device_updates_its_shard(axes):
+    mesh = jax.make_mesh((2,), ("x",), (AxisType.Auto,))
+
+    def place(tree):
+        specs = {"matrix": axes, "stack": (None, *axes), "bias": ()}
+        return {
+            k: jax.device_put(x, NamedSharding(mesh, PartitionSpec(*specs[k])))
+            for k, x in tree.items()
+        }
+
+    split = train("collage_6byte", "pallas", place=place)
+    assert_same_training(split, train("collage_6byte", "xla"))
+    assert split[-1][0]["matrix"].sharding.shard_shape((256, 256)) in ((128, 256), (256, 128))
+    assert updates("collage_6byte", ADAMW, "pallas", place(normal(0)))["stack"].kernel == "pallas"
+
+
+def test_the_kernel_runs_under_gradient_release():
+    class Stack(nnx.Module):
+        def __init__(self):
+            self.layers = nnx.Param(normal(0, {"w": (3, 64, 64)})["w"] / 8)
+
+        def __call__(self, x):
+            return jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, self.layers[...])[0]
+
+    policy, x = policies.get("collage_6byte"), normal(1, {"x": (8, 64)})["x"]
+    step = policy.release(lambda model, x: jnp.mean(model(x) ** 2))
+
+    def after(kernel, steps):
+        model, optimizer = policy.prepare(Stack(), optax.adamw(1e-3), kernel=kernel)
+        graph, state = nnx.split((model, optimizer))
+        count = kernels_in(lambda state: step(*nnx.merge(graph, state, copy=True), x), state)
+        assert count == (kernel == "pallas")
+        for _ in range(steps):
+            nnx.jit(step)(model, optimizer, x)
+        return flat(policies.full_precision(model, optimizer))
+
+    start, ours, theirs = after("xla", 0), after("pallas", 3), after("xla", 3)
+    assert np.linalg.norm(ours - theirs) < 0.02 * np.linalg.norm(theirs - start)
+
+
+@pytest.mark.parametrize(
+    ("name", "tx", "kernel", "path", "reason"),
+    [
+        ("collage_6byte", optax.adamw(1), "pallas", "matrix", ""),
+        ("collage_6byte", optax.adamw(1), "pallas", "bias", "matrix"),
+        ("collage_6byte", optax.lamb(1), "pallas", "bias", "matrix"),
+        ("collage_6byte", optax.adamw(1), "xla", "matrix", "asked for"),
+        ("collage_6byte", optax.adamw(1), "auto", "matrix", "no kernel"),
+        ("collage_plus", optax.adamw(1), "pallas", "matrix", "block formats"),
+        ("collage_8bit", optax.contrib.muon(1), "pallas", "matrix", "elementwise"),
+    ],
+)
+def test_the_report_says_which_kernel_and_why(name, tx, kernel, path, reason):
+    update = updates(name, tx, kernel, normal(0))[path]
+    assert update.kernel == ("xla" if reason else "pallas") and reason in update.reason
+
+
+def test_an_unknown_kernel_is_refused():
+    with pytest.raises(policies.PolicyError, match="kernel 'triton'"):
+        policies.get("collage_6byte").wrap(ADAMW, kernel="triton")
+
+
+def raises(whole, layer, skip, target):
+    raise RuntimeError("no such instruction")
+
+
+def never_skips(whole, layer, skip, target):
+    return tpu.update(whole, layer, skip & False, True)
+
+
+def doubles(whole, layer, skip, target):
+    return tpu.update(whole.replace(grad=whole.grad * 2), layer, skip, True)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "fault"),
+    [
+        (lambda whole, layer, skip, target: tpu.update(whole, layer, skip, True), None),
+        (raises, "no such instruction"),
+        (never_skips, "skipped step"),
+        (doubles, "differ"),
+    ],
+)
+def test_auto_checks_the_kernel_on_the_device(kernel, fault, monkeypatch):
+    """The CPU stands in for a chip that has a kernel."""
+    monkeypatch.setattr(Target, "is_interpreted", False)
+    monkeypatch.setattr(Target, "may_be_split", False)
+    monkeypatch.setattr(pallas, "_update", kernel)
+    monkeypatch.setattr(check, "_results", {})
+    if fault is None:
+        assert updates("collage_6byte", ADAMW, "auto", normal(0))["matrix"].kernel == "pallas"
+        return
+    with pytest.warns(policies.KernelWarning, match=fault):
+        assert updates("collage_6byte", ADAMW, "auto", normal(0))["matrix"].kernel == "xla"
+
+
+@pytest.mark.parametrize("compile", COMPILERS.values(), ids=COMPILERS)
+@pytest.mark.parametrize("name", ["collage_plus", "collage_6byte", "collage_scalify", "bf16"])
+def test_the_cpus_arrangement_takes_the_same_steps(name, compile, monkeypatch):
+    expected = train(name, "xla")
+    monkeypatch.setattr(cpu, "_LEAST", 1)
+    assert_same_training(train(name, "xla", compile=compile), expected)
+
+
+def test_scales_found_in_bytes_are_the_same():
+    formats = [storage.get(name) for name in ("int8_block", "uint8_block")]
+    old, new = (normal(seed, {"a": (96, 40), "b": (96, 40)}) for seed in (0, 1))
+    old, new = ([x["a"], x["b"] ** 2] for x in (old, new))
+    tensors = [format.store(value) for format, value in zip(formats, old, strict=True)]
+    for values in (old, new, [new[0], new[1].at[3, 3].set(jnp.inf)]):
+        kept, *found = block.find_scales_in_bytes(tensors, values)
+        assert bits(kept) == bits([tensor.scale for tensor in tensors])
+        assert bits(found) == bits(find_scales(formats, kept, values))
