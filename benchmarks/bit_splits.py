@@ -25,18 +25,18 @@ class Layout(NamedTuple):
     power: float
     second: float  # bits of the second moment
     ratio: bool = True  # the first moment is in units of the second's root
-    golden: bool = True  # the weight's thresholds advance by the golden ratio
+    even: bool = True  # the weight's thresholds follow a low-discrepancy sequence
     feedback: bool = False  # the weight's rounding error goes into the first moment
     exact: bool = False
 
 
 LAYOUTS = [
-    Layout(0, 8, 4, 8, ratio=False, golden=False),
+    Layout(0, 8, 4, 8, ratio=False, even=False),
     Layout(0, 8, 4, 8, ratio=False),
-    Layout(0, 8, 4, 8, ratio=False, golden=False, feedback=True),
+    Layout(0, 8, 4, 8, ratio=False, even=False, feedback=True),
     Layout(2, 6, 4, 8, ratio=False),
     Layout(2, 6, 2, 8),
-    Layout(3, 5, 2, 8, golden=False),
+    Layout(3, 5, 2, 8, even=False),
     Layout(3, 5, 2, 8),
     Layout(3, 5, 1, 8),
     Layout(3, 6, 2, 7),
@@ -101,7 +101,7 @@ def replay(layout: Layout, start: jax.Array, grads: jax.Array, rates: jax.Array)
         exact = (weight := weight - gain * first), first, second
 
         place = jnp.exp2(jnp.floor(jnp.log2(jnp.abs(weight) + 1e-30)) - 7 - layout.low)
-        noise = jnp.where(layout.golden, threshold("weight", decays=False), threshold("weight"))
+        noise = jnp.where(layout.even, threshold("weight", decays=False), threshold("weight"))
         rounded = jnp.floor(weight / place + 0.9999 * noise) * place
         first += jnp.where(layout.feedback & (rate > 0), (rounded - weight) / (9 * gain), 0)
         unit = jnp.where(layout.ratio, jnp.sqrt(second) + 1e-20, 1)

@@ -119,10 +119,10 @@ def _update(
     if measure is not None:
         sums = dict(sums)
         for name, new in descent.if_asked(measure, measured).items():
-            is_row = name in stacks and layer is not None
-            sums[name] = (
-                layerwise.with_layer(sums[name], layer, new) if is_row else sums[name] + new
-            )
+            if name in stacks and layer is not None:
+                sums[name] = layerwise.with_layer(sums[name], layer, new)
+            else:
+                sums[name] += new
     return _Progress(
         *step.take(tx.inner, tx.kernels, grads, state, params, {}, allowed, layer), sums
     )

@@ -106,7 +106,7 @@ def descent(
 
 
 def sums(weight: Parameter, is_stacked: bool, layer: jax.Array | None = None) -> jax.Array:
-    """A weight's sums, with a row for each layer if it is stacked. With `layer`, only that one's."""
+    """A weight's sums, with a row for each layer if it is stacked. With `layer`, only that one."""
     weight = weight if layer is None else parameter.layer_of(weight, layer)
     intended, values = parameter.propose(weight)
     old = weight.layout.unpack(weight.tensors)

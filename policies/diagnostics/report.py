@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from flax import nnx
 
 from policies import calls, interpreter, paths
 from policies.diagnostics.memory import Memory, memory
@@ -125,11 +126,12 @@ def report(
 
 
 def _updates(model: Any, optimizer: Any, grads: Any, tx: Wrapped | None) -> list[Update]:
-    tx = getattr(optimizer, "tx", tx)
+    tx = optimizer.tx if isinstance(optimizer, nnx.Optimizer) else tx
     if not isinstance(tx, Wrapped):
         return []
     params, state = params_of(model, optimizer), state_of(optimizer)
-    by_name, found = step.gradients_by_name(Gradients.checked(grads, tx.policy).tree, params), []
+    by_name = step.gradients_by_name(Gradients.checked(grads, tx.policy).tree, params)
+    found: list[Update] = []
 
     def describe() -> None:
         weights = step.propose(tx.inner, by_name, state, params, {}).weights

@@ -10,6 +10,7 @@ import optax
 
 from policies import mcf, paths
 from policies.errors import PolicyError, unknown
+from policies.optimizers import moments
 from policies.optimizers.layouts import Layout
 from policies.paths import PyTree
 from policies.rounding import round_to, widen
@@ -50,13 +51,9 @@ class CollageAdamWState(NamedTuple):
     nu: PyTree
     nu_low: PyTree
 
-    layout = _OwnPairs  # type: ignore[misc]
-    roles = {  # type: ignore[misc]  # noqa: RUF012
-        "low": "low_words",
-        "mu": "first_moment",
-        "nu": "second_moment",
-        "nu_low": "second_moment",
-    }
+
+_ROLES = {"low": "low_words", "mu": "first_moment", "nu": "second_moment"}
+moments.register(CollageAdamWState, {**_ROLES, "nu_low": "second_moment"}, _OwnPairs)
 
 
 def collage_adamw(

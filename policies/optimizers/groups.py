@@ -1,4 +1,4 @@
-"""Sorts the parameters and the optimizer's state by parameter, and puts the trees together again."""
+"""Sorts the parameters and the Optax state by parameter, and puts the trees together again."""
 
 import collections
 from collections.abc import Iterator, Sequence
@@ -73,9 +73,10 @@ class Groups:
     """
 
     def __init__(self, params: PyTree, inner: PyTree, weights: Sequence[str] | None = None) -> None:
+        self._params: Any
         leaves, self._params = jax.tree.flatten_with_path(params, is_leaf=_is_tensor)
         by_name = {paths.name_of(path): leaf for path, leaf in leaves}
-        self._inner = jax.tree.structure(inner, is_leaf=is_stored)
+        self._inner: Any = jax.tree.structure(inner, is_leaf=is_stored)
         self.slots = moments.slots(inner)
 
         owned: dict[Any, list[Slot]] = collections.defaultdict(list)

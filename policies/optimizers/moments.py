@@ -23,6 +23,8 @@ _ROLES = {
     "TraceState": {"trace": "first_moment"},
 }
 
+_REGISTERED: dict[type, tuple[dict[str, str], Any]] = {}
+
 
 class Slot(NamedTuple):
     """One tensor of an Optax state.
@@ -51,12 +53,17 @@ class Slot(NamedTuple):
         return paths.name_of(self.path[len(self.node) + 1 :])
 
 
+def register(state: type, roles: dict[str, str], layout: Any) -> None:
+    """Declares a state that rounds its own tensors: each field's role, and its `Layout` class."""
+    _REGISTERED[state] = roles, layout
+
+
 def slots(state: PyTree) -> list[Slot]:
-    """Every tensor of `state`, in order. A state's class may declare its `roles` and `layout`."""
+    """Every tensor of `state`, in order."""
     found: list[Slot] = []
     nodes = jax.tree.leaves_with_path(state, is_leaf=lambda x: is_stored(x) or bool(_roles(x)))
     for outer, node in nodes:
-        roles, layout = _roles(node), getattr(type(node), "layout", None)
+        roles, layout = _roles(node), _REGISTERED.get(type(node), ({}, None))[1]
         for inner, leaf in jax.tree.leaves_with_path(node, is_leaf=is_stored):
             slot = Slot(len(found), (*outer, *inner), leaf)
             role = roles.get(inner[0].name) if roles else None
@@ -70,4 +77,4 @@ def _roles(node: Any) -> dict[str, str]:
     kind = type(node)
     if kind.__module__.startswith("optax"):
         return _ROLES.get(kind.__name__, {})
-    return getattr(kind, "roles", {}) if kind.__module__.startswith("policies.") else {}
+    return _REGISTERED[kind][0] if kind in _REGISTERED else {}

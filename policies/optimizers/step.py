@@ -57,7 +57,7 @@ def take(
     groups, parameters, others = propose(
         inner, grads, state, params, extra, layer=layer, trace=kernels.name == "pallas"
     )
-    started = [parameter and kernels.start(parameter, layer) for parameter in parameters]
+    started = [kernels.start(parameter, layer) if parameter else None for parameter in parameters]
     finite = jnp.asarray(allowed)
     for update in filter(None, started):
         finite &= update.finite

@@ -200,8 +200,8 @@ def find_scales_in_bytes(
     found = {i: t.format for i, t in enumerate(tensors) if isinstance(t.format, Block)}
     terms = []
     for index, format in found.items():
-        old = _spread(tensors[index].scale, format._code(tensors[index].word))
-        terms += [old, format.scale_for(old, magnitude(values[index]))]
+        spread = _spread(tensors[index].scale, format._code(tensors[index].word))
+        terms += [spread, format.scale_for(spread, magnitude(values[index]))]
     maxima = reduce_together([_block_maximum(term.astype(jnp.uint8)) for term in terms])
     old, new = (dict(zip(found, maxima[start::2], strict=True)) for start in (0, 1))
     finite = jnp.all(functools.reduce(jnp.maximum, new.values()) < _TOO_LARGE)

@@ -101,6 +101,26 @@ def test_a_tpus_step_fuses_attention_and_sends_only_narrow_weights(policy):
 
 
 @pytest.mark.breadth
+@pytest.mark.parametrize(
+    ("chips", "release", "call"),
+    [
+        ("v5e:2x2", False, "tpu_custom_call"),
+        ("v5p:2x2x1", True, "tpu_custom_call"),
+        ("h100:4", False, "mosaic_gpu"),
+    ],
+)
+def test_a_step_compiles_with_the_update_kernel(chips, release, call):
+    topology = Topology.parse(chips)
+    if topology.missing_extra:
+        pytest.skip(f"needs the {topology.missing_extra} extra")
+    keys = {"model__layers": 1, "model__width": 256, "model__attention": "plain", "seq_len": 8}
+    keys.update(mesh__fsdp=2, gradient_release=release, log_edq=False)
+    run = completed("llama_collage", policy="collage_6byte", model__mlp_width=256, **keys)
+    text = plan.lower_step(plan.trainer_on(run, topology, "pallas")).compile().as_text()
+    assert text.count(f'custom_call_target="{call}') >= 7  # a layer's matrices
+
+
+@pytest.mark.breadth
 def test_a_mesh_of_eight_devices_trains_like_one():
     command = [sys.executable, "-m", "benchmarks.sharded_agreement", "fp32", "2x2x2"]
     *_, gradient, losses = subprocess.check_output(command, cwd=ROOT, text=True).split()

@@ -10,10 +10,12 @@ import pytest
 from flax import nnx
 
 import policies
-from tests.helpers import bits, flat, relative_error
+from tests.helpers import bits, equations, flat, relative_error
 from tests.zoo import runs
 from zoo import config
+from zoo.commands import main
 from zoo.errors import UserError
+from zoo.planning.plan import batch_shapes
 from zoo.training import checkpoints, checksums, init_from, loop, losses, origins, workdir
 
 DELAYED = policies.get("collage_fp8").replace(fp8=policies.Fp8(scaling="delayed")).to_json()
@@ -107,6 +109,36 @@ def test_a_checksum_sees_every_bit_and_no_mesh():
     damaged = (array.view("uint16") ^ flips).reshape(-1, 4, 6).view("bfloat16")
     others = {"swapped": array[::-1], **{str(i): copy for i, copy in enumerate(damaged)}}
     assert whole not in checksums.checksums(others).values()
+
+
+@pytest.mark.parametrize("dtype", ["int4", "uint4", "float4_e2m1fn"])
+def test_a_checksum_takes_words_under_a_byte(dtype):
+    arrays = {str(last): jax.numpy.array([1, 2, last], dtype) for last in range(5)}
+    assert len(set(checksums.checksums(arrays).values())) == 5
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize("release", [False, True])
+def test_the_pallas_kernel_gives_the_same_losses(release, text, tmp_path):
+    keys = {"policy": "collage_6byte", "gradient_release": release, "log_edq": False}
+    keys.update(mesh__fsdp=2, model__width=64, model__layers=1)
+    losses = {}
+    for kernel in ("xla", "pallas"):
+        flags = runs.flags(tmp_path / kernel, text, **keys)
+        assert main(["train", *flags, f"--update_kernel={kernel}"]) == 0
+        *_, last = records = runs.records(tmp_path / kernel)
+        losses[kernel] = [record["loss"] for record in records[1:]]
+        assert "learning_rate" in last and "edq" not in last
+    assert losses["pallas"] == pytest.approx(losses["xla"], abs=2e-3)
+
+
+def test_without_log_edq_the_step_has_no_measurement(text):
+    def traced(**keys):
+        trainer, _ = set_up(text, **keys)
+        step = trainer.step.trace(trainer.shapes, batch_shapes(trainer.run), np.False_)
+        return len(list(equations(step.jaxpr)))
+
+    assert traced(log_edq=False) < 0.7 * traced()
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ State = dict[str, jax.Array]
 class Trainer:
     """Making one allocates nothing. `run.model` must be completed.
 
-    `kernel` runs the update, as in `policy.wrap`. It is no part of the run, and may change on resume.
+    `kernel` runs the update, as in `policy.wrap`. It may change when a run resumes.
     """
 
     def __init__(self, run: Run, mesh: Mesh, kernel: str = "auto") -> None:

@@ -30,7 +30,7 @@ COLUMNS_A_THREAD = 2
 _ROWS_AT_ONCE = 8  # few threads fit beside their shared memory, so each keeps many loads in flight
 TURNS = BLOCK // _ROWS_AT_ONCE
 # Before JAX 0.11, a load takes an index too.
-_load = plgpu.load
+_load: Any = plgpu.load
 if "idx" in inspect.signature(_load).parameters:
     _load = functools.partial(_load, idx=())
 

@@ -23,6 +23,9 @@ class Tiles:
     """
 
     LAYER, SKIP = 0, 1
+    _words: Any  # the structures of the flattened trees
+    _scales: Any
+    _scalars: Any
 
     def __init__(self, whole: Parameter, layer: jax.Array, skip: jax.Array) -> None:
         self.words, self._words = jax.tree.flatten([t.replace(scale=None) for t in whole.tensors])

@@ -54,7 +54,9 @@ def update(whole: Parameter, layer: jax.Array, skip: jax.Array, interpret: bool)
             scratch_shapes=[pltpu.VMEM((height // BLOCK, width), jnp.int32) for _ in arrays.scales],
         ),
         input_output_aliases={3 + index: index for index in range(len(kept))},
-        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel",) * len(whole.shape)),
+        compiler_params=pltpu.CompilerParams(
+            dimension_semantics=[pltpu.PARALLEL] * len(whole.shape)
+        ),
         cost_estimate=pl.CostEstimate(flops=150 * size, transcendentals=size, bytes_accessed=moved),
         interpret=interpret,
         name="update",
