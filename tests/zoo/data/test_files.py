@@ -84,7 +84,7 @@ def test_an_empty_first_text_is_skipped_and_counted(tmp_path):
         ("a.txt", "one\ncafé\n".encode("latin-1"), r"a\.txt, line 2, isn't UTF-8"),
         ("a.txt", "one\n".encode("utf-16-le"), "NUL bytes"),
         ("a.txt", "one\n".encode("utf-16")[:-1], r"a\.txt.* UTF-8"),
-        ("a.txt.gz", gzip.compress(b"one two three")[:-6], "broken gzip"),
+        ("a.txt.gz", gzip.compress(b"one two three", mtime=0)[:-6], "broken gzip"),
         ("a.txt", " \n", "is empty"),
     ],
     ids=lambda value: ascii(value)[:30],
