@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from policies.storage import blocks
-from policies.storage.noise import random_bits, uniform
+from policies.numerics import blocking
+from policies.numerics.noise import random_bits, uniform
 from zoo import config
 from zoo.training import init_from, loop, losses, optimizers
 
@@ -47,8 +47,8 @@ LAYOUTS = [
 def in_blocks(tree: dict) -> np.ndarray:
     """Every third block of all tensors, as [32, blocks]."""
     rows = [
-        jnp.moveaxis(x, axis, -1).reshape(-1, blocks.BLOCK)
-        for x, (axis,) in map(blocks.fold, jax.tree.leaves(tree))
+        jnp.moveaxis(x, axis, -1).reshape(-1, blocking.BLOCK)
+        for x, (axis,) in map(blocking.fold, jax.tree.leaves(tree))
     ]
     return jnp.concatenate(rows)[::3].T
 

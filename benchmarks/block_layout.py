@@ -7,15 +7,15 @@ from unittest import mock
 
 import policies
 from benchmarks import update_traffic
-from policies.storage import blocks
+from policies.numerics import blocking
 
-AXES = {"last but one": blocks.block_axis, "last": lambda shape: len(shape) - 1}
+AXES = {"last but one": blocking.block_axis, "last": lambda shape: len(shape) - 1}
 
 
 def main() -> None:
     print(f"{'blocks along':16}{'chip':12}{'moved':>8}{'floor':>8}{'temporary':>11}")
     for name, choose in AXES.items():
-        with mock.patch.object(blocks, "block_axis", choose):
+        with mock.patch.object(blocking, "block_axis", choose):
             for topology in update_traffic.TOPOLOGIES:
                 moved, floor, extra = update_traffic.measure(policies.get("collage_8bit"), topology)
                 print(f"{name:16}{topology:12}{moved:8.2f}{floor:8.2f}{extra:11.2f}", flush=True)

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from benchmarks import processes
-from policies.gradients import gradient_tree
+from policies.training.gradients import gradient_tree
 from zoo import config, terminal
 from zoo.models import placement
 from zoo.training import feeding, hosts, loop, losses, metrics, workdir

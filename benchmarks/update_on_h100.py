@@ -21,8 +21,8 @@ from unittest import mock
 
 import policies
 from benchmarks.update_traffic import lower_update
+from policies.numerics.blocking import BLOCK
 from policies.optimizers.kernels import gpu
-from policies.storage.blocks import BLOCK
 
 SHAPE = (4096, 4096)
 ELEMENTS = math.prod(SHAPE)

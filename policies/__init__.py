@@ -16,15 +16,12 @@ import os
 from jax.extend import source_info_util
 
 from policies import mcf, scaling, storage
+from policies.compute.fused import fused
 from policies.diagnostics.descent import Descent, descent
 from policies.diagnostics.fp8_rates import Fp8Rates, fp8_rates
 from policies.diagnostics.memory import Memory, memory
 from policies.diagnostics.report import Matmul, Report, report
-from policies.dithering import dither
 from policies.errors import EscapedMatmulWarning, KernelWarning, PolicyError
-from policies.fields import Formats, Fp8, Override
-from policies.gradients import gradient_tree, map_gradients
-from policies.matmul.kernels import fused
 from policies.optimizers.collage import collage_adamw
 from policies.optimizers.kernels import Update
 from policies.optimizers.nnx_optimizer import Optimizer
@@ -33,6 +30,9 @@ from policies.optimizers.state import PolicyState
 from policies.optimizers.weights import full_precision, optax_state
 from policies.policy import Policy
 from policies.presets import get, names
+from policies.spec.fields import Formats, Fp8, Override
+from policies.training.dithering import dither
+from policies.training.gradients import gradient_tree, map_gradients
 
 __all__ = [
     "Descent",

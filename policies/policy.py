@@ -9,9 +9,15 @@ from typing import Any, TypeVar
 import optax
 from flax import nnx
 
-from policies import gradients, modules, paths, release, storage
+from policies import storage
+from policies.compute import modules
+from policies.compute.transform import transform
 from policies.errors import PolicyError, unknown
-from policies.fields import (
+from policies.optimizers import history, weights, wrapper
+from policies.optimizers.kernels import Kernels
+from policies.optimizers.nnx_optimizer import Optimizer
+from policies.optimizers.state import PolicyState
+from policies.spec.fields import (
     DTYPES,
     Formats,
     Fp8,
@@ -21,12 +27,9 @@ from policies.fields import (
     from_fields,
     normalise_fields,
 )
-from policies.matmul.transform import transform
-from policies.optimizers import history, weights, wrapper
-from policies.optimizers.kernels import Kernels
-from policies.optimizers.nnx_optimizer import Optimizer
-from policies.optimizers.state import PolicyState
-from policies.paths import PyTree
+from policies.tracing import paths
+from policies.tracing.paths import PyTree
+from policies.training import gradients, release
 
 Model = TypeVar("Model", bound=nnx.Module)
 

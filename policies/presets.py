@@ -1,8 +1,8 @@
 """The named policies."""
 
 from policies.errors import PolicyError, unknown
-from policies.fields import Fp8
 from policies.policy import Policy
+from policies.spec.fields import Fp8
 
 _BF16 = Policy(param_dtype="bfloat16", compute_dtype="bfloat16")
 _SCALED_FP16 = Policy(

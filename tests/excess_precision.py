@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from policies import interpreter
+from policies.tracing import interpreter
 
 
 def _is_narrow(dtype):

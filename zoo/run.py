@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import policies
-from policies import release
+from policies.training import release
 from zoo.data.config import DataConfig
 from zoo.models.config import ModelConfig
 from zoo.settings import Section

@@ -10,9 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx, struct
 
-from policies import paths
 from policies.errors import PolicyError
-from policies.gradients import Gradients
 from policies.optimizers import parameter, step
 from policies.optimizers.groups import has_layers
 from policies.optimizers.kernels import xla
@@ -20,7 +18,9 @@ from policies.optimizers.leaves import as_float32
 from policies.optimizers.parameter import Parameter
 from policies.optimizers.state import params_of, state_of
 from policies.optimizers.wrapper import Wrapped
-from policies.paths import PyTree
+from policies.tracing import paths
+from policies.tracing.paths import PyTree
+from policies.training.gradients import Gradients
 
 LAYER_AXIS = "layers"
 _LARGE = 2**26  # elements

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
+from policies.compute.stats import FIGURES, TENSORS, Slots
 from policies.errors import PolicyError
-from policies.gradients import Differentiation
-from policies.matmul.slots import FIGURES, TENSORS, Slots
 from policies.optimizers.state import state_of
+from policies.training.gradients import Differentiation
 
 _CAPACITY = 2**14
 

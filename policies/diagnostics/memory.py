@@ -7,12 +7,12 @@ from typing import Any
 
 import jax
 
-from policies import paths
 from policies.diagnostics.descent import stacks
-from policies.gradients import Gradients
 from policies.optimizers import moments
 from policies.optimizers.state import params_of, state_of
-from policies.paths import PyTree
+from policies.tracing import paths
+from policies.tracing.paths import PyTree
+from policies.training.gradients import Gradients
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,17 +8,17 @@ from typing import Any
 import jax
 from flax import nnx
 
-from policies import calls, interpreter, paths
+from policies.compute.autocast import FOLLOWED
 from policies.diagnostics.memory import Memory, memory
 from policies.errors import EscapedMatmulWarning
-from policies.gradients import Gradients
-from policies.interpreter import Equation
-from policies.matmul.autocast import FOLLOWED
 from policies.optimizers import step
 from policies.optimizers.kernels import Update
 from policies.optimizers.state import params_of, state_of
 from policies.optimizers.wrapper import Wrapped
 from policies.scaling.transform import FALLBACK
+from policies.tracing import calls, interpreter, paths
+from policies.tracing.interpreter import Equation
+from policies.training.gradients import Gradients
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from policies import mcf, paths
 from policies.errors import PolicyError, unknown
+from policies.numerics import pairs
+from policies.numerics.rounding import round_to, widen
 from policies.optimizers import moments
 from policies.optimizers.layouts import Layout
-from policies.paths import PyTree
-from policies.rounding import round_to, widen
 from policies.storage import Stored
+from policies.tracing import paths
+from policies.tracing.paths import PyTree
 
 if TYPE_CHECKING:
     from policies.policy import Policy
@@ -39,7 +40,7 @@ class _OwnPairs(Layout):
         return [tensors[0].read().astype(_BF16), *super().read(tensors[1:])]
 
     def weight(self, tensors: Sequence[Stored]) -> jax.Array:
-        return mcf.merge(mcf.Pair(tensors[0].word, tensors[self.roles.index("low_words")].word))
+        return pairs.merge(pairs.Pair(tensors[0].word, tensors[self.roles.index("low_words")].word))
 
 
 class CollageAdamWState(NamedTuple):
@@ -92,7 +93,7 @@ def collage_adamw(
     def init(params: PyTree) -> CollageAdamWState:
         params = paths.unbox(params)
         zeros = functools.partial(optax.tree.zeros_like, params, dtype=_BF16)
-        low = jax.tree.map(lambda weight: mcf.split(widen(weight)).low, params)
+        low = jax.tree.map(lambda weight: pairs.split(widen(weight)).low, params)
         nu_low = zeros() if variant == "plus" else None
         return CollageAdamWState(jnp.zeros((), jnp.int32), low, zeros(), zeros(), nu_low)
 
@@ -114,15 +115,15 @@ def collage_adamw(
             mu = _round(_round(_round(b1) * widen(mu)) + _round(_round(1 - b1) * grad))
             fresh = _round(_round(1 - b2) * _round(grad * grad))
             if variant == "plus":
-                decayed = mcf.multiply(mcf.split(b2), mcf.Pair(nu, nu_low))
-                nu, nu_low = mcf.grow(decayed, fresh.astype(_BF16))
+                decayed = pairs.multiply(pairs.split(b2), pairs.Pair(nu, nu_low))
+                nu, nu_low = pairs.grow(decayed, fresh.astype(_BF16))
             else:
                 nu = (_round(_round(b2) * widen(nu)) + fresh).astype(_BF16)
             root = _round(jnp.sqrt(_round(widen(nu) * nu_correction)))
             direction = _round(_round(mu * mu_correction) / _round(root + _round(eps)))
             decay = _round(_round(jnp.where(decays, weight_decay, 0)) * widen(high))
             intended = _round(-jnp.float32(rate) * _round(direction + decay))
-            weight = mcf.grow(mcf.Pair(high, low), intended.astype(_BF16))
+            weight = pairs.grow(pairs.Pair(high, low), intended.astype(_BF16))
             change = intended if collage_intended else widen(weight.high) - widen(high)
             return change, weight.low, mu.astype(_BF16), nu, nu_low
 

@@ -7,16 +7,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from policies import paths, storage
+from policies import storage
 from policies.errors import PolicyError
+from policies.numerics.scaled_array import is_scaled
 from policies.optimizers import layouts, moments
 from policies.optimizers.layouts import Layout
 from policies.optimizers.leaves import Fixed, Other, Plain, is_inexact
 from policies.optimizers.moments import Slot
 from policies.optimizers.state import PolicyState
-from policies.paths import PyTree
-from policies.scaled_array import is_scaled
 from policies.storage import Stored, is_stored
+from policies.tracing import paths
+from policies.tracing.paths import PyTree
 
 if TYPE_CHECKING:
     from policies.policy import Policy

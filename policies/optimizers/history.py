@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from policies import calls
+from policies.compute.stats import FIGURES, TENSORS, count_rows
 from policies.errors import PolicyError
-from policies.fields import Fp8
-from policies.matmul.slots import FIGURES, TENSORS, count_rows
+from policies.spec.fields import Fp8
+from policies.tracing import calls
 
 if TYPE_CHECKING:
     from policies.policy import Policy

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from policies import paths
-from policies.rounding import widen
-from policies.scaled_array import unscale
+from policies.numerics.rounding import widen
+from policies.numerics.scaled_array import unscale
 from policies.storage import Format, Stored, Words
+from policies.tracing import paths
 
 
 class Plain(Format):

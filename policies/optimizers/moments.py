@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from policies import paths
-from policies.paths import PyTree
 from policies.storage import is_stored
+from policies.tracing import paths
+from policies.tracing.paths import PyTree
 
 _ADAM = {"mu": "first_moment", "nu": "second_moment"}
 

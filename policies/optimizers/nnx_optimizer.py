@@ -5,10 +5,10 @@ from typing import Any
 import jax
 from flax import nnx
 
-from policies import paths
 from policies.optimizers import sharding
 from policies.optimizers.state import PolicyState, params_of, state_of
 from policies.optimizers.wrapper import Wrapped
+from policies.tracing import paths
 
 
 class Optimizer(nnx.Optimizer[Any]):

@@ -12,13 +12,12 @@ import jax.numpy as jnp
 from flax import struct
 from jax.typing import ArrayLike
 
-from policies import layerwise
+from policies.numerics.noise import Noise
 from policies.optimizers.layouts import Layout
 from policies.optimizers.leaves import as_float32
 from policies.optimizers.rules import Rule
-from policies.storage import Stored
-from policies.storage import scales as storage_scales
-from policies.storage.noise import Noise
+from policies.storage import Stored, two_pass
+from policies.training import layerwise
 
 Scales = Sequence[jax.Array | None]  # for each tensor; None if its format has none
 
@@ -65,7 +64,7 @@ def propose(parameter: Parameter) -> tuple[jax.Array, list[jax.Array]]:
 def find_scales(parameter: Parameter, values: Sequence[jax.Array]) -> tuple[Scales, jax.Array]:
     """The scales that `values` need, and whether those values are finite."""
     formats, old = zip(*((t.format, t.scale) for t in parameter.tensors), strict=True)
-    return storage_scales.find_scales(formats, old, values)
+    return two_pass.find_scales(formats, old, values)
 
 
 def write(

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx, struct
 
-from policies import paths
 from policies.errors import PolicyError
 from policies.optimizers.history import Maxima
 from policies.optimizers.loss_scale import LossScale
-from policies.paths import PyTree
+from policies.tracing import paths
+from policies.tracing.paths import PyTree
 
 if TYPE_CHECKING:
     from policies.policy import Policy

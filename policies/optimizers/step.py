@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from policies import layerwise, paths
 from policies.errors import PolicyError
+from policies.numerics.noise import Noise
 from policies.optimizers import rules
 from policies.optimizers.groups import Group, Groups
 from policies.optimizers.kernels import Kernels
@@ -17,8 +17,9 @@ from policies.optimizers.leaves import as_float32, is_inexact
 from policies.optimizers.parameter import Parameter
 from policies.optimizers.rules import Rule, Value
 from policies.optimizers.state import PolicyState
-from policies.paths import PyTree
-from policies.storage.noise import Noise
+from policies.tracing import paths
+from policies.tracing.paths import PyTree
+from policies.training import layerwise
 
 
 class Proposal(NamedTuple):

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from policies import paths, storage
+from policies import storage
 from policies.errors import PolicyError
+from policies.numerics.scaled_array import unscale
 from policies.optimizers.groups import Groups
 from policies.optimizers.state import params_of, state_of
-from policies.paths import PyTree
-from policies.scaled_array import unscale
+from policies.tracing import paths
+from policies.tracing.paths import PyTree
 
 if TYPE_CHECKING:
     from policies.policy import Policy

@@ -7,17 +7,17 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from policies import paths
 from policies.errors import PolicyError
-from policies.gradients import Gradients
+from policies.numerics.scaled_array import unscale
 from policies.optimizers import history, sharding, step
 from policies.optimizers.groups import Groups
 from policies.optimizers.kernels import Kernels
 from policies.optimizers.leaves import as_float32, is_inexact
 from policies.optimizers.loss_scale import LossScale
 from policies.optimizers.state import PolicyState, state_of
-from policies.paths import PyTree
-from policies.scaled_array import unscale
+from policies.tracing import paths
+from policies.tracing.paths import PyTree
+from policies.training.gradients import Gradients
 
 if TYPE_CHECKING:
     from policies.policy import Policy

@@ -11,7 +11,7 @@ Balança et al., "Scalify: scale propagation for efficient low-precision LLM tra
 arXiv 2407.17353.
 """
 
-from policies.scaled_array import ScaledArray, as_scaled, unscale
+from policies.numerics.scaled_array import ScaledArray, as_scaled, unscale
 from policies.scaling.hints import cast, get_data_scale, get_scale, rescale, set_scale
 from policies.scaling.hooks import activation, custom_scale, normalization
 from policies.scaling.rules import coverage

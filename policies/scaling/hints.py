@@ -11,7 +11,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.typing import ArrayLike, DTypeLike
 
 from policies.errors import PolicyError
-from policies.exponents import check_norm
+from policies.numerics.exponents import check_norm
 
 
 def set_scale(x: ArrayLike, scale: ArrayLike) -> jax.Array:

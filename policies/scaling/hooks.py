@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 
-from policies import paths
 from policies.scaling.hints import get_scale, rescale, set_scale
+from policies.tracing import paths
 
 
 def custom_scale(

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from policies import exponents
-from policies.exponents import Exponent, times
-from policies.rounding import narrow
+from policies.numerics import exponents
+from policies.numerics.exponents import Exponent, times
+from policies.numerics.rounding import narrow
 
 FLOAT32 = np.dtype("float32")
 # Trained weights and activations are correlated, so the rules guess low far more often than high.

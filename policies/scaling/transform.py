@@ -11,13 +11,14 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding
 
-from policies import calls, exponents, interpreter, paths
 from policies.errors import PolicyError
-from policies.exponents import times
-from policies.interpreter import Equation
-from policies.scaled_array import ScaledArray, is_scaled
+from policies.numerics import exponents
+from policies.numerics.exponents import times
+from policies.numerics.scaled_array import ScaledArray, is_scaled
 from policies.scaling import rules
 from policies.scaling.tensor import FLOAT32, Tensor
+from policies.tracing import calls, interpreter, paths
+from policies.tracing.interpreter import Equation
 
 # The scope around each use of the fallback, followed by the primitive's name.
 FALLBACK = "scaling_fallback."

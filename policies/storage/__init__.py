@@ -3,7 +3,7 @@
 from policies.errors import PolicyError, unknown
 from policies.storage import block, low_bits, pair, scaled, stochastic, word
 from policies.storage.base import Format, Stored, Words, is_stored
-from policies.storage.scales import ScaledFormat
+from policies.storage.two_pass import ScaledFormat
 
 __all__ = ["Format", "ScaledFormat", "Stored", "Words", "get", "is_stored", "names", "register"]
 

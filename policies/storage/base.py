@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax.typing import ArrayLike
 
-from policies.scaled_array import ScaledArray, is_scaled
+from policies.numerics.scaled_array import ScaledArray, is_scaled
 
 
 class Words(NamedTuple):

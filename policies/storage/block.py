@@ -20,10 +20,10 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from policies.storage import blocks
+from policies.numerics import blocking
+from policies.numerics.noise import uniform
 from policies.storage.base import Stored, Words, select
-from policies.storage.noise import uniform
-from policies.storage.scales import Reduction, ScaledFormat, magnitude, reduce_together
+from policies.storage.two_pass import Reduction, ScaledFormat, magnitude, reduce_together
 
 _ONE = 0x3F800000  # the bits of 1.0
 _TOO_LARGE = 254  # a scale whose inverse is no normal float32
@@ -213,13 +213,13 @@ def find_scales_in_bytes(
 
 
 def _block_maximum(terms: jax.Array) -> Reduction:
-    folded, axes = blocks.fold(terms)
+    folded, axes = blocking.fold(terms)
     return Reduction(folded, np.zeros((), terms.dtype), jnp.maximum, axes)
 
 
 def _spread(scale: jax.Array, like: jax.Array) -> jax.Array:
     """A scale for each element of `like`, as int32. Where that is zero, it may be 1 instead."""
-    scales = blocks.spread(scale, like.shape)
+    scales = blocking.spread(scale, like.shape)
     if scales.dtype != jnp.int32:  # without a select, a TPU would store all scales again, widened
         scales = lax.platform_dependent(
             tpu=lambda: jnp.where(like != 0, scales, 1), default=lambda: scales

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from policies.rounding import round_to, widen
+from policies.numerics.noise import unless_extreme
+from policies.numerics.rounding import round_to, widen
 from policies.storage.base import Format, Words
-from policies.storage.noise import unless_extreme
 
 
 @dataclasses.dataclass(frozen=True)

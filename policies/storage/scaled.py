@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from policies import exponents
+from policies.numerics import exponents
 from policies.storage import pair, stochastic, word
 from policies.storage.base import Format, Words
-from policies.storage.scales import INFINITY, Reduction, ScaledFormat, magnitude
+from policies.storage.two_pass import INFINITY, Reduction, ScaledFormat, magnitude
 
 _HEADROOM = 2.0**14  # the largest that the data may be, within a factor of 2
 

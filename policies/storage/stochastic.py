@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from policies.numerics.noise import drop_bits
 from policies.storage.base import Words
-from policies.storage.noise import drop_bits
 from policies.storage.pair import Pair
 from policies.storage.word import Word
 

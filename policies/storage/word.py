@@ -2,7 +2,7 @@
 
 import jax
 
-from policies.rounding import widen
+from policies.numerics.rounding import widen
 from policies.storage.base import Format, Words
 
 

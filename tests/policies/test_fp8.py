@@ -11,7 +11,7 @@ from jax import lax
 
 import policies
 from policies import Fp8, Override, Policy, PolicyError
-from policies.rounding import saturate
+from policies.numerics.rounding import saturate
 from policies.scaling import unscale
 from tests.excess_precision import COMPILERS
 from tests.helpers import bits, equations, operand_dtypes, relative_error

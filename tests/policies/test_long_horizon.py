@@ -11,7 +11,7 @@ import pytest
 
 import policies
 from policies import scaling, storage
-from policies.gradients import Gradients
+from policies.training.gradients import Gradients
 from tests.excess_precision import COMPILERS
 
 

@@ -5,8 +5,8 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from policies import PolicyError, storage
-from policies.storage.blocks import block_axis
-from policies.storage.noise import random_bits, uniform
+from policies.numerics.blocking import block_axis
+from policies.numerics.noise import random_bits, uniform
 from tests.excess_precision import COMPILERS, with_excess_precision
 from tests.helpers import bits, relative_error
 

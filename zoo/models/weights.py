@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from policies import paths
+from policies.tracing import paths
 from zoo import models
 from zoo.models.config import ModelConfig
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from policies.storage.noise import drop_bits, random_bits
+from policies.numerics.noise import drop_bits, random_bits
 from zoo.models.weights import Weights
 from zoo.training import origins
 

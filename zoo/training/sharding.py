@@ -13,7 +13,7 @@ from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 import policies
-from policies import paths
+from policies.tracing import paths
 from zoo.errors import UserError
 from zoo.models import Model
 from zoo.models.layers import axes_of

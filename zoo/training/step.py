@@ -12,8 +12,8 @@ from flax import nnx
 from jax.sharding import Mesh
 
 import policies
-from policies import paths
 from policies.diagnostics.descent import if_asked
+from policies.tracing import paths
 from zoo import models
 from zoo.data import Batch
 from zoo.models import placement

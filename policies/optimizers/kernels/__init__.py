@@ -6,12 +6,12 @@ from typing import NamedTuple
 import jax
 from jax.sharding import NamedSharding
 
-from policies import paths
 from policies.errors import KernelWarning, PolicyError, unknown
 from policies.optimizers.kernels import check, cpu, pallas, xla
 from policies.optimizers.kernels.target import Target
 from policies.optimizers.parameter import Parameter
-from policies.paths import PyTree
+from policies.tracing import paths
+from policies.tracing.paths import PyTree
 
 NAMES = ("auto", "xla", "pallas")
 

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from policies.numerics.noise import Noise
 from policies.optimizers.kernels import pallas, xla
 from policies.optimizers.kernels.target import Target
 from policies.optimizers.parameter import Parameter
 from policies.storage import Stored
-from policies.storage.noise import Noise
 
 _SHAPE = (2, 64, 256)
 # The two may round a division differently, and so a few elements to neighbouring codes.

@@ -15,7 +15,7 @@ from policies.optimizers import parameter
 from policies.optimizers.kernels import xla
 from policies.optimizers.parameter import Parameter
 from policies.storage import Stored, Words
-from policies.storage.scales import find_scales
+from policies.storage.two_pass import find_scales
 
 _LEAST = 2**16  # elements; a smaller tensor isn't worth compiling a branch for
 

@@ -17,13 +17,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from policies.numerics.blocking import BLOCK
 from policies.optimizers import parameter
 from policies.optimizers.kernels import tiles
 from policies.optimizers.kernels.tiles import Tiles
 from policies.optimizers.parameter import Parameter
 from policies.storage import Stored
 from policies.storage.block import Block
-from policies.storage.blocks import BLOCK
 
 _THREADS = 128
 COLUMNS_A_THREAD = 2

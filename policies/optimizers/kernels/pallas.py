@@ -7,12 +7,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from policies.numerics import blocking
+from policies.numerics.scaled_array import is_scaled
 from policies.optimizers.kernels import xla
 from policies.optimizers.kernels.target import Target
 from policies.optimizers.parameter import Parameter
 from policies.optimizers.sharding import devices_along
-from policies.scaled_array import is_scaled
-from policies.storage import Stored, blocks
+from policies.storage import Stored
 from policies.storage.block import Block
 from policies.storage.low_bits import LowBits
 
@@ -30,7 +31,7 @@ def obstacle(whole: Parameter, target: Target) -> str | None:
     if is_scaled(whole.grad) or whole.grad.dtype not in (jnp.bfloat16, jnp.float32):
         return "its gradient isn't plain bfloat16 or float32"
     shape = whole.tensors[0].shape
-    if len(shape) < 2 or 0 in shape or blocks.block_axis(shape) != len(shape) - 2:
+    if len(shape) < 2 or 0 in shape or blocking.block_axis(shape) != len(shape) - 2:
         return "it isn't a matrix of 256 rows or more, or a stack of matrices"
     if target.sharding is None and target.devices > 1:
         return UNKNOWN_SHARDING
@@ -41,7 +42,7 @@ def obstacle(whole: Parameter, target: Target) -> str | None:
         if parts[0] > 1 and whole.shape != shape:
             return "its layers lie on different devices"
         shape = target.sharding.shard_shape(shape)
-    if shape[-2] % blocks.BLOCK or (shape[-1] % _LANES and not target.is_interpreted):
+    if shape[-2] % blocking.BLOCK or (shape[-1] % _LANES and not target.is_interpreted):
         return f"a device's {shape[-2]} x {shape[-1]} isn't whole tiles of 32 x {_LANES}"
     return None
 

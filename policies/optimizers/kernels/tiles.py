@@ -11,7 +11,7 @@ from policies.optimizers import parameter
 from policies.optimizers.parameter import Parameter, Scales
 from policies.storage import Stored
 from policies.storage.block import Block
-from policies.storage.scales import magnitude
+from policies.storage.two_pass import magnitude
 
 
 class Tiles:

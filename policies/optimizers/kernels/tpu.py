@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from policies.numerics.blocking import BLOCK
 from policies.optimizers import parameter
 from policies.optimizers.kernels import tiles
 from policies.optimizers.kernels.tiles import Tiles
 from policies.optimizers.parameter import Parameter
 from policies.storage import Stored
-from policies.storage.blocks import BLOCK
 
 # So many rows have the 32 rows of scales that a TPU needs to move bytes. Twice this many columns
 # would leave no room in a v5e's fast memory for float32 gradients.

@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from policies import layerwise
+from policies.numerics.scaled_array import is_scaled
 from policies.optimizers import parameter
 from policies.optimizers.leaves import as_float32
 from policies.optimizers.parameter import Parameter, Scales
-from policies.paths import PyTree
-from policies.scaled_array import is_scaled
 from policies.storage import ScaledFormat, Stored, block
+from policies.tracing.paths import PyTree
+from policies.training import layerwise
 
 
 class Started(NamedTuple):

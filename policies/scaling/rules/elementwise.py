@@ -5,9 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from policies import paths
-from policies.exponents import Exponent
-from policies.interpreter import Equation
+from policies.numerics.exponents import Exponent
 from policies.scaling.rules.registry import (
     largest,
     results,
@@ -17,6 +15,8 @@ from policies.scaling.rules.registry import (
     tensors_in,
 )
 from policies.scaling.tensor import FLOAT32, Tensor
+from policies.tracing import paths
+from policies.tracing.interpreter import Equation
 
 Maybe = Exponent | None
 

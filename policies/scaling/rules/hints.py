@@ -4,11 +4,12 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from policies import exponents, interpreter
 from policies.errors import PolicyError
-from policies.interpreter import Equation
+from policies.numerics import exponents
 from policies.scaling.rules.registry import rule
 from policies.scaling.tensor import Tensor
+from policies.tracing import interpreter
+from policies.tracing.interpreter import Equation
 
 
 @rule("set_scale", "The one given", takes_many_scales=True)

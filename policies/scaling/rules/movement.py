@@ -4,10 +4,10 @@ from typing import Any
 
 from jax import lax
 
-from policies import interpreter
-from policies.interpreter import Equation
 from policies.scaling.rules.registry import largest, results, rule, run_on_values, tensors_in
 from policies.scaling.tensor import Tensor
+from policies.tracing import interpreter
+from policies.tracing.interpreter import Equation
 
 _SAME = "The operand's; the data is moved as it is"
 

@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-from policies.interpreter import Equation
 from policies.scaling.rules.registry import results, rule, run_on_values, shifted
 from policies.scaling.tensor import Tensor
+from policies.tracing.interpreter import Equation
 
 
 def log2(count: int) -> int:

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple, TypeVar
 import jax.numpy as jnp
 from jax import lax
 
-from policies import exponents, interpreter, paths
-from policies.exponents import Exponent
-from policies.interpreter import Equation
+from policies.numerics import exponents
+from policies.numerics.exponents import Exponent
 from policies.scaling.tensor import FLOAT32, Tensor, common_dtype
+from policies.tracing import interpreter, paths
+from policies.tracing.interpreter import Equation
 
 Run = TypeVar("Run", bound=Callable[[Equation, list[Any]], list[Any]])
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax.typing import DTypeLike
 
-from policies import paths
+from policies.tracing import paths
 
 
 class Value(struct.PyTreeNode):

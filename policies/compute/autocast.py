@@ -12,12 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from policies import interpreter, paths
+from policies.compute import custom_derivatives, lookup, operations, quantized_matmul
+from policies.compute.stats import TENSORS, Slots
+from policies.compute.value import Value
 from policies.errors import EscapedMatmulWarning, PolicyError
-from policies.interpreter import Equation, bind
-from policies.matmul import custom_derivatives, fp8, lookup, operations
-from policies.matmul.slots import TENSORS, Slots
-from policies.matmul.value import Value
+from policies.tracing import interpreter, paths
+from policies.tracing.interpreter import Equation, bind
 
 if TYPE_CHECKING:
     from policies.policy import Policy
@@ -120,7 +120,7 @@ class Autocast(interpreter.Rules[Value]):
                 return Value.of(result)
 
             left, right = (
-                fp8.store_gradient_as(
+                quantized_matmul.store_gradient_as(
                     array, None if value.weight is None else settings.gradient_dtype
                 )
                 for array, value in zip(operands[:2], values, strict=False)
@@ -130,7 +130,7 @@ class Autocast(interpreter.Rules[Value]):
                 sides = ["input" if value.weight is None else "weight" for value in values[:2]]
                 tensors = (*sides, TENSORS[2]) if len(set(sides)) == 2 else TENSORS
                 row, rates = self._cursor.row(eqn, label, tensors), self._cursor.slots.rates
-            return Value.of(fp8.matmul(recipe, eqn, left, right, row, rates))
+            return Value.of(quantized_matmul.matmul(recipe, eqn, left, right, row, rates))
 
     def _elementwise(self, eqn: Equation, values: list[Value]) -> list[Value]:
         floats = [value for value in values if paths.is_float(value)]

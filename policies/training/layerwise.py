@@ -12,9 +12,9 @@ import jax
 from jax import lax
 from jax.extend import core
 
-from policies import interpreter, paths
-from policies.interpreter import Equation
-from policies.paths import PyTree
+from policies.tracing import interpreter, paths
+from policies.tracing.interpreter import Equation
+from policies.tracing.paths import PyTree
 
 ByName = dict[str, Any]
 

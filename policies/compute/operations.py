@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from policies import interpreter, paths
-from policies.interpreter import Equation
+from policies.tracing import interpreter, paths
+from policies.tracing.interpreter import Equation
 
 # These only move or pick elements of their first operand, so they are exact in any dtype.
 MOVEMENT = frozenset(

@@ -8,17 +8,18 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from policies import layerwise, paths
 from policies.diagnostics import descent
 from policies.errors import PolicyError
-from policies.gradients import Differentiation, Gradients, unless_poisoned
 from policies.optimizers import step
 from policies.optimizers.groups import Groups
 from policies.optimizers.kernels import xla
 from policies.optimizers.nnx_optimizer import Optimizer
 from policies.optimizers.state import PolicyState, params_of, state_of
 from policies.optimizers.wrapper import Wrapped
-from policies.paths import PyTree
+from policies.tracing import paths
+from policies.tracing.paths import PyTree
+from policies.training import layerwise
+from policies.training.gradients import Differentiation, Gradients, unless_poisoned
 
 if TYPE_CHECKING:
     from policies.policy import Policy

@@ -9,12 +9,12 @@ import numpy as np
 from flax import nnx
 from jax import lax
 
-from policies import paths
 from policies.errors import PolicyError
-from policies.paths import PyTree
-from policies.rounding import widen
-from policies.scaled_array import unscale
-from policies.storage.noise import random_bits
+from policies.numerics.noise import random_bits
+from policies.numerics.rounding import widen
+from policies.numerics.scaled_array import unscale
+from policies.tracing import paths
+from policies.tracing.paths import PyTree
 
 _HALF_CELL = 2**15  # in float32's last places
 _INFINITY = 0x7F800000

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax.extend import source_info_util
 
-from policies import modules, paths
-from policies.matmul.autocast import FOLLOWED
+from policies.compute import modules
+from policies.compute.autocast import FOLLOWED
+from policies.tracing import paths
 
 
 def fused(

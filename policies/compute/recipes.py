@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from policies import exponents
-from policies.fields import Fp8
-from policies.rounding import round_to, saturate
+from policies.numerics import exponents
+from policies.numerics.rounding import round_to, saturate
 from policies.scaling import hints
+from policies.spec.fields import Fp8
 
 BLOCK = 32
 

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from policies import calls, interpreter, modules, paths
-from policies.matmul.autocast import Autocast
-from policies.matmul.slots import Slots
-from policies.matmul.value import Value
-from policies.scaled_array import is_scaled, unscale
+from policies.compute import modules
+from policies.compute.autocast import Autocast
+from policies.compute.stats import Slots
+from policies.compute.value import Value
+from policies.numerics.scaled_array import is_scaled, unscale
 from policies.scaling import scalify
+from policies.tracing import calls, interpreter, paths
 
 if TYPE_CHECKING:
     from policies.policy import Policy

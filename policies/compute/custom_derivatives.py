@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from policies import interpreter, paths
-from policies.interpreter import Equation, Rules
-from policies.matmul.value import Value
+from policies.compute.value import Value
+from policies.tracing import interpreter, paths
+from policies.tracing.interpreter import Equation, Rules
 
 
 def rebuild(rules: Rules[Value], eqn: Equation, values: list[Value]) -> list[Value]:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from policies.scaled_array import is_scaled
+from policies.numerics.scaled_array import is_scaled
 
 PyTree = Any
 

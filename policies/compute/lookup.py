@@ -5,7 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from policies.interpreter import Equation, bind
+from policies.tracing.interpreter import Equation, bind
 
 _ROWS_FOR_EACH_ID = 4  # from here on, summing among the ids takes less memory than in the table
 

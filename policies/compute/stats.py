@@ -11,9 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from policies import interpreter
 from policies.errors import PolicyError
-from policies.interpreter import Equation
+from policies.tracing import interpreter
+from policies.tracing.interpreter import Equation
 
 TENSORS = ("left", "right", "gradient")
 FIGURES = ("maximum", "underflow", "saturation")

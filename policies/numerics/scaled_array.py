@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from flax import struct
 from jax.typing import DTypeLike
 
-from policies import exponents
 from policies.errors import PolicyError
-from policies.rounding import has_nan, narrow, widen
+from policies.numerics import exponents
+from policies.numerics.rounding import has_nan, narrow, widen
 
 
 class ScaledArray(struct.PyTreeNode):

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from policies import paths
 from policies.errors import PolicyError
-from policies.layerwise import layer_of, stream, with_layer
+from policies.numerics.noise import drop_bits, random_bits
+from policies.numerics.rounding import widen
+from policies.numerics.scaled_array import unscale
 from policies.optimizers.state import PolicyState
-from policies.paths import PyTree
-from policies.rounding import widen
-from policies.scaled_array import unscale
-from policies.storage.noise import drop_bits, random_bits
+from policies.tracing import paths
+from policies.tracing.paths import PyTree
+from policies.training.layerwise import layer_of, stream, with_layer
 
 
 def accumulate(

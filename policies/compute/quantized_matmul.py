@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from policies import interpreter
+from policies.compute import recipes
+from policies.compute.recipes import Quantised
 from policies.errors import PolicyError
-from policies.fields import Fp8
-from policies.interpreter import Equation
-from policies.matmul import recipes
-from policies.matmul.recipes import Quantised
 from policies.scaling import hints
+from policies.spec.fields import Fp8
+from policies.tracing import interpreter
+from policies.tracing.interpreter import Equation
 
 DTYPES = (jnp.float8_e4m3fn, jnp.float8_e4m3fn, jnp.float8_e5m2)  # of left, right and gradient
 

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from policies import paths
-from policies.scaled_array import is_scaled
+from policies.numerics.scaled_array import is_scaled
+from policies.tracing import paths
 
 State = nnx.State[Any, Any]
 

@@ -14,9 +14,9 @@ import jax
 import jax.numpy as jnp
 from flax import linen, nnx
 
-from policies import paths
 from policies.errors import PolicyError
 from policies.scaling import normalization
+from policies.tracing import paths
 
 if TYPE_CHECKING:
     from policies.policy import Policy

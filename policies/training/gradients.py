@@ -9,15 +9,16 @@ import jax
 import jax.numpy as jnp
 from flax import nnx, struct
 
-from policies import calls, paths, scaling
+from policies import scaling
+from policies.compute.stats import Slots
+from policies.compute.transform import autocast
 from policies.errors import PolicyError
-from policies.matmul.slots import Slots
-from policies.matmul.transform import autocast
-from policies.microbatches import accumulate
+from policies.numerics.rounding import widen
 from policies.optimizers.history import Maxima, delayed_recipes
 from policies.optimizers.state import state_of
-from policies.paths import PyTree
-from policies.rounding import widen
+from policies.tracing import calls, paths
+from policies.tracing.paths import PyTree
+from policies.training.microbatches import accumulate
 
 if TYPE_CHECKING:
     from policies.policy import Policy

@@ -1,0 +1,1 @@
+"""Arithmetic on arrays: rounding, powers of two, random bits, pairs and quantizers."""

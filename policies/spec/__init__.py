@@ -1,0 +1,1 @@
+"""A policy's fields as plain data, with their checks."""

@@ -1,0 +1,1 @@
+"""Tools for traced programs: the jaxpr interpreter, NNX calls as arrays, and paths."""

@@ -1,0 +1,1 @@
+"""The backward pass: `value_and_grad`, microbatches and gradient release."""
