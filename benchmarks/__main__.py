@@ -19,11 +19,11 @@ import numpy as np
 import policies
 from benchmarks import low_words, stock, timing, updates
 from benchmarks.timing import Entry, compiled
-from zoo import allocator, config
+from zoo import config
+from zoo.config.optimizers import schedule
+from zoo.config.run import Run
 from zoo.planning.plan import batch_shapes
-from zoo.run import Run
-from zoo.training import sharding
-from zoo.training.optimizers import schedule
+from zoo.runtime import allocator, sharding
 from zoo.training.step import Trainer
 
 SMALL_GPT = {"model.layers": "4", "model.positions": "learned"}

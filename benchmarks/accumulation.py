@@ -10,7 +10,8 @@ import numpy as np
 
 import policies
 from zoo import config
-from zoo.training import init_from, loop, losses
+from zoo.models import losses
+from zoo.training import init_from, loop
 
 
 def gradient(workdir: str, microbatches: int, dtype: str) -> np.ndarray:

@@ -16,7 +16,9 @@ import numpy as np
 from policies.numerics import blocking
 from policies.numerics.noise import random_bits, uniform
 from zoo import config
-from zoo.training import init_from, loop, losses, optimizers
+from zoo.config import optimizers
+from zoo.models import losses
+from zoo.training import init_from, loop
 
 
 class Layout(NamedTuple):

@@ -22,8 +22,10 @@ import time
 import numpy as np
 
 from benchmarks import processes
-from zoo import config, terminal
-from zoo.training import checkpoints, hosts, loop, metrics, workdir
+from zoo import config
+from zoo.checkpoints import store, workdir
+from zoo.runtime import hosts, terminal
+from zoo.training import loop, metrics
 
 KILLS_IN_A_RUN, FULL_DISKS = 5, 3
 # It saves at every step, so that most kills meet a save.
@@ -144,7 +146,7 @@ def finish(root: pathlib.Path, broken: list[pathlib.Path], flips: int) -> collec
         folder = root / f"flip-{number}"
         if hosts.is_first():
             shutil.copytree(root / "unbroken", folder)
-            newest = checkpoints.steps(workdir.absolute(folder / workdir.CHECKPOINTS))[-1]
+            newest = store.steps(workdir.absolute(folder / workdir.CHECKPOINTS))[-1]
             flip(folder / workdir.CHECKPOINTS / str(newest), random.Random(number))
         result, said = ending(folder)
         seen = "named" if "is damaged" in said else "without effect"

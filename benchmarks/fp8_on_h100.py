@@ -8,9 +8,9 @@ import re
 import sys
 
 import policies
+from zoo.config.run import Run
 from zoo.planning import plan
 from zoo.planning.topology import Topology
-from zoo.run import Run
 
 MODEL = {"layers": 2, "width": 1024, "heads": 8, "tied_head": False}
 DENSE_MATMULS = 3 * (2 * 6 + 1)  # one forward and two backward, for each block's six and the head

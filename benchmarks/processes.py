@@ -9,7 +9,7 @@ from typing import Any
 
 from absl import flags, logging
 
-from zoo.training import cluster
+from zoo.runtime import cluster
 
 # Set for the processes to come. These benchmarks time nothing, so LLVM needn't optimize.
 os.environ.update(

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from zoo.run import Run
+from zoo.config.run import Run
 
 
 def make_update(weights: list[np.ndarray]) -> tuple[Callable, Any]:

@@ -11,9 +11,10 @@ import optax
 
 import policies
 from zoo import config
+from zoo.config.run import Run
 from zoo.data import Batch
-from zoo.run import Run
-from zoo.training import loop, sharding
+from zoo.runtime import sharding
+from zoo.training import loop
 from zoo.training.step import Trainer
 
 STEPS = 20

@@ -13,7 +13,8 @@ import numpy as np
 
 import policies
 from zoo import config
-from zoo.training import loop, losses
+from zoo.models import losses
+from zoo.training import loop
 
 FACTOR = 2.0**-20
 POLICIES = {

@@ -14,9 +14,11 @@ import numpy as np
 
 from benchmarks import processes
 from policies.training.gradients import gradient_tree
-from zoo import config, terminal
-from zoo.models import placement
-from zoo.training import feeding, hosts, loop, losses, metrics, workdir
+from zoo import config
+from zoo.checkpoints import workdir
+from zoo.models import losses, placement
+from zoo.runtime import hosts, terminal
+from zoo.training import feeding, loop, metrics
 
 POLICIES = ("fp32", "collage_plus", "collage_8bit", "collage_fp8")
 RUN = {

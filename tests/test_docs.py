@@ -8,7 +8,7 @@ import pytest
 
 import policies
 from tests.zoo.runs import ROOT
-from zoo.run import Run
+from zoo.config.run import Run
 
 PAGES = [ROOT / "README.md", ROOT / "WORKSPACE.md", *sorted(ROOT.glob("docs/*.md"))]
 STAND_INS = {

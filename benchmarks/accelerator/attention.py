@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.accelerator import parts
 from benchmarks.accelerator.parts import Earlier, Figures, Part, Row, Sizes
-from zoo.models import attention, kernels
+from zoo.models.layers import attention, fused_attention
 
 MOST_ERROR = 0.02  # bfloat16's rounding gives a few thousandths
 COLUMNS = ("output error", "query gradient error", "key gradient error", "value gradient error")
@@ -53,8 +53,8 @@ def measure(sizes: Sizes, causal: bool, group: int, _: Earlier) -> Figures:
 def _kernel(shape: tuple[int, ...], causal: bool) -> Callable[..., jax.Array]:
     """The kernel that a model takes here. A CPU has none, and interprets the TPU's."""
     if parts.device().platform == "cpu":
-        return functools.partial(kernels.splash, causal=causal, interpret=True)
-    kernel = kernels.choose(parts.one_device(), shape, causal=causal, padded=not causal)
+        return functools.partial(fused_attention.splash, causal=causal, interpret=True)
+    kernel = fused_attention.choose(parts.one_device(), shape, causal=causal, padded=not causal)
     if kernel is None:
         raise parts.UnsupportedError("models take no fused kernel for this here")
     return kernel.run

@@ -9,7 +9,7 @@ import numpy as np
 
 import policies
 from zoo.models import ModelConfig, placement
-from zoo.training import sharding
+from zoo.runtime import sharding
 
 Figures = dict[str, Any]  # by column. A check gives "passed" too, and any row may give a "note"
 Earlier = Mapping[str, Figures]  # of the part's rows so far, by label

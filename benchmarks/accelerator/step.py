@@ -14,8 +14,8 @@ from benchmarks import stock, timing, updates
 from benchmarks.accelerator import parts
 from benchmarks.accelerator.parts import Earlier, Figures, Part, Row, Sizes
 from zoo import models
-from zoo.models import placement, weights
-from zoo.training import losses, utilization
+from zoo.models import losses, placement, weights
+from zoo.training import utilization
 
 STOCK = "stock Flax and Optax"
 RATE = 2e-4

@@ -1,7 +1,7 @@
 import pytest
 
-from zoo import hub
 from zoo.errors import UserError
+from zoo.runtime import hub
 
 
 def require(name):

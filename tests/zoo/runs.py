@@ -7,8 +7,10 @@ import sys
 import jax
 import numpy as np
 
+from zoo.checkpoints import workdir
 from zoo.commands import main
-from zoo.training import metrics, origins, workdir
+from zoo.pretrained import origins
+from zoo.training import metrics
 
 ROOT = pathlib.Path(__file__).parents[2]
 TINY = {

@@ -8,7 +8,7 @@ import pytest
 from tests.helpers import flat
 from tests.zoo import runs
 from zoo.commands import main
-from zoo.training import origins
+from zoo.pretrained import origins
 
 
 def weights(folder):

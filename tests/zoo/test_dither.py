@@ -17,8 +17,10 @@ from tests.zoo import runs
 from tests.zoo.models.make_reference import FOLDER
 from zoo import config
 from zoo.commands import main
-from zoo.models import huggingface, weights
-from zoo.training import init_from, loop, narrowing, origins, sharding
+from zoo.models import weights
+from zoo.pretrained import huggingface, narrowing, origins
+from zoo.runtime import sharding
+from zoo.training import init_from, loop
 from zoo.training.step import Trainer
 
 BF16 = ml_dtypes.bfloat16

@@ -10,7 +10,7 @@ import pytest
 
 from tests.zoo import runs
 from tests.zoo.commands_in_turn import Process
-from zoo.training import checkpoints, workdir
+from zoo.checkpoints import store, workdir
 
 pytestmark = pytest.mark.breadth
 
@@ -49,7 +49,7 @@ def test_two_hosts_stop_refuse_fall_back_and_hand_over_to_one(tmp_path, capsys):
             time.sleep(0.01)
         pair[1].process.send_signal(signal.SIGTERM)
         (first, said), second = (process.result() for process in pair)
-        *_, older, last = checkpoints.steps(workdir.absolute(folder / "checkpoints"))
+        *_, older, last = store.steps(workdir.absolute(folder / "checkpoints"))
         assert first == 143 and f"saved at step {last}" in said and second == [143, ""]
         assert [record["step"] for record in runs.records(folder)] == list(range(last + 1))
         assert len(list(folder.glob("events.*"))) == 1

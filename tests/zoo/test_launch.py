@@ -10,9 +10,11 @@ from flax import nnx
 
 from tests.zoo import runs
 from zoo import config, models
+from zoo.checkpoints import leases, workdir
 from zoo.commands import main
 from zoo.errors import UserError
-from zoo.training import cluster, locks, utilization, workdir
+from zoo.runtime import cluster
+from zoo.training import utilization
 
 SLURM_JOB = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "16"}
 
@@ -84,30 +86,30 @@ def test_flops_are_three_times_those_of_xlas_forward_pass(family):
 @pytest.fixture
 def root(tmp_path, monkeypatch):
     """A workdir whose leases are short, on a file system whose locks reach no other run."""
-    monkeypatch.setattr(locks, "RENEW_SECONDS", 0.02)
-    monkeypatch.setattr(locks, "on_this_machine", lambda _: contextlib.nullcontext(False))
+    monkeypatch.setattr(leases, "RENEW_SECONDS", 0.02)
+    monkeypatch.setattr(leases, "on_this_machine", lambda _: contextlib.nullcontext(False))
     return workdir.absolute(tmp_path)
 
 
 def test_a_live_lease_refuses_a_run_on_another_machine(root):
-    with contextlib.closing(locks.Lease(root)) as first:
+    with contextlib.closing(leases.Lease(root)) as first:
         first.take(print)
         with pytest.raises(UserError, match="another run is using"):
-            locks.Lease(root).take(print)
+            leases.Lease(root).take(print)
         first.check()
     assert list(root.iterdir()) == []
 
 
 def test_a_stale_lease_is_taken_over(root, monkeypatch):
-    monkeypatch.setattr(locks, "STALE_SECONDS", 0.1)
+    monkeypatch.setattr(leases, "STALE_SECONDS", 0.1)
     (root / workdir.LOCK).write_text("lost-machine 1234 56\n")
-    with contextlib.closing(locks.Lease(root)) as lease:
+    with contextlib.closing(leases.Lease(root)) as lease:
         lease.take(print)
         assert (root / workdir.LOCK).read_text().startswith(socket.gethostname())
 
 
 def test_a_run_that_lost_its_lease_stops_and_leaves_it(root):
-    with contextlib.closing(locks.Lease(root)) as lease, pytest.raises(UserError, match="taken"):
+    with contextlib.closing(leases.Lease(root)) as lease, pytest.raises(UserError, match="taken"):
         lease.take(print)
         for _ in range(10**6):
             (root / workdir.LOCK).write_text("other-machine 1234 0\n")

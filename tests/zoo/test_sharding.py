@@ -14,7 +14,7 @@ from zoo import config
 from zoo.errors import UserError
 from zoo.planning import plan
 from zoo.planning.topology import Topology
-from zoo.training import sharding
+from zoo.runtime import sharding
 from zoo.training.step import Trainer
 
 needs_libtpu = pytest.mark.skipif(

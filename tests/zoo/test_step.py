@@ -13,10 +13,13 @@ import policies
 from tests.helpers import bits, equations, flat, relative_error
 from tests.zoo import runs
 from zoo import config
+from zoo.checkpoints import checksums, store, workdir
 from zoo.commands import main
 from zoo.errors import UserError
+from zoo.models import losses
 from zoo.planning.plan import batch_shapes
-from zoo.training import checkpoints, checksums, init_from, loop, losses, origins, workdir
+from zoo.pretrained import origins
+from zoo.training import init_from, loop
 
 DELAYED = policies.get("collage_fp8").replace(fp8=policies.Fp8(scaling="delayed")).to_json()
 FORMATS = pathlib.Path(__file__).parent / "checkpoint_formats"
@@ -39,7 +42,7 @@ def advance(trainer, dataset, state, first, count):
 
 
 def save(trainer, state, folder):
-    writer = checkpoints.Writer(workdir.absolute(folder), keep=0)
+    writer = store.Writer(workdir.absolute(folder), keep=0)
     run = trainer.run
     writer.save(state, step=2, policy=run.policy.to_dict(), config=run.to_dict(), data={})
     writer.close()
@@ -70,7 +73,7 @@ def test_every_preset_learns_and_resumes_bit_for_bit(policy, text, tmp_path):
     halfway, first_loss = advance(trainer, dataset, fresh(trainer), 0, 2)
     path = save(trainer, halfway, tmp_path)
     unbroken, _ = advance(trainer, dataset, halfway, 2, 2)
-    restored = checkpoints.restore(path, checkpoints.read_manifest(path), trainer.shapes)
+    restored = store.restore(path, store.read_manifest(path), trainer.shapes)
     resumed, _ = advance(trainer, dataset, restored, 2, 2)
     assert bits(resumed) == bits(unbroken)
     assert advance(trainer, dataset, resumed, 4, 12)[1] < first_loss - 0.5
@@ -162,23 +165,23 @@ def test_checkpoints_of_every_format_version_open(folder):
 
 def test_a_checkpoint_on_a_disk_that_lacks_files_is_never_swept_away(tmp_path):
     (tmp_path / "7").mkdir()
-    checkpoints.Writer(workdir.absolute(tmp_path), keep=3).close()
-    assert checkpoints.steps(workdir.absolute(tmp_path)) == [7]
+    store.Writer(workdir.absolute(tmp_path), keep=3).close()
+    assert store.steps(workdir.absolute(tmp_path)) == [7]
 
 
 def test_a_newer_format_is_refused_by_name(text, tmp_path, monkeypatch):
     trainer, _ = set_up(text)
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoints, "FORMAT_VERSION", 99)
+        patch.setattr(store, "FORMAT_VERSION", 99)
         path = save(trainer, {"step": jax.device_put(0, trainer.shapes["step"].sharding)}, tmp_path)
     with pytest.raises(UserError, match=r"format version 99.*upgrade"):
-        checkpoints.read_manifest(path)
+        store.read_manifest(path)
 
 
 def test_a_save_without_room_names_the_cause_and_spares_the_last_checkpoint(tmp_path):
     folder, fields = workdir.absolute(tmp_path), {"policy": {}, "config": {}, "data": {}}
     state = {"noise": jax.device_put(np.random.default_rng(0).random(2**19, np.float32))}
-    writer, limits = checkpoints.Writer(folder, keep=1), resource.getrlimit(resource.RLIMIT_FSIZE)
+    writer, limits = store.Writer(folder, keep=1), resource.getrlimit(resource.RLIMIT_FSIZE)
     writer.save({"noise": state["noise"][:8]}, step=1, **fields)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, limits[1]))
     try:
@@ -187,9 +190,9 @@ def test_a_save_without_room_names_the_cause_and_spares_the_last_checkpoint(tmp_
             writer.close()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert checkpoints.steps(folder) == [1]
+    assert store.steps(folder) == [1]
     shapes = {"noise": jax.ShapeDtypeStruct((8,), np.float32, sharding=state["noise"].sharding)}
-    kept = checkpoints.restore(folder / "1", checkpoints.read_manifest(folder / "1"), shapes)
+    kept = store.restore(folder / "1", store.read_manifest(folder / "1"), shapes)
     assert bits(kept["noise"]) == bits(state["noise"][:8])
 
 
@@ -232,7 +235,7 @@ def test_gradient_release_is_the_same_step_on_a_mesh_and_resumes(text, tmp_path)
     trainer, _ = set_up(text, gradient_release=True, **keys)
     halfway, _ = advance(trainer, dataset, fresh(plain), 0, 2)
     path = save(trainer, halfway, tmp_path)
-    restored = checkpoints.restore(path, checkpoints.read_manifest(path), trainer.shapes)
+    restored = store.restore(path, store.read_manifest(path), trainer.shapes)
     end, _ = advance(trainer, dataset, restored, 2, 2)
     assert bits(end) == bits(advance(trainer, dataset, halfway, 2, 2)[0])
 

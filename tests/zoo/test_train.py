@@ -11,9 +11,11 @@ from rich.console import Console
 
 from tests.helpers import bits
 from tests.zoo import runs
-from zoo import config, terminal
+from zoo import config
+from zoo.checkpoints import store, workdir
 from zoo.commands import main
-from zoo.training import checkpoints, loop, workdir
+from zoo.runtime import terminal
+from zoo.training import loop
 
 STEPS = 24
 
@@ -69,7 +71,7 @@ def test_the_output_is_plain_lines_with_a_table_and_a_sample(copy, text, capsys)
     ):
         assert part in out
     assert "\x1b" not in out and "\r" not in out
-    assert checkpoints.steps(workdir.absolute(copy / "checkpoints")) == [STEPS, STEPS + 2]
+    assert store.steps(workdir.absolute(copy / "checkpoints")) == [STEPS, STEPS + 2]
 
 
 def test_a_run_logs_its_mfu_and_traces_the_steps_asked_for(copy, text, capsys):

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from absl import flags, logging
 
 from policies.errors import PolicyError, unknown
-from zoo import allocator
 from zoo.errors import UserError
-from zoo.terminal import printable
+from zoo.runtime import allocator
+from zoo.runtime.terminal import printable
 
 COMMANDS = {
     "train": "train a model, or resume its run",

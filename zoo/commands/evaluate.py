@@ -14,12 +14,15 @@ from absl import flags
 from flax import nnx
 
 import policies
-from zoo import config, data, pretrained, terminal
+from zoo import config, data, pretrained
 from zoo.commands import saved
+from zoo.config.run import Run, as_policy
 from zoo.data import prepared
 from zoo.errors import UserError
-from zoo.run import Run, as_policy
-from zoo.training import losses, metrics, origins
+from zoo.models import losses
+from zoo.pretrained import origins
+from zoo.runtime import terminal
+from zoo.training import metrics
 
 
 def define(values: flags.FlagValues) -> None:

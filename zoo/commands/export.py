@@ -4,12 +4,13 @@ from collections.abc import Mapping
 
 from absl import flags
 
-from zoo import folders, pretrained, terminal
-from zoo.commands import saved
+from zoo import pretrained
+from zoo.commands import folders, saved
 from zoo.errors import UserError
-from zoo.models import huggingface, weights
-from zoo.models.huggingface import configs
-from zoo.training import narrowing, origins
+from zoo.models import weights
+from zoo.pretrained import huggingface, narrowing, origins
+from zoo.pretrained.huggingface import configs
+from zoo.runtime import terminal
 
 
 def define(values: flags.FlagValues) -> None:

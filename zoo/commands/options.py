@@ -9,10 +9,10 @@ from absl import flags
 
 from policies.optimizers import kernels
 from zoo import config
+from zoo.checkpoints.workdir import absolute
+from zoo.config.run import Run
 from zoo.errors import UserError
-from zoo.run import Run
-from zoo.training import cluster
-from zoo.training.workdir import absolute
+from zoo.runtime import cluster
 
 
 def define_config(values: flags.FlagValues) -> None:

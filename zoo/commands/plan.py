@@ -11,14 +11,15 @@ from absl import flags
 
 import policies
 from policies.errors import unknown
-from zoo import terminal
+from zoo.checkpoints import workdir
 from zoo.commands import options
+from zoo.config.run import Run
 from zoo.data import tokenizers
 from zoo.errors import UserError
 from zoo.planning import topology
 from zoo.planning.plan import Plan, make_plan
-from zoo.run import Run
-from zoo.training import init_from, workdir
+from zoo.runtime import terminal
+from zoo.training import init_from
 
 
 def define(values: flags.FlagValues) -> None:

@@ -8,11 +8,13 @@ from collections.abc import Mapping
 from absl import flags
 from rich import progress
 
-from zoo import config, folders, terminal
-from zoo.commands import options, saved
-from zoo.data import prepared, token_files, tokenizers
-from zoo.data.records import Tally
+from zoo import config
+from zoo.commands import folders, options, saved
+from zoo.data import prepared, tokenizers
+from zoo.data.readers import token_files
+from zoo.data.readers.records import Tally
 from zoo.errors import UserError
+from zoo.runtime import terminal
 from zoo.training import init_from
 
 

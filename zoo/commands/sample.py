@@ -5,11 +5,12 @@ from collections.abc import Mapping
 
 from absl import flags
 
-from zoo import pretrained, terminal
+from zoo import pretrained
 from zoo.commands import saved
 from zoo.errors import UserError
 from zoo.models import Decoder, sampling
-from zoo.training import origins
+from zoo.pretrained import origins
+from zoo.runtime import terminal
 
 
 def define(values: flags.FlagValues) -> None:

@@ -12,11 +12,12 @@ from rich.console import Console
 
 import policies
 from policies.errors import unknown
-from zoo import terminal
+from zoo.checkpoints import workdir
 from zoo.comparison import plot
+from zoo.config.run import Run
 from zoo.errors import UserError
-from zoo.run import Run
-from zoo.training import hosts, init_from, loop, metrics, resume, stepping, workdir
+from zoo.runtime import hosts, terminal
+from zoo.training import init_from, loop, metrics, resume, stepping
 from zoo.training.step import Trainer
 
 Weights = dict[str, np.ndarray[Any, Any]]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import grain
 import numpy as np
 
-from zoo.data.objectives import Batch, Examples, Numbers
+from zoo.data.tasks.masked import Batch, Examples, Numbers
 from zoo.data.tokenizers import Tokenizer
 from zoo.models.config import ModelConfig
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from zoo.settings import Section
+from zoo.runtime.settings import Section
 
 
 @dataclasses.dataclass(frozen=True)

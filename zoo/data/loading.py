@@ -5,12 +5,14 @@ import tempfile
 
 import numpy as np
 
-from zoo.data import labelled, packing, prepared, sources, token_files, tokenizers
+from zoo.data import packing, prepared, tokenizers
 from zoo.data.batches import Data
 from zoo.data.config import DataConfig
-from zoo.data.objectives import Examples, Marks, MaskedTokens, NextTokens
-from zoo.data.records import Tally
+from zoo.data.readers import sources, token_files
+from zoo.data.readers.records import Tally
 from zoo.data.streams import Stream
+from zoo.data.tasks import labels as labelled
+from zoo.data.tasks.masked import Examples, Marks, MaskedTokens, NextTokens
 from zoo.data.tokenizers import Tokenizer
 from zoo.errors import UserError
 from zoo.models.config import ModelConfig

@@ -8,8 +8,8 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from zoo.data import records, sources
-from zoo.data.records import Record, Tally
+from zoo.data.readers import records, sources
+from zoo.data.readers.records import Record, Tally
 from zoo.data.streams import Shard, Span, Stream
 from zoo.data.tokenizers import Ids, Tokenizer
 

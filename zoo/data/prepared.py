@@ -9,13 +9,14 @@ from typing import IO, Any
 
 import numpy as np
 
-from zoo import hub
-from zoo.data import packing, sources, tokenizers
+from zoo.data import packing, tokenizers
 from zoo.data.config import DataConfig
-from zoo.data.records import Tally
+from zoo.data.readers import sources
+from zoo.data.readers.records import Tally
 from zoo.data.streams import Shard, Span, Stream
 from zoo.data.tokenizers import Tokenizer
 from zoo.errors import UserError
+from zoo.runtime import hub
 
 FORMAT_VERSION = 1
 MANIFEST, TOKENIZER = "prepared.json", "tokenizer"

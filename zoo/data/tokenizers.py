@@ -13,8 +13,8 @@ import tokenizers
 from etils import epath
 from numpy.typing import NDArray
 
-from zoo import hub
 from zoo.errors import UserError
+from zoo.runtime import hub
 
 Ids = NDArray[np.integer]
 

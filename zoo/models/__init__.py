@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 from flax import nnx
 
-from zoo.models.bert import BERT
 from zoo.models.config import ModelConfig
 from zoo.models.decoder import Cache, Decoder
-from zoo.models.gpt import GPT
-from zoo.models.llama import LLaMA
-from zoo.models.roberta import RoBERTa
+from zoo.models.families.bert import BERT
+from zoo.models.families.gpt import GPT
+from zoo.models.families.llama import LLaMA
+from zoo.models.families.roberta import RoBERTa
 
 __all__ = ["BERT", "GPT", "Cache", "LLaMA", "Model", "ModelConfig", "RoBERTa", "build"]
 

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from zoo.settings import Section
+from zoo.runtime.settings import Section
 
 ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "silu")
 # Each family's activation and its norms' epsilon.

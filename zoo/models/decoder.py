@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from zoo.models import layers
-from zoo.models.attention import Attention, Context, KeyValues
 from zoo.models.config import ModelConfig
+from zoo.models.layers.attention import Attention, Context, KeyValues
 
 
 class Parts(NamedTuple):

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from zoo.config.run import Run
 from zoo.errors import UserError
 from zoo.planning.topology import Topology
-from zoo.run import Run
-from zoo.training import sharding
+from zoo.runtime import sharding
 from zoo.training.step import Trainer
 
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}

@@ -6,7 +6,7 @@ from rich import progress
 from rich.console import Console
 
 import policies
-from zoo import terminal
+from zoo.runtime import terminal
 from zoo.training.metrics import Record
 
 

@@ -6,10 +6,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from zoo.config.run import Run
 from zoo.data import Batch, Data
-from zoo.data.objectives import Numbers
-from zoo.run import Run
-from zoo.training import sharding
+from zoo.data.tasks.masked import Numbers
+from zoo.runtime import sharding
 
 
 def train_batches(dataset: Data, run: Run, mesh: Mesh, start: int) -> Iterator[Batch]:

@@ -7,12 +7,14 @@ from typing import Any
 import jax
 
 import policies
+from zoo.checkpoints import store, workdir
+from zoo.config.run import Run
 from zoo.data import tokenizers
 from zoo.errors import UserError
 from zoo.models import weights
 from zoo.models.config import TRAINING_KEYS, ModelConfig
-from zoo.run import Run
-from zoo.training import checkpoints, hosts, origins, workdir
+from zoo.pretrained import origins
+from zoo.runtime import hosts
 from zoo.training.step import Trainer
 
 _HEAD_KEYS = ("next_sentence", "labels")  # a run may have other heads than its origin
@@ -32,7 +34,7 @@ def with_model(run: Run, folder: str = "") -> Run:
     try:
         origin = origins.read(run.init_from)
     except UserError:
-        if not (folder and checkpoints.steps(workdir.absolute(folder) / workdir.CHECKPOINTS)):
+        if not (folder and store.steps(workdir.absolute(folder) / workdir.CHECKPOINTS)):
             raise
         origin = origins.read(folder)  # a run with a checkpoint of its own no longer needs it
     shape = _shape(run, origin.run.model)

@@ -8,20 +8,13 @@ import jax
 from etils import epath
 from rich.console import Console
 
-from zoo import data, terminal
+from zoo import data
+from zoo.checkpoints import leases, store, workdir
+from zoo.config.run import Run
 from zoo.data import tokenizers
 from zoo.models import sampling
-from zoo.run import Run
-from zoo.training import (
-    checkpoints,
-    display,
-    hosts,
-    init_from,
-    locks,
-    resume,
-    sharding,
-    workdir,
-)
+from zoo.runtime import hosts, sharding, terminal
+from zoo.training import display, init_from, resume
 from zoo.training.step import Trainer
 from zoo.training.stepping import Instruments, Outcome, Steps
 
@@ -68,7 +61,7 @@ def train_with(
     root, run = workdir.absolute(folder), trainer.run
     say = functools.partial(terminal.say, out)
     with contextlib.ExitStack() as stack:
-        lease = stack.enter_context(contextlib.closing(locks.Lease(root)))
+        lease = stack.enter_context(contextlib.closing(leases.Lease(root)))
         with hosts.together():
             if hosts.is_first():
                 workdir.check(root)
@@ -112,7 +105,7 @@ def train_with(
 
 def _furnish(root: epath.Path, run: Run, dataset: data.Data, start: resume.Start) -> None:
     for path in start.damaged:
-        checkpoints.set_aside(path)
+        store.set_aside(path)
     if start.step < run.steps:
         workdir.write_json(root / workdir.CONFIG, run.to_dict())
         if run.data.tokenizer != tokenizers.BYTES:

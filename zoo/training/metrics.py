@@ -12,7 +12,7 @@ from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 
-from zoo.training import workdir
+from zoo.checkpoints import workdir
 
 Record = dict[str, Any]
 _FLUSH_SECONDS = 60

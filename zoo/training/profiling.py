@@ -5,7 +5,7 @@ import contextlib
 import jax
 from etils import epath
 
-from zoo.training import workdir
+from zoo.checkpoints import workdir
 from zoo.training.step import State
 
 

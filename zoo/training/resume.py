@@ -7,11 +7,13 @@ from typing import Any
 
 from etils import epath
 
+from zoo.checkpoints import store, workdir
+from zoo.checkpoints.store import DamagedCheckpointError, Manifest
+from zoo.config.run import Run
 from zoo.errors import UserError
 from zoo.models.config import TRAINING_KEYS
-from zoo.run import Run
-from zoo.training import checkpoints, hosts, origins, workdir
-from zoo.training.checkpoints import DamagedCheckpointError, Manifest
+from zoo.pretrained import origins
+from zoo.runtime import hosts
 from zoo.training.step import State, Trainer
 
 # With another value for any of these, the saved state or data position would mean something else.
@@ -36,15 +38,15 @@ def newest(
 ) -> Start | None:
     """Reads the checkpoints of the workdir `root`, if it has any, and changes nothing there."""
     folder, errors = root / workdir.CHECKPOINTS, {}
-    steps = checkpoints.steps(folder)
+    steps = store.steps(folder)
     hosts.require_same({"the checkpoints that they see": steps}, "give all one shared --workdir")
     for step in reversed(steps):
         path = folder / str(step)
         try:
             with hosts.together(DamagedCheckpointError):
-                manifest = checkpoints.read_manifest(path)
+                manifest = store.read_manifest(path)
             changes = _check_same_run(trainer.run, fingerprint, manifest, root)
-            state = checkpoints.restore(path, manifest, trainer.shapes)
+            state = store.restore(path, manifest, trainer.shapes)
         except DamagedCheckpointError as error:
             errors[path] = str(error)  # not the error, whose frames hold the arrays
             continue

@@ -15,10 +15,11 @@ import policies
 from policies.diagnostics.descent import if_asked
 from policies.tracing import paths
 from zoo import models
+from zoo.config import optimizers
+from zoo.config.run import Run
 from zoo.data import Batch
-from zoo.models import placement
-from zoo.run import Run
-from zoo.training import losses, optimizers, sharding
+from zoo.models import losses, placement
+from zoo.runtime import sharding
 
 # All that training changes, by name. Flat, since that is the cheapest thing to hand to `jit` at
 # every step, and it is what a checkpoint holds.

@@ -12,21 +12,12 @@ from etils import epath
 from rich.console import Console
 
 from zoo import data
+from zoo.checkpoints import leases, store, workdir
+from zoo.config import optimizers
 from zoo.errors import UserError
-from zoo.training import (
-    checkpoints,
-    display,
-    feeding,
-    hosts,
-    locks,
-    metrics,
-    optimizers,
-    profiling,
-    resume,
-    utilization,
-    workdir,
-)
-from zoo.training.interrupts import Interrupts, Vote
+from zoo.runtime import hosts
+from zoo.runtime.interrupts import Interrupts, Vote
+from zoo.training import display, feeding, metrics, profiling, resume, utilization
 from zoo.training.step import State, Trainer
 
 
@@ -64,7 +55,7 @@ class Steps:
         start: resume.Start,
         out: Console,
         stack: contextlib.ExitStack,
-        lease: locks.Lease,
+        lease: leases.Lease,
     ) -> None:
         run = trainer.run
         self.trainer, self.dataset, self.start = trainer, dataset, start
@@ -75,7 +66,7 @@ class Steps:
         self.log = None
         if hosts.is_first():
             self.log = stack.enter_context(contextlib.closing(metrics.Log(root, start.step)))
-        writer = checkpoints.Writer(root / workdir.CHECKPOINTS, run.checkpoint.keep)
+        writer = store.Writer(root / workdir.CHECKPOINTS, run.checkpoint.keep)
         self.writer = stack.enter_context(contextlib.closing(writer))
         bar = display.Progress(out, start.step, run.steps, self.tokens_per_step)
         self.progress = stack.enter_context(bar)

@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from zoo.models import weights
 
 if TYPE_CHECKING:  # benchmarks.accelerator runs without the packages that this imports
-    from zoo.run import Run
+    from zoo.config.run import Run
 
 # The makers' dense bf16 figures for one JAX device, by `device_kind`.
 PEAK_TFLOPS = {

@@ -12,9 +12,10 @@ from safetensors.numpy import load_file
 from tests.zoo.data.helpers import write_tokenizer
 from tests.zoo.models.make_reference import FOLDER, inputs
 from zoo import config
+from zoo.checkpoints import workdir
 from zoo.commands import main
 from zoo.errors import UserError
-from zoo.training import init_from, loop, metrics, workdir
+from zoo.training import init_from, loop, metrics
 
 WORDS = ["[PAD]", "[MASK]", "[CLS]", "[SEP]", *(f"w{n}" for n in range(4, 32))]
 SHORT = ["--config.seq_len=8", "--config.batch_size=4", "--config.optimizer.warmup_steps=0"]

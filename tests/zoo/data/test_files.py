@@ -7,7 +7,7 @@ import tokenizers
 from tests.zoo import downloads
 from tests.zoo.data.helpers import documents, ids, load
 from zoo import data
-from zoo.data import files, records
+from zoo.data.readers import files, records
 from zoo.errors import UserError
 from zoo.models import ModelConfig
 

@@ -10,7 +10,8 @@ import pytest
 
 from tests.zoo.data.helpers import documents, ids, load, write_tokenizer
 from zoo.commands import main
-from zoo.data import DataConfig, packing, token_files
+from zoo.data import DataConfig, packing
+from zoo.data.readers import token_files
 from zoo.errors import UserError
 from zoo.models import ModelConfig
 

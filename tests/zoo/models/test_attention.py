@@ -11,8 +11,9 @@ from flax import nnx
 
 import policies
 from tests.helpers import relative_error
-from zoo.models import ModelConfig, attention, kernels, placement, weights
-from zoo.training import losses, sharding
+from zoo.models import ModelConfig, losses, placement, weights
+from zoo.models.layers import attention, fused_attention
+from zoo.runtime import sharding
 
 
 def split_over(**mesh):
@@ -47,15 +48,17 @@ def plain(length, causal, form=attention.plain):
     ],
 )
 def test_the_tpu_kernel_in_interpret_mode(causal, key_heads, mesh):
-    splash = functools.partial(kernels.splash, causal=causal, interpret=True)
+    splash = functools.partial(fused_attention.splash, causal=causal, interpret=True)
     case = (384, key_heads, not causal)
-    found = both_passes(kernels.on_each_device(split_over(**mesh), splash), *case, "bfloat16")
+    found = both_passes(
+        fused_attention.on_each_device(split_over(**mesh), splash), *case, "bfloat16"
+    )
     assert max(map(relative_error, found, both_passes(plain(384, causal), *case))) < 0.01
 
 
 def test_the_gpu_kernels_call_in_its_xla_form():
-    call = functools.partial(kernels.cudnn, causal=True, implementation="xla")
-    found = both_passes(kernels.on_each_device(split_over(data=2), call), 24, 1, False)
+    call = functools.partial(fused_attention.cudnn, causal=True, implementation="xla")
+    found = both_passes(fused_attention.on_each_device(split_over(data=2), call), 24, 1, False)
     assert max(map(relative_error, found, both_passes(plain(24, True), 24, 1, False))) < 1e-5
 
 

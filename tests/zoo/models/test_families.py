@@ -13,8 +13,7 @@ import zoo
 from tests.zoo.models.make_reference import FOLDER, inputs
 from zoo import config, data
 from zoo.errors import UserError
-from zoo.models import Cache, ModelConfig, layers, sampling, weights
-from zoo.training import losses
+from zoo.models import Cache, ModelConfig, layers, losses, sampling, weights
 
 FAMILIES = ["gpt", "llama", "bert", "roberta"]
 TINY = {"model.layers": "1", "model.width": "16", "seq_len": "8"}

@@ -12,7 +12,8 @@ import zoo
 from tests.zoo.models.make_reference import FOLDER, MODELS, inputs
 from zoo.commands import main
 from zoo.errors import UserError
-from zoo.models import huggingface, weights
+from zoo.models import weights
+from zoo.pretrained import huggingface
 
 
 def changed(name, tmp_path, tensors=lambda found: found, **options):

@@ -13,7 +13,8 @@ from tests.zoo.models.make_reference import inputs, their_logits
 from zoo import models
 from zoo.commands import main
 from zoo.data import tokenizers
-from zoo.models import huggingface, weights
+from zoo.models import weights
+from zoo.pretrained import huggingface
 
 REASON = "needs the reference extra: PyTorch and transformers"
 torch = pytest.importorskip("torch", reason=REASON)

@@ -8,8 +8,8 @@ import sys
 import threading
 from collections.abc import Iterator
 
+from zoo.checkpoints import leases, workdir
 from zoo.errors import UserError
-from zoo.training import locks, workdir
 
 
 def check_new(name: str) -> pathlib.Path:
@@ -27,7 +27,7 @@ def whole(name: str) -> Iterator[pathlib.Path]:
     target = check_new(name)
     partial = target.with_name(f".{target.name}.partial")
     partial.mkdir(parents=True, exist_ok=True)
-    with locks.on_this_machine(workdir.absolute(partial)), _exit_on_sigterm():
+    with leases.on_this_machine(workdir.absolute(partial)), _exit_on_sigterm():
         try:
             for leftover in partial.iterdir():  # of a process that was killed outright
                 shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()

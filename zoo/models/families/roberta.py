@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from zoo.models.bert import BERT
+from zoo.models.families.bert import BERT
 
 
 class RoBERTa(BERT):

@@ -8,9 +8,9 @@ import sysconfig
 import zlib
 from collections.abc import Iterator
 
-from zoo.data import files, formats, tfds
 from zoo.data.config import DataConfig
-from zoo.data.records import Record, Tally
+from zoo.data.readers import files, formats, tfds
+from zoo.data.readers.records import Record, Tally
 from zoo.errors import UserError
 
 STDLIB = "stdlib"

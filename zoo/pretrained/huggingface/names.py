@@ -8,7 +8,7 @@ import numpy as np
 
 from zoo.models import weights
 from zoo.models.config import ModelConfig
-from zoo.models.huggingface.configs import model_type
+from zoo.pretrained.huggingface.configs import model_type
 
 _QKV = "blocks/attention/{query,key,value}"
 # Our modules and theirs. `~` stands for the base model's prefix, and `#` for a layer's number.

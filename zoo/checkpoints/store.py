@@ -18,10 +18,11 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
+from zoo.checkpoints import workdir
+from zoo.checkpoints.checksums import checksums
 from zoo.errors import UserError
-from zoo.settings import Section
-from zoo.training import hosts, workdir
-from zoo.training.checksums import checksums
+from zoo.runtime import hosts
+from zoo.runtime.settings import Section
 
 FORMAT_VERSION = 1
 _COMMIT_FILE = "commit_success.txt"  # Orbax's; in a bucket, it makes a folder a checkpoint

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from zoo import models
+from zoo.config.run import as_policy
 from zoo.data import tokenizers
 from zoo.errors import UserError
 from zoo.models import weights
-from zoo.run import as_policy
-from zoo.training import origins
+from zoo.pretrained import origins
 
 
 def from_pretrained(

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from zoo.errors import UserError
-from zoo.training import hosts
+from zoo.runtime import hosts
 
 _GRACE_SECONDS = 10
 

@@ -11,11 +11,11 @@ import ml_dtypes  # noqa: F401 (teaches NumPy, and so safetensors, bfloat16)
 import numpy as np
 import safetensors
 
-from zoo import hub
 from zoo.errors import UserError
 from zoo.models import weights
 from zoo.models.config import ModelConfig
-from zoo.models.huggingface import configs, names
+from zoo.pretrained.huggingface import configs, names
+from zoo.runtime import hub
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")

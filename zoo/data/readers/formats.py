@@ -7,9 +7,9 @@ import pathlib
 from collections.abc import Iterator
 from typing import Any
 
-from zoo.data import files, records
 from zoo.data.config import DataConfig
-from zoo.data.records import Record, Tally
+from zoo.data.readers import files, records
+from zoo.data.readers.records import Record, Tally
 from zoo.errors import UserError
 
 _DELIMITERS = ",;\t|"

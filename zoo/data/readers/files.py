@@ -11,8 +11,8 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from zoo.data import records
-from zoo.data.records import Tally
+from zoo.data.readers import records
+from zoo.data.readers.records import Tally
 from zoo.errors import UserError
 
 _MARKS = (

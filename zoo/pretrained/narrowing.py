@@ -8,7 +8,7 @@ import numpy as np
 
 from policies.numerics.noise import drop_bits, random_bits
 from zoo.models.weights import Weights
-from zoo.training import origins
+from zoo.pretrained import origins
 
 
 def bfloat16_weights(name: str) -> Weights:

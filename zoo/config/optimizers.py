@@ -9,7 +9,7 @@ from flax import nnx
 
 import policies
 from zoo.models.layers import axes_of
-from zoo.settings import Section
+from zoo.runtime.settings import Section
 
 NAMES = ("adamw", "collage_adamw", "lion", "sgd", "muon")
 

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 import policies
-from zoo.models import kernels, layers, placement
+from zoo.models import layers, placement
 from zoo.models.config import ModelConfig
+from zoo.models.layers import fused_attention
 
 # A layer's keys and values, each [batch, capacity, key heads, head width].
 KeyValues = tuple[jax.Array, jax.Array]
@@ -81,7 +82,7 @@ def _form(
     unfused = functools.partial(blockwise if where.may_loop else plain, **options)
     if not is_auto or drops or cached:
         return unfused
-    kernel = kernels.choose(where, shape, causal=causal, padded=context.mask is not None)
+    kernel = fused_attention.choose(where, shape, causal=causal, padded=context.mask is not None)
     return unfused if kernel is None else policies.fused(kernel.run, unfused, dtypes=kernel.dtypes)
 
 

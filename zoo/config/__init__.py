@@ -10,11 +10,11 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from policies.errors import unknown
+from zoo.config.run import Run
 from zoo.errors import UserError
-from zoo.run import Run
-from zoo.settings import Section, section_type
+from zoo.runtime.settings import Section, section_type
 
-_PACKAGE = pathlib.Path(__file__).parent
+_PACKAGE = pathlib.Path(__file__).parents[1]
 # Inside the package once it is installed, and beside it in a checkout.
 _BUNDLED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}

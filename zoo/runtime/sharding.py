@@ -18,7 +18,7 @@ from zoo.errors import UserError
 from zoo.models import Model
 from zoo.models.layers import axes_of
 from zoo.models.placement import BATCH
-from zoo.settings import Section
+from zoo.runtime.settings import Section
 
 # The mesh axis that each logical axis of a parameter is split over. The others are never split.
 RULES = {"embed": "fsdp", "heads": "tensor", "mlp": "tensor", "vocabulary": "tensor"}

@@ -7,12 +7,12 @@ from typing import Any
 
 import policies
 from policies.training import release
+from zoo.checkpoints.store import CheckpointConfig
+from zoo.config.optimizers import OptimizerConfig
 from zoo.data.config import DataConfig
 from zoo.models.config import ModelConfig
-from zoo.settings import Section
-from zoo.training.checkpoints import CheckpointConfig
-from zoo.training.optimizers import OptimizerConfig
-from zoo.training.sharding import MeshConfig
+from zoo.runtime.settings import Section
+from zoo.runtime.sharding import MeshConfig
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from zoo.data import sources
 from zoo.data.config import DataConfig
-from zoo.data.objectives import Batch, Marks, Numbers
-from zoo.data.records import Record, Tally
+from zoo.data.readers import sources
+from zoo.data.readers.records import Record, Tally
+from zoo.data.tasks.masked import Batch, Marks, Numbers
 from zoo.data.tokenizers import Ids, Tokenizer
 from zoo.errors import UserError
 from zoo.models.config import ModelConfig

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from zoo.data import files, sources
 from zoo.data.config import DataConfig
+from zoo.data.readers import files, sources
 from zoo.data.streams import Shard, Span, Stream
 from zoo.errors import UserError
 

@@ -11,9 +11,9 @@ from typing import Any
 import grain
 from etils import epath
 
-from zoo.data import records, tfrecords
 from zoo.data.config import DataConfig
-from zoo.data.records import Record, Tally
+from zoo.data.readers import records, tfrecords
+from zoo.data.readers.records import Record, Tally
 from zoo.errors import UserError
 
 PREFIX = "tfds:"

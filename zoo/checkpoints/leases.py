@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterator
 
 from etils import epath
 
+from zoo.checkpoints import workdir
 from zoo.errors import UserError
-from zoo.training import hosts, workdir
+from zoo.runtime import hosts
 
 RENEW_SECONDS = 5.0
 STALE_SECONDS = 30.0

@@ -6,11 +6,13 @@ import jax
 from etils import epath
 
 import policies
+from zoo.checkpoints import store, workdir
+from zoo.config.run import Run
 from zoo.data import tokenizers
 from zoo.errors import UserError
-from zoo.models import huggingface, weights
-from zoo.run import Run
-from zoo.training import checkpoints, sharding, workdir
+from zoo.models import weights
+from zoo.pretrained import huggingface
+from zoo.runtime import sharding
 from zoo.training.step import State, Trainer
 
 
@@ -30,7 +32,7 @@ def read(name: str) -> Origin:
         run = Run(policy="fp32", model=model, seq_len=min(Run.seq_len, model.max_length))
         return Origin(run, name if tokenizers.exists(name) else "", published)
     path = locate(name)
-    run = saved_run(checkpoints.read_manifest(path))
+    run = saved_run(store.read_manifest(path))
     if run.data.tokenizer == tokenizers.BYTES:
         # With another vocabulary than the bytes', the ids may have come without any text.
         is_text = run.model.vocabulary == 256
@@ -53,7 +55,7 @@ def locate(name: str) -> epath.Path:
     if (path / "manifest").is_dir():
         return path
     for folder in (path / workdir.CHECKPOINTS, path):
-        if found := checkpoints.steps(folder):
+        if found := store.steps(folder):
             return folder / str(found[-1])
     raise UserError(f"{name} holds no checkpoint; give a run's workdir, or one of its checkpoints")
 
@@ -61,12 +63,12 @@ def locate(name: str) -> epath.Path:
 def load(name: str, mesh: jax.sharding.Mesh | None = None) -> tuple[Trainer, State]:
     """A checkpoint or a workdir's newest, under the policy that wrote it."""
     path = locate(name)
-    manifest = checkpoints.read_manifest(path)
+    manifest = store.read_manifest(path)
     mesh = mesh or sharding.make_mesh(sharding.MeshConfig(), 1, jax.local_devices()[:1])
     trainer = Trainer(saved_run(manifest), mesh)
-    return trainer, checkpoints.restore(path, manifest, trainer.shapes)
+    return trainer, store.restore(path, manifest, trainer.shapes)
 
 
-def saved_run(manifest: checkpoints.Manifest) -> Run:
+def saved_run(manifest: store.Manifest) -> Run:
     policy = policies.Policy.from_dict(manifest.policy)
     return Run.from_saved({**manifest.config, "policy": policy})

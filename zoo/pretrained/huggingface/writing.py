@@ -10,8 +10,8 @@ import numpy as np
 import safetensors.numpy
 
 from zoo.models.config import ModelConfig
-from zoo.models.huggingface import configs, names
-from zoo.models.huggingface.reading import INDEX, WEIGHTS
+from zoo.pretrained.huggingface import configs, names
+from zoo.pretrained.huggingface.reading import INDEX, WEIGHTS
 
 SHARD_BYTES = 5 * 10**9
 

@@ -8,8 +8,8 @@ from flax import nnx
 
 from zoo.errors import UserError
 from zoo.models import layers
-from zoo.models.attention import Attention, Context
 from zoo.models.config import ModelConfig
+from zoo.models.layers.attention import Attention, Context
 
 
 class Block(nnx.Module):

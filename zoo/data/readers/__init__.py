@@ -1,0 +1,1 @@
+"""Records from users' files, with a module for each kind of file."""

@@ -1,0 +1,1 @@
+"""The model types, a file each."""

@@ -1,0 +1,1 @@
+"""The process and its surroundings: hosts, the mesh, the terminal and the Hub."""
