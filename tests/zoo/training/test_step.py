@@ -22,7 +22,7 @@ from zoo.pretrained import origins
 from zoo.training import init_from, loop
 
 DELAYED = policies.get("collage_fp8").replace(fp8=policies.Fp8(scaling="delayed")).to_json()
-FORMATS = pathlib.Path(__file__).parent / "checkpoint_formats"
+FORMATS = pathlib.Path(__file__).parents[1] / "checkpoint_formats"
 
 
 @pytest.fixture(scope="module")
