@@ -6,7 +6,7 @@ import optax
 
 import policies
 from policies import storage
-from policies.training.gradients import Gradients
+from policies.optimizers.gradients import Gradients
 
 
 def exist(policy: policies.Policy) -> bool:

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from benchmarks import processes
-from policies.training.gradients import gradient_tree
+from policies.optimizers.gradients import gradient_tree
 from zoo import config
 from zoo.checkpoints import workdir
 from zoo.models import losses, placement

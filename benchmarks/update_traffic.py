@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import policies
 from policies import scaling
-from policies.training.gradients import Gradients
+from policies.optimizers.gradients import Gradients
 from zoo.planning.topology import Topology
 
 TOPOLOGIES = ("v5e:2x2", "v5p:2x2x1")

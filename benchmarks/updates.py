@@ -9,7 +9,7 @@ import optax
 
 import policies
 from benchmarks.timing import Entry, compiled
-from policies.training.gradients import Gradients
+from policies.optimizers.gradients import Gradients
 
 
 def adamw(rate: optax.ScalarOrSchedule = 1e-3, *, clip: bool) -> optax.GradientTransformation:

@@ -16,13 +16,16 @@ import os
 from jax.extend import source_info_util
 
 from policies import mcf, scaling, storage
+from policies.compute import recipes
 from policies.compute.fused import fused
 from policies.diagnostics.descent import Descent, descent
 from policies.diagnostics.fp8_rates import Fp8Rates, fp8_rates
 from policies.diagnostics.memory import Memory, memory
 from policies.diagnostics.report import Matmul, Report, report
 from policies.errors import EscapedMatmulWarning, KernelWarning, PolicyError
+from policies.numerics.quantizer import Quantizer
 from policies.optimizers.collage import collage_adamw
+from policies.optimizers.gradients import gradient_tree, map_gradients
 from policies.optimizers.kernels import Update
 from policies.optimizers.nnx_optimizer import Optimizer
 from policies.optimizers.sharding import state_shardings
@@ -32,7 +35,6 @@ from policies.policy import Policy
 from policies.presets import get, names
 from policies.spec.fields import Formats, Fp8, Override
 from policies.training.dithering import dither
-from policies.training.gradients import gradient_tree, map_gradients
 
 __all__ = [
     "Descent",
@@ -48,6 +50,7 @@ __all__ = [
     "Policy",
     "PolicyError",
     "PolicyState",
+    "Quantizer",
     "Report",
     "Update",
     "collage_adamw",
@@ -63,6 +66,7 @@ __all__ = [
     "memory",
     "names",
     "optax_state",
+    "recipes",
     "report",
     "scaling",
     "state_shardings",

@@ -1,9 +1,9 @@
 """The declarative object: how each tensor is stored and multiplied."""
 
 import dataclasses
-import json
+import functools
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import optax
@@ -12,33 +12,21 @@ from flax import nnx
 from policies import storage
 from policies.compute import modules
 from policies.compute.transform import transform
-from policies.errors import PolicyError, unknown
+from policies.diagnostics.descent import LayerMeter
 from policies.optimizers import history, weights, wrapper
 from policies.optimizers.kernels import Kernels
 from policies.optimizers.nnx_optimizer import Optimizer
 from policies.optimizers.state import PolicyState
-from policies.spec.fields import (
-    DTYPES,
-    Formats,
-    Fp8,
-    Override,
-    dtype_name,
-    formats_of,
-    from_fields,
-    normalise_fields,
-)
+from policies.spec.base import Spec
 from policies.tracing import paths
 from policies.tracing.paths import PyTree
 from policies.training import gradients, release
 
 Model = TypeVar("Model", bound=nnx.Module)
 
-SCALINGS = ("none", "loss", "propagate")
-GRADIENT_DTYPES = (*DTYPES, "float8_e5m2")
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Policy:
+class Policy(Spec):
     """How weights and optimizer state are stored, and how the model computes.
 
     Attributes:
@@ -57,107 +45,6 @@ class Policy:
     >>> Policy(param_dtype="bfloat16", compute_dtype="bfloat16", optimizer="plus").name
     'collage_plus'
     """
-
-    param_dtype: str = "float32"
-    compute_dtype: str = "float32"
-    fp8: Fp8 | None = None
-    optimizer: str | Formats = "plain"
-    scaling: str = "none"
-    gradient_dtype: str | None = None
-    accumulation_dtype: str = "float32"
-    strict: bool = False
-    overrides: tuple[Override, ...] = ()
-
-    def __post_init__(self) -> None:
-        normalise_fields(self)
-        object.__setattr__(self, "overrides", _as_overrides(self.overrides))
-        formats_of(self.optimizer, self.param_dtype)
-        if self.scaling not in SCALINGS:
-            raise PolicyError(unknown("scaling", self.scaling, SCALINGS))
-        if not isinstance(self.strict, bool):
-            raise PolicyError(f"strict={self.strict!r} must be True or False")
-        name = dtype_name("accumulation_dtype", self.accumulation_dtype, ("float32", "bfloat16"))
-        object.__setattr__(self, "accumulation_dtype", name)
-        self._check_scaling()
-        for override in self.overrides:
-            self._with([override])
-
-    def _check_scaling(self) -> None:
-        if self.gradient_dtype is not None:
-            name = dtype_name("gradient_dtype", self.gradient_dtype, GRADIENT_DTYPES)
-            object.__setattr__(self, "gradient_dtype", name)
-        if self.scaling == "loss" and self.propagates:
-            raise PolicyError("scaling='loss' and propagated scales exclude each other; choose one")
-        if self.propagates:
-            return
-        if self.gradient_dtype is not None:
-            raise PolicyError(f"gradient_dtype={self.gradient_dtype!r} needs scaling='propagate'")
-        if storage.get(self.formats.weights).dtypes.scale:
-            raise PolicyError(f"weights in {self.formats.weights!r} need scaling='propagate'")
-
-    @property
-    def recipes(self) -> list[Fp8]:
-        """The fp8 recipes of the policy and of its overrides."""
-        return [r for r in (self.fp8, *(o.fp8 for o in self.overrides)) if isinstance(r, Fp8)]
-
-    @property
-    def propagates(self) -> bool:
-        """Whether the model runs under `scalify`."""
-        return self.scaling == "propagate" or any(r.scaling == "propagate" for r in self.recipes)
-
-    @property
-    def name(self) -> str:
-        """The name of the preset that equals this policy, or else its fields as JSON."""
-        from policies.presets import PRESETS  # noqa: PLC0415 (the presets are Policy objects)
-
-        return next((name for name, p in PRESETS.items() if p == self), self.to_json())
-
-    @property
-    def formats(self) -> Formats:
-        """The storage formats that `optimizer` stands for."""
-        return formats_of(self.optimizer, self.param_dtype)
-
-    def replace(self, **changes: Any) -> "Policy":
-        """A copy with other values for some fields."""
-        return from_fields(Policy, {**vars(self), **changes})
-
-    def at(self, *names: str) -> "Policy":
-        """The settings in force for something known by any of these paths."""
-        if not self.overrides:
-            return self
-        return self._with(
-            o for o in self.overrides if any(paths.matches(o.pattern, name) for name in names)
-        )
-
-    def check_patterns(self, names: Iterable[str], *, storage_only: bool = False) -> None:
-        """Refuses an override that matches none of `names`."""
-        names = set(names) - {""}
-        for override in self.overrides:
-            if storage_only and not override.affects_storage:
-                continue
-            if not any(paths.matches(override.pattern, name) for name in names):
-                parts = sorted({part for name in names for part in name.split("/")})
-                shown = ", ".join(parts[:40]) + (", ..." if len(parts) > 40 else "")
-                raise PolicyError(
-                    f"the override {override.pattern!r} matches nothing; paths are made of {shown}"
-                )
-
-    def to_dict(self) -> dict[str, Any]:
-        return json.loads(self.to_json())
-
-    def to_json(self) -> str:
-        return json.dumps(dataclasses.asdict(self))
-
-    @classmethod
-    def from_dict(cls, fields: Mapping[str, Any]) -> "Policy":
-        return from_fields(cls, fields)
-
-    @classmethod
-    def from_json(cls, text: str) -> "Policy":
-        try:
-            return cls.from_dict(json.loads(text))
-        except json.JSONDecodeError as error:
-            raise PolicyError(f"a policy's JSON can't be read: {error}") from None
 
     def prepare(
         self,
@@ -181,7 +68,7 @@ class Policy:
           kernel: what runs the update: see `wrap`.
           shardings: see `wrap`.
         """
-        prepared, before = modules.copy_under(self, model), modules.policy_of(model)
+        prepared, before = modules.copy_under(self, model, transform), modules.policy_of(model)
         rounded = any(w.dtype != "float32" for w in paths.by_name(nnx.state(model, wrt)).values())
         if before is not None and rounded and storage.get(before.formats.weights).dtypes.low:
             warnings.warn(
@@ -198,7 +85,7 @@ class Policy:
 
     def apply(self, model: Model) -> Model:
         """A copy of an NNX `model` under this policy, for inference."""
-        prepared = modules.copy_under(self, model)
+        prepared = modules.copy_under(self, model, transform)
         nnx.update(prepared, self.cast(nnx.state(prepared, nnx.Param)))
         return prepared
 
@@ -266,7 +153,8 @@ class Policy:
           measure: a boolean, which may be traced. It makes the result `(result, descent)`, where
             the `Descent` is zeros unless `measure` is true.
         """
-        return release.release(self, loss_fn, has_aux, measure)
+        meter = None if measure is None else functools.partial(LayerMeter, measure)
+        return release.release(self, loss_fn, has_aux, meter)
 
     def update(
         self, tx: wrapper.Wrapped, grads: PyTree, state: PolicyState, params: PyTree, **extra: Any
@@ -274,24 +162,3 @@ class Policy:
         """One optimizer step: the new `(params, state)`. A non-finite gradient skips it."""
         wrapper.check_wrapped(tx, self)
         return tx.apply(grads, state, params, **extra)
-
-    def _with(self, overrides: Iterable[Override]) -> "Policy":
-        fields = {**vars(self), "overrides": ()}
-        if self.propagates:
-            fields["scaling"] = "propagate"
-        for override in overrides:
-            if override.param_dtype not in (None, fields["param_dtype"]):
-                fields["optimizer"] = "plain"
-            fields.update(override.changes())
-        return Policy(**fields)
-
-
-def _as_overrides(overrides: Any) -> tuple[Override, ...]:
-    if isinstance(overrides, Mapping):
-        overrides = [
-            {"pattern": pattern, **fields} if isinstance(fields, Mapping) else fields
-            for pattern, fields in overrides.items()
-        ]
-    if not isinstance(overrides, list | tuple):
-        raise PolicyError(f"overrides must be a list or a mapping, not {overrides!r}")
-    return tuple(from_fields(Override, override) for override in overrides)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from policies.training.gradients import Gradients
+from policies.optimizers.gradients import Gradients
 
 
 def bits(tree):

@@ -11,7 +11,7 @@ import policies
 from benchmarks import updates
 from benchmarks.accelerator import parts
 from benchmarks.accelerator.parts import Earlier, Figures, Part, Row, Sizes
-from policies.training.gradients import Gradients
+from policies.optimizers.gradients import Gradients
 
 # Both draw the same random bits, so only an element near a threshold may round one code apart.
 MOST_DIFFERING = 0.01

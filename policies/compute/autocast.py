@@ -6,21 +6,19 @@ branch changes its type under it, and no constant is rounded.
 
 import math
 import warnings
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from policies.compute import custom_derivatives, lookup, operations, quantized_matmul
-from policies.compute.stats import TENSORS, Slots
+from policies.compute.stats import TENSORS, StatsTable
 from policies.compute.value import Value
 from policies.errors import EscapedMatmulWarning, PolicyError
+from policies.spec.base import Spec
 from policies.tracing import interpreter, paths
 from policies.tracing.interpreter import Equation, bind
-
-if TYPE_CHECKING:
-    from policies.policy import Policy
 
 # The scope around each matmul that follows a policy. It survives differentiation.
 FOLLOWED = "policy_matmul"
@@ -28,11 +26,11 @@ FOLLOWED = "policy_matmul"
 
 class Autocast(interpreter.Rules[Value]):
     def __init__(
-        self, policy: "Policy", jaxpr: Any, narrow_outputs: list[bool], slots: Slots | None
+        self, policy: Spec, jaxpr: Any, narrow_outputs: list[bool], stats: StatsTable | None
     ) -> None:
         self.policy = policy
-        self.counts_iterations = slots is not None
-        self._cursor = slots.begin(jaxpr) if slots else None
+        self.counts_iterations = stats is not None
+        self._cursor = stats.begin(jaxpr) if stats else None
         self.scopes: set[str] = set()  # all that the walk has met, for checking overrides
         self._narrow = operations.narrow_uses(jaxpr, narrow_outputs)
 
@@ -47,10 +45,10 @@ class Autocast(interpreter.Rules[Value]):
     def lift(self, array: Any) -> Value:
         return Value.of(array)
 
-    def settle(self, value: Value) -> Value:
+    def materialize(self, value: Value) -> Value:
         return value.replace(array=value.rounded())
 
-    def share(self, value: Value) -> Value:
+    def loop_invariant(self, value: Value) -> Value:
         # The loop sums this value's gradient over its iterations, and must do so in float32.
         return value.replace(array=value.astype(jnp.float32)) if value.narrow else value
 
@@ -83,7 +81,7 @@ class Autocast(interpreter.Rules[Value]):
         results = _as_traced(eqn, values)
         return [Value.of(r, weight=weight, logarithmic=logarithmic) for r in results]
 
-    def _settings(self, eqn: Equation, *weights: str) -> "Policy":
+    def _settings(self, eqn: Equation, *weights: str) -> Spec:
         if not self.policy.overrides:
             return self.policy
         scope = paths.scope_of(self.stack_at(eqn))
@@ -102,7 +100,7 @@ class Autocast(interpreter.Rules[Value]):
 
     def _matmul(self, eqn: Equation, values: list[Value]) -> Value:
         stack = self.stack_at(eqn)
-        # A policy further in has been here, or the user has quantised the operands.
+        # A policy further in has been here, or the user has quantized the operands.
         if FOLLOWED in stack or not all(_is_ordinary(value) for value in values[:2]):
             return Value.of(_as_traced(eqn, values)[0])
         weights = [value.weight for value in values if value.weight is not None]
@@ -129,7 +127,7 @@ class Autocast(interpreter.Rules[Value]):
             if self._cursor is not None:
                 sides = ["input" if value.weight is None else "weight" for value in values[:2]]
                 tensors = (*sides, TENSORS[2]) if len(set(sides)) == 2 else TENSORS
-                row, rates = self._cursor.row(eqn, label, tensors), self._cursor.slots.rates
+                row, rates = self._cursor.row(eqn, label, tensors), self._cursor.stats.rates
             return Value.of(quantized_matmul.matmul(recipe, eqn, left, right, row, rates))
 
     def _elementwise(self, eqn: Equation, values: list[Value]) -> list[Value]:

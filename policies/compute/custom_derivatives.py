@@ -13,7 +13,7 @@ from policies.tracing.interpreter import Equation, Rules
 
 def rebuild(rules: Rules[Value], eqn: Equation, values: list[Value]) -> list[Value]:
     """Runs a `custom_jvp_call` or a `custom_vjp_call`, leaving it differentiable."""
-    values = [rules.settle(value) for value in values]
+    values = [rules.materialize(value) for value in values]
     avals = [var.aval for var in eqn.invars]
     # What the function closes over comes first, and has no derivative.
     inputs = [i for i in range(eqn.params["num_consts"], len(avals)) if paths.is_float(avals[i])]
@@ -32,10 +32,12 @@ def rebuild(rules: Rules[Value], eqn: Equation, values: list[Value]) -> list[Val
         leaves = jax.tree.leaves(actual, is_leaf=lambda node: isinstance(node, Value))
         results = interpreter.evaluate(rules.enter(eqn, jaxpr), jaxpr, leaves)
         structure = jax.tree.structure(shapes)
-        return [rules.settle(r) for r in results], jax.tree.unflatten(structure, jaxpr.out_avals)
+        return [rules.materialize(r) for r in results], jax.tree.unflatten(
+            structure, jaxpr.out_avals
+        )
 
     def primal(*values: Value) -> list[Value]:
-        return [rules.settle(result) for result in interpreter.call(rules, eqn, list(values))]
+        return [rules.materialize(result) for result in interpreter.call(rules, eqn, list(values))]
 
     def like_primal(results: list[Value]) -> list[Value]:
         return [result.like(shape) for result, shape in zip(results, shapes, strict=False)]

@@ -8,7 +8,8 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +17,11 @@ from flax import linen, nnx
 
 from policies.errors import PolicyError
 from policies.scaling import normalization
+from policies.spec.base import Spec
 from policies.tracing import paths
 
-if TYPE_CHECKING:
-    from policies.policy import Policy
-
 Model = TypeVar("Model", bound=nnx.Module)
+Transform = Callable[[Spec, Callable[..., Any]], Callable[..., Any]]  # runs a call under a policy
 
 _ATTRIBUTE = "_precision"
 _METHODS = ("__call__", "attend")
@@ -34,11 +34,11 @@ tracing = jax.make_user_context(None)
 @dataclasses.dataclass(frozen=True)
 class Binding:
     path: str = ""
-    policy: "Policy | None" = None
-    traced: bool = False  # the module is inside a function that the policy is tracing
+    policy: Spec | None = None
+    transform: Transform | None = None  # None inside a function that the policy is tracing
 
 
-def copy_under(policy: "Policy", model: Model) -> Model:
+def copy_under(policy: Spec, model: Model, transform: Transform) -> Model:
     """A copy of `model`, with arrays of its own, whose calls follow `policy`."""
     if not isinstance(model, nnx.Module):
         raise PolicyError(
@@ -49,12 +49,12 @@ def copy_under(policy: "Policy", model: Model) -> Model:
     # Shared buffers would be deleted under the original when a step donates the copy's.
     state = jax.tree.map(lambda leaf: jnp.copy(leaf) if paths.is_array(leaf) else leaf, state)
     copy = nnx.merge(graphdef, state, copy=True)
-    names = bind(copy, policy, prefix="")
+    names = bind(copy, policy, "", transform)
     policy.check_patterns([*names, *paths.weight_names(nnx.state(copy, nnx.Param))])
     return copy
 
 
-def bind(model: Any, policy: "Policy", prefix: str, *, traced: bool = False) -> list[str]:
+def bind(model: Any, policy: Spec, prefix: str, transform: Transform | None = None) -> list[str]:
     """Binds every module of `model` in place, and gives their paths."""
     names = []
     for path, module in list(nnx.iter_graph(model, graph=True)):
@@ -62,7 +62,7 @@ def bind(model: Any, policy: "Policy", prefix: str, *, traced: bool = False) -> 
             names.append("/".join(filter(None, [prefix, *map(str, path)])))
             if _ATTRIBUTE not in vars(module):
                 object.__setattr__(module, "__class__", _following(type(module)))
-            setattr(module, _ATTRIBUTE, Binding(names[-1], policy, traced))
+            setattr(module, _ATTRIBUTE, Binding(names[-1], policy, transform))
     return names
 
 
@@ -71,12 +71,12 @@ def path_of(module: Any) -> str:
     return _binding(module).path
 
 
-def policy_of(module: Any) -> "Policy | None":
+def policy_of(module: Any) -> Spec | None:
     """The policy that `module` was prepared under."""
     return _binding(module).policy
 
 
-def linen_norms(policy: "Policy") -> contextlib.AbstractContextManager[Any]:
+def linen_norms(policy: Spec) -> contextlib.AbstractContextManager[Any]:
     """While entered, Linen's norms get the scale rule that NNX's get when they are bound."""
 
     def intercept(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
@@ -110,8 +110,8 @@ def _method(original: Any) -> Any:
     @functools.wraps(original)
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         binding = _binding(self)
-        if binding.policy is not None and not binding.traced and tracing.value != binding.policy:
-            return binding.policy.transform(method)(self, *args, **kwargs)
+        if binding.policy and binding.transform and tracing.value != binding.policy:
+            return binding.transform(binding.policy, method)(self, *args, **kwargs)
         call: Any = functools.partial(original, self)
         if binding.policy is not None and binding.policy.propagates and _is_norm(self):
             call = normalization(call)

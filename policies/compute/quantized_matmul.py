@@ -1,4 +1,4 @@
-"""A matmul on fp8 operands: e4m3 for values, and e5m2 for gradients."""
+"""A matmul or a convolution on quantized operands, in both passes. A `Recipe` scales them."""
 
 import dataclasses
 from typing import Any
@@ -7,32 +7,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from policies.compute import recipes
-from policies.compute.recipes import Quantised
+from policies.compute.recipes.base import GRADIENT, LEFT, RIGHT, Recipe
 from policies.errors import PolicyError
+from policies.numerics.quantizer import Axes, Quantized
 from policies.scaling import hints
-from policies.spec.fields import Fp8
+from policies.spec.fields import RECIPES, Fp8
 from policies.tracing import interpreter
 from policies.tracing.interpreter import Equation
 
-DTYPES = (jnp.float8_e4m3fn, jnp.float8_e4m3fn, jnp.float8_e5m2)  # of left, right and gradient
-
 
 def matmul(
-    recipe: Fp8,
+    settings: Fp8,
     eqn: Equation,
     left: jax.Array,
     right: jax.Array,
     row: jax.Array | None,
     rates: bool,
 ) -> jax.Array:
-    """Runs `eqn` in fp8, on both passes. `row` is the matmul's row of the `Slots` table."""
-    name = eqn.primitive.name
-    if name != "dot_general" and (
-        name != "conv_general_dilated" or recipes.depends_on_axes(recipe)
-    ):
+    """Runs `eqn` in fp8, on both passes. `row` is the matmul's row of the `StatsTable` table."""
+    name, recipe = eqn.primitive.name, RECIPES[settings.scaling](settings)
+    if name != "dot_general" and (name != "conv_general_dilated" or recipe.depends_on_axes):
         raise PolicyError(
-            f"{name} at {interpreter.user_line(eqn)} can't run under {recipe}; "
+            f"{name} at {interpreter.user_line(eqn)} can't run under {settings}; "
             "scale by tensor if it is a convolution, or give it an Override with fp8=None"
         )
     product = (_Dot if name == "dot_general" else _Convolution)(recipe, eqn, left.dtype)
@@ -45,7 +41,7 @@ def matmul(
             return None
         peak = jnp.max(jnp.abs(x), initial=0).astype(jnp.float32)
         axes = product.contracted[tensor]
-        shares = recipes.rates(recipe, x, DTYPES[tensor], axes, row[tensor, 0]) if rates else [0, 0]
+        shares = recipe.rates(tensor, x, axes, row[tensor, 0]) if rates else [0, 0]
         return jnp.stack([peak, *map(jnp.float32, shares)])
 
     @jax.custom_vjp
@@ -53,15 +49,17 @@ def matmul(
         return forward(left, right, row)[0]
 
     def forward(left: jax.Array, right: jax.Array, row: jax.Array) -> Any:
-        operands = [product.quantise(i, x, past(i, row)) for i, x in enumerate((left, right))]
-        saved = (left, right) if recipes.depends_on_axes(recipe) else operands
-        figures = [measure(0, left, row), measure(1, right, row)]
+        operands = [product.quantize(i, x, past(i, row)) for i, x in enumerate((left, right))]
+        saved = (left, right) if recipe.depends_on_axes else operands
+        figures = [measure(LEFT, left, row), measure(RIGHT, right, row)]
         return product.forward(*operands), (saved, row, figures)
 
     def backward(residuals: Any, gradient: jax.Array) -> Any:
         saved, row, figures = residuals
-        grads = product.backward(saved, gradient, past(2, row))
-        return *grads, None if row is None else jnp.stack([*figures, measure(2, gradient, row)])
+        grads = product.backward(saved, gradient, past(GRADIENT, row))
+        return *grads, None if row is None else jnp.stack(
+            [*figures, measure(GRADIENT, gradient, row)]
+        )
 
     run.defvjp(forward, backward)
     return run(left, right, row)
@@ -69,18 +67,20 @@ def matmul(
 
 @dataclasses.dataclass
 class _Product:
-    recipe: Fp8
+    recipe: Recipe
     eqn: Equation
-    dtype: Any  # of the operands before they are quantised, and of all results
+    dtype: Any  # of the operands before they are quantized, and of all results
 
     @property
     def contracted(self) -> tuple[Any, Any, Any]:
         """For left, right and gradient, the axes of the first product that reads it."""
         return (), (), ()
 
-    def quantise(self, tensor: int, x: jax.Array, past: jax.Array, axes: Any = None) -> Quantised:
+    def quantize(
+        self, tensor: int, x: jax.Array, past: jax.Array, axes: Axes | None = None
+    ) -> Quantized:
         axes = self.contracted[tensor] if axes is None else axes
-        return recipes.quantise(self.recipe, x, DTYPES[tensor], axes, past)
+        return self.recipe.quantize(tensor, x, axes, past)
 
 
 class _Dot(_Product):
@@ -89,26 +89,26 @@ class _Dot(_Product):
         left, right = self.eqn.params["dimension_numbers"][0]
         return left, right, self._places(1)
 
-    def forward(self, left: Quantised, right: Quantised) -> jax.Array:
+    def forward(self, left: Quantized, right: Quantized) -> jax.Array:
         numbers = self.eqn.params["dimension_numbers"]
-        return recipes.dot(
-            self.recipe, left, right, numbers, self.eqn.params["out_sharding"]
-        ).astype(self.dtype)
+        return self.recipe.dot(left, right, numbers, self.eqn.params["out_sharding"]).astype(
+            self.dtype
+        )
 
     def backward(self, saved: Any, gradient: jax.Array, past: jax.Array) -> list[jax.Array]:
         contracted, batch = self.eqn.params["dimension_numbers"]
-        anew = recipes.depends_on_axes(self.recipe)
-        shared = None if anew else self.quantise(2, gradient, past)
+        anew = self.recipe.depends_on_axes
+        shared = None if anew else self.quantize(GRADIENT, gradient, past)
         grads = []
         for side, other in ((0, 1), (1, 0)):
             axes = (self._places(other), self._free(other))
-            narrow = shared or self.quantise(2, gradient, past, axes[0])
-            partner = self.quantise(other, saved[other], past, axes[1]) if anew else saved[other]
+            narrow = shared or self.quantize(GRADIENT, gradient, past, axes[0])
+            partner = self.quantize(other, saved[other], past, axes[1]) if anew else saved[other]
             numbers = (axes, (tuple(range(len(batch[side]))), batch[other]))
             # Its axes: the batch, this side's free ones, the contracted in the other's order.
             summed = [contracted[side][i] for i in np.argsort(contracted[other])]
             order = [*batch[side], *self._free(side), *summed]
-            grad = recipes.dot(self.recipe, narrow, partner, numbers, self._placement(side, order))
+            grad = self.recipe.dot(narrow, partner, numbers, self._placement(side, order))
             grads.append(jnp.transpose(grad.astype(self.dtype), np.argsort(order).tolist()))
         return grads
 
@@ -131,12 +131,12 @@ class _Dot(_Product):
 class _Convolution(_Product):
     """XLA convolves operands of one dtype only, so the backward pass widens its fp8 values."""
 
-    def forward(self, left: Quantised, right: Quantised) -> jax.Array:
+    def forward(self, left: Quantized, right: Quantized) -> jax.Array:
         return self._scale(self._run(left.data, right.data), left, right)
 
     def backward(self, saved: Any, gradient: jax.Array, past: jax.Array) -> list[jax.Array]:
-        narrow = self.quantise(2, gradient, past)
-        dtype = self.dtype if self.recipe.scaling == "propagate" else jnp.bfloat16
+        narrow = self.quantize(GRADIENT, gradient, past)
+        dtype = self.dtype if self.recipe.propagates else jnp.bfloat16
         left, right, gradient = (q.data.astype(dtype) for q in (*saved, narrow))
         grads = jax.vjp(lambda a, b: self._run(a, b, dtype), left, right)[1](gradient)
         return [
@@ -144,12 +144,12 @@ class _Convolution(_Product):
         ]
 
     def _run(self, left: jax.Array, right: jax.Array, result: Any = None) -> jax.Array:
-        result = result or (self.dtype if self.recipe.scaling == "propagate" else jnp.float32)
+        result = result or (self.dtype if self.recipe.propagates else jnp.float32)
         options = {"precision": None, "preferred_element_type": jnp.dtype(result)}
         return interpreter.bind(self.eqn, [left, right], **options)[0]
 
-    def _scale(self, total: jax.Array, a: Quantised, b: Quantised) -> jax.Array:
-        if self.recipe.scaling == "propagate":
+    def _scale(self, total: jax.Array, a: Quantized, b: Quantized) -> jax.Array:
+        if self.recipe.propagates:
             return total
         return (total.astype(jnp.float32) * a.scale * b.scale).astype(self.dtype)
 

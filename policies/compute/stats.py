@@ -20,7 +20,7 @@ FIGURES = ("maximum", "underflow", "saturation")
 
 
 @dataclasses.dataclass
-class Slots:
+class StatsTable:
     """One trace's table.
 
     Attributes:
@@ -47,8 +47,8 @@ class Slots:
 class Cursor:
     """The rows of one jaxpr's matmuls. Inside a scan, `first` is one of `all_firsts`."""
 
-    def __init__(self, slots: Slots, jaxpr: Any, first: Any = 0, all_firsts: Any = 0) -> None:
-        self.slots, self._first, self._all_firsts = slots, first, np.asarray(all_firsts)
+    def __init__(self, stats: StatsTable, jaxpr: Any, first: Any = 0, all_firsts: Any = 0) -> None:
+        self.stats, self._first, self._all_firsts = stats, first, np.asarray(all_firsts)
         eqns = interpreter.opened(jaxpr).eqns
         offsets = np.cumsum([0, *map(_rows, eqns)]).tolist()
         self._offsets = dict(zip(map(id, eqns), offsets, strict=False))
@@ -66,20 +66,20 @@ class Cursor:
             stride = count_rows(jaxpr)
             first = first + stride * iteration
             all_firsts = all_firsts[..., None] + stride * np.arange(eqn.params["length"])
-        return Cursor(self.slots, jaxpr, first, all_firsts)
+        return Cursor(self.stats, jaxpr, first, all_firsts)
 
     def row(self, eqn: Equation, label: str, tensors: tuple[str, ...]) -> jax.Array:
         offset = self._offsets[id(eqn)]
         for iterations, first in np.ndenumerate(self._all_firsts):
-            if first + offset >= len(self.slots.table):
+            if first + offset >= len(self.stats.table):
                 raise PolicyError(
                     f"{eqn.primitive.name} at {interpreter.user_line(eqn)} has no room among the "
-                    f"{len(self.slots.table)} histories of delayed scaling; "
-                    f"set Fp8(capacity={self.slots.matmuls})"
+                    f"{len(self.stats.table)} histories of delayed scaling; "
+                    f"set Fp8(capacity={self.stats.matmuls})"
                 )
             name = "/".join([label, *map(str, iterations)])
-            self.slots.labels[int(first + offset)] = (name, tensors)
-        return jax.lax.dynamic_index_in_dim(self.slots.table, self._first + offset, keepdims=False)
+            self.stats.labels[int(first + offset)] = (name, tensors)
+        return jax.lax.dynamic_index_in_dim(self.stats.table, self._first + offset, keepdims=False)
 
 
 _ENTERED = interpreter.CALLS | {"scan", "cond", "remat2"}

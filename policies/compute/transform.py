@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,17 +10,15 @@ from flax import nnx
 
 from policies.compute import modules
 from policies.compute.autocast import Autocast
-from policies.compute.stats import Slots
+from policies.compute.stats import StatsTable
 from policies.compute.value import Value
 from policies.numerics.scaled_array import is_scaled, unscale
 from policies.scaling import scalify
+from policies.spec.base import Spec
 from policies.tracing import calls, interpreter, paths
 
-if TYPE_CHECKING:
-    from policies.policy import Policy
 
-
-def transform(policy: "Policy", fn: Callable[..., Any]) -> Callable[..., Any]:
+def transform(policy: Spec, fn: Callable[..., Any]) -> Callable[..., Any]:
     if isinstance(fn, nnx.Module):
         return functools.partial(transform(policy, lambda model, *a, **k: model(*a, **k)), fn)
     forward = autocast(policy, fn)
@@ -37,7 +35,7 @@ def transform(policy: "Policy", fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def autocast(
-    policy: "Policy", fn: Callable[..., Any], slots: Slots | None = None
+    policy: Spec, fn: Callable[..., Any], stats: StatsTable | None = None
 ) -> Callable[..., Any]:
     """`fn` in the policy's dtypes, without scale propagation."""
 
@@ -50,7 +48,7 @@ def autocast(
 
         def show_paths(objects: list[Any]) -> None:
             for model in objects:
-                known.extend(modules.bind(model, policy, modules.path_of(model), traced=True))
+                known.extend(modules.bind(model, policy, modules.path_of(model)))
 
         avals, values = [], []
         for leaf, name in zip(leaves, names, strict=True):
@@ -63,7 +61,7 @@ def autocast(
         # Statistics and caches keep their dtype: a slow average would freeze in a narrow one.
         is_state = [paths.is_collection(name) for name in traced.names]
         is_state += [True] * (len(traced.jaxpr.out_avals) - len(is_state))
-        rules = Autocast(policy, traced.jaxpr, [not kept for kept in is_state], slots)
+        rules = Autocast(policy, traced.jaxpr, [not kept for kept in is_state], stats)
         results = interpreter.evaluate(rules, traced.jaxpr, values)
         if not (args and calls.is_object(args[0]) and modules.policy_of(args[0]) == policy):
             policy.check_patterns([*known, *rules.scopes])

@@ -9,22 +9,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx, struct
+from jax.typing import ArrayLike
 
 from policies.errors import PolicyError
 from policies.optimizers import parameter, step
+from policies.optimizers.gradients import Gradients
 from policies.optimizers.groups import has_layers
 from policies.optimizers.kernels import xla
 from policies.optimizers.leaves import as_float32
 from policies.optimizers.parameter import Parameter
 from policies.optimizers.state import params_of, state_of
 from policies.optimizers.wrapper import Wrapped
-from policies.tracing import paths
+from policies.tracing import paths, stacks
 from policies.tracing.paths import PyTree
-from policies.training.gradients import Gradients
+from policies.training.release import Propose
 
-LAYER_AXIS = "layers"
 _LARGE = 2**26  # elements
 _SUMS = 6
+Sums = dict[str, jax.Array]  # by weight
 
 
 class Descent(struct.PyTreeNode):
@@ -75,17 +77,17 @@ def descent(
         raise PolicyError("descent needs the optimizer: pass tx=, the result of policy.wrap")
     params, state = params_of(model, optimizer), state_of(optimizer)
     patterns = [stacked] if isinstance(stacked, str) else stacked
-    found = stacks(model, paths.weight_names(params), patterns)
+    found = stacks.find(model, paths.weight_names(params), patterns)
     by_name = step.gradients_by_name(Gradients.checked(grads, tx.policy).tree, params)
     state = state_of(state, tx.policy)
     weights = step.propose(tx.inner, by_name, state, params, extra, intended=True).weights
 
-    def at_once() -> dict[str, jax.Array]:
+    def at_once() -> Sums:
         return {weight.name: sums(weight, weight.name in found) for weight in weights}
 
-    def in_turn() -> dict[str, jax.Array]:
+    def in_turn() -> Sums:
         """A GPU would store all the large updates in float32 at the same time."""
-        measured: dict[str, jax.Array] = {}
+        measured: Sums = {}
         for weight in sorted(weights, key=_is_large):
             name = weight.name
             if _is_large(weight):  # the barrier keeps it from being worked out any earlier
@@ -101,8 +103,34 @@ def descent(
         measured = jax.lax.platform_dependent(cuda=in_turn, default=at_once)
     else:
         measured = at_once()
-    measured = unless_skipped(measured, xla.is_finite(by_name))
-    return collect(model, {weight.name: measured[weight.name] for weight in weights}, patterns)
+    measured = _unless_skipped(measured, xla.is_finite(by_name))
+    return _collect(model, {weight.name: measured[weight.name] for weight in weights}, patterns)
+
+
+class LayerMeter:
+    """Measures descent under gradient release, one layer at a time, in steps where `asked`."""
+
+    def __init__(self, asked: ArrayLike, model: nnx.Module, params: PyTree) -> None:
+        names, arrays = paths.weight_names(params), paths.by_name(params)
+        self._asked, self._model, self._stacks = asked, model, stacks.find(model, names)
+        self.start = {n: jnp.zeros((*arrays[n].shape[: n in self._stacks], _SUMS)) for n in names}
+
+    def add(self, totals: Sums, propose: Propose, layer: jax.Array | None) -> Sums:
+        def measure() -> Sums:
+            weights, taken = propose()
+            found = {w.name: sums(w, w.name in self._stacks, layer) for w in weights}
+            return _unless_skipped(found, taken)
+
+        totals = dict(totals)
+        for name, new in if_asked(self._asked, measure).items():
+            if name in self._stacks and layer is not None:
+                totals[name] = stacks.with_layer(totals[name], layer, new)
+            else:
+                totals[name] += new
+        return totals
+
+    def finish(self, totals: Sums) -> Descent:
+        return _collect(self._model, totals)
 
 
 def sums(weight: Parameter, is_stacked: bool, layer: jax.Array | None = None) -> jax.Array:
@@ -119,19 +147,13 @@ def sums(weight: Parameter, is_stacked: bool, layer: jax.Array | None = None) ->
     return _sums(intended, changes, keep_first=is_stacked)
 
 
-def unless_skipped(by_weight: dict[str, jax.Array], taken: jax.Array) -> dict[str, jax.Array]:
+def _unless_skipped(by_weight: Sums, taken: jax.Array) -> Sums:
     return {name: jnp.where(taken, values, 0) for name, values in by_weight.items()}
 
 
-def zero_sums(model: Any, params: PyTree) -> dict[str, jax.Array]:
-    names, arrays = paths.weight_names(params), paths.by_name(params)
-    found = stacks(model, names)
-    return {n: jnp.zeros((*arrays[n].shape[: int(n in found)], _SUMS)) for n in names}
-
-
-def collect(model: Any, by_weight: dict[str, jax.Array], patterns: Sequence[str] = ()) -> Descent:
+def _collect(model: Any, by_weight: Sums, patterns: Sequence[str] = ()) -> Descent:
     """Adds up the sums of each module, and of each layer of a stack."""
-    found = stacks(model, list(by_weight), patterns)
+    found = stacks.find(model, list(by_weight), patterns)
     layers: dict[str, jax.Array] = {}
     for name, values in by_weight.items():
         if name in found:
@@ -148,32 +170,6 @@ def if_asked(asked: Any, measure: Callable[[], PyTree]) -> PyTree:
     traced = jax.jit(measure)
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(traced))
     return jax.lax.cond(asked, traced, lambda: zeros)
-
-
-def stacks(model: Any, names: list[str], patterns: Sequence[str] = ()) -> dict[str, str]:
-    """For each stacked weight, the path of its stack: the outermost module that is all stacked."""
-    found = set()
-    for pattern in patterns:
-        matched = [name for name in names if paths.matches(pattern, name)]
-        if not matched:
-            raise PolicyError(f"stacked={pattern!r} matches none of {', '.join(names[:12])}")
-        found.update(matched)
-    if isinstance(model, nnx.Module):
-        for path, variable in nnx.to_flat_state(nnx.state(model, nnx.Param)):
-            axes = variable.get_metadata().get("out_sharding")
-            if isinstance(axes, tuple) and axes[:1] == (LAYER_AXIS,):
-                found.add("/".join(map(str, path)))
-
-    def stack_of(name: str) -> str:
-        parts = name.split("/")
-        prefixes = ("/".join(parts[:length]) for length in range(1, len(parts) + 1))
-        return next(
-            prefix
-            for prefix in prefixes
-            if all(other in found for other in names if f"{other}/".startswith(f"{prefix}/"))
-        )
-
-    return {name: stack_of(name) for name in found & set(names)}
 
 
 def _is_large(weight: Parameter) -> bool:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from policies.compute.stats import FIGURES, TENSORS, Slots
+from policies.compute.stats import FIGURES, TENSORS, StatsTable
 from policies.errors import PolicyError
 from policies.optimizers.state import state_of
 from policies.training.gradients import Differentiation
@@ -48,16 +48,16 @@ def fp8_rates(
     if not state.policy.recipes:
         raise PolicyError(f"{state.policy.name} has no fp8 matmuls to measure")
     if state.history is None:
-        slots = Slots(jnp.zeros((_CAPACITY, len(TENSORS), len(FIGURES))), rates=True)
+        stats = StatsTable(jnp.zeros((_CAPACITY, len(TENSORS), len(FIGURES))), rates=True)
     else:
-        slots = Slots(state.history.table(), rates=True, made_for=state.history.matmuls)
+        stats = StatsTable(state.history.table(), rates=True, made_for=state.history.matmuls)
     (table,) = (
-        Differentiation(loss_fn, has_aux, model, optimizer, batch, kwargs, slots).run().figures
+        Differentiation(loss_fn, has_aux, model, optimizer, batch, kwargs, stats).run().figures
     )
 
-    rows, names = sorted(slots.labels), []
+    rows, names = sorted(stats.labels), []
     uses: collections.Counter[str] = collections.Counter()
-    for label, tensors in (slots.labels[row] for row in rows):
+    for label, tensors in (stats.labels[row] for row in rows):
         uses[label] += 1
         matmul = (label or "matmul") + (f"#{uses[label]}" if uses[label] > 1 else "")
         names += [f"{matmul}/{tensor}" for tensor in tensors]

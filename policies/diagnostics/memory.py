@@ -7,12 +7,11 @@ from typing import Any
 
 import jax
 
-from policies.diagnostics.descent import stacks
 from policies.optimizers import moments
+from policies.optimizers.gradients import Gradients
 from policies.optimizers.state import params_of, state_of
-from policies.tracing import paths
+from policies.tracing import paths, stacks
 from policies.tracing.paths import PyTree
-from policies.training.gradients import Gradients
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +61,7 @@ def memory(
     take("low_words", state.weights)
     sums_narrow = microbatches > 1 and state.policy.accumulation_dtype != "float32"
     by_layer = gradient_release or (sums_narrow and not Gradients.needed_by(state.policy))
-    stacked = stacks(model, list(trained)) if by_layer else {}
+    stacked = stacks.find(model, list(trained)) if by_layer else {}
     for name, weight in trained.items():
         dtype = state.policy.at(name).gradient_dtype or weight.dtype
         take("gradients", jax.ShapeDtypeStruct(weight.shape[name in stacked :], dtype))

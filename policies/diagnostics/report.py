@@ -12,13 +12,14 @@ from policies.compute.autocast import FOLLOWED
 from policies.diagnostics.memory import Memory, memory
 from policies.errors import EscapedMatmulWarning
 from policies.optimizers import step
+from policies.optimizers.gradients import Gradients
 from policies.optimizers.kernels import Update
 from policies.optimizers.state import params_of, state_of
 from policies.optimizers.wrapper import Wrapped
 from policies.scaling.transform import FALLBACK
 from policies.tracing import calls, interpreter, paths
 from policies.tracing.interpreter import Equation
-from policies.training.gradients import Gradients
+from policies.training.gradients import value_and_grad
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,7 +101,7 @@ def report(
     `tx`, the result of `policy.wrap`, to learn which kernel updates each weight.
     """
     policy = state_of(optimizer).policy
-    loss_and_grads = policy.value_and_grad(loss_fn, has_aux=has_aux, microbatches=microbatches)
+    loss_and_grads = value_and_grad(policy, loss_fn, has_aux, microbatches, None)
     call = calls.Call((model, optimizer, *batch), kwargs)
     updates: list[Update] = []
     if tx is not None and not isinstance(tx, Wrapped):  # the loss function's own argument

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +13,10 @@ from policies.numerics import pairs
 from policies.numerics.rounding import round_to, widen
 from policies.optimizers import moments
 from policies.optimizers.layouts import Layout
+from policies.spec.base import Spec
 from policies.storage import Stored
 from policies.tracing import paths
 from policies.tracing.paths import PyTree
-
-if TYPE_CHECKING:
-    from policies.policy import Policy
 
 _BF16 = jnp.bfloat16
 _round = functools.partial(round_to, dtype=_BF16)
@@ -29,7 +27,7 @@ class _OwnPairs(Layout):
 
     intent: ClassVar[Mapping[str, Any]] = {"collage_intended": True}
 
-    def check(self, policy: "Policy", name: str) -> None:
+    def check(self, policy: Spec, name: str) -> None:
         if set(vars(policy.at(name).formats).values()) != {"bfloat16"}:
             raise PolicyError(
                 f"collage_adamw keeps its own pairs and can't run under {policy.name}; "

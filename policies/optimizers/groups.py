@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +15,10 @@ from policies.optimizers.layouts import Layout
 from policies.optimizers.leaves import Fixed, Other, Plain, is_inexact
 from policies.optimizers.moments import Slot
 from policies.optimizers.state import PolicyState
+from policies.spec.base import Spec
 from policies.storage import Stored, is_stored
 from policies.tracing import paths
 from policies.tracing.paths import PyTree
-
-if TYPE_CHECKING:
-    from policies.policy import Policy
 
 
 class Group(NamedTuple):
@@ -45,7 +43,7 @@ class Group(NamedTuple):
     def read(self) -> list[jax.Array]:
         return self.layout.read(self.layout.unpack(self.tensors))
 
-    def stored_under(self, policy: "Policy") -> list[Stored]:
+    def stored_under(self, policy: Spec) -> list[Stored]:
         """Fresh tensors, in a policy's formats."""
         formats = [tensor.format for tensor in self.tensors]
         if self.is_weight:

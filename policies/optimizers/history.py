@@ -1,6 +1,6 @@
 """Delayed scaling's state: the recent maxima of each fp8 matmul's three tensors."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,16 +8,13 @@ from flax import struct
 
 from policies.compute.stats import FIGURES, TENSORS, count_rows
 from policies.errors import PolicyError
-from policies.spec.fields import Fp8
+from policies.spec.base import Spec
 from policies.tracing import calls
-
-if TYPE_CHECKING:
-    from policies.policy import Policy
 
 _DEFAULT_CAPACITY = 1024
 
 
-class Maxima(struct.PyTreeNode):
+class Amax(struct.PyTreeNode):
     """`values` is [matmuls, tensors] for one step, and [steps, matmuls, tensors] for a history.
 
     `matmuls` is how many the measured loss runs. A loss with another number has other matmuls in
@@ -28,31 +25,27 @@ class Maxima(struct.PyTreeNode):
     matmuls: jax.Array
 
     def table(self) -> jax.Array:
-        """The history as a `Slots` table."""
+        """The history as a `StatsTable` table."""
         return jnp.pad(self.values.max(axis=0)[..., None], [(0, 0), (0, 0), (0, len(FIGURES) - 1)])
 
-    def after(self, step: "Maxima", finite: jax.Array) -> "Maxima":
+    def after(self, step: "Amax", finite: jax.Array) -> "Amax":
         """The history with one more step, unless that step is skipped."""
         past = jnp.where(self.matmuls == step.matmuls, self.values[:-1], 0)
         newest = jnp.where(jnp.isfinite(step.values), step.values, 0)
-        longer = Maxima(jnp.concatenate([newest[None], past]), step.matmuls)
+        longer = Amax(jnp.concatenate([newest[None], past]), step.matmuls)
         return jax.tree.map(lambda new, old: jnp.where(finite, new, old), longer, self)
 
 
-def delayed_recipes(policy: "Policy") -> list[Fp8]:
-    return [recipe for recipe in policy.recipes if recipe.scaling == "delayed"]
-
-
-def empty(policy: "Policy", capacity: int) -> Maxima | None:
-    if not (recipes := delayed_recipes(policy)):
+def empty(policy: Spec, capacity: int) -> Amax | None:
+    if not (recipes := policy.delayed_recipes):
         return None
     steps = max(recipe.history for recipe in recipes)
-    return Maxima(jnp.zeros((steps, capacity, len(TENSORS))), jnp.int32(0))
+    return Amax(jnp.zeros((steps, capacity, len(TENSORS))), jnp.int32(0))
 
 
-def capacity(policy: "Policy", model: Any = None, example: Any = None) -> int:
+def capacity(policy: Spec, model: Any = None, example: Any = None) -> int:
     """How many matmuls the history has room for."""
-    recipes = delayed_recipes(policy)
+    recipes = policy.delayed_recipes
     if asked := max((recipe.capacity or 0 for recipe in recipes), default=0):
         return asked
     if not recipes or example is None:

@@ -17,7 +17,7 @@ from policies.optimizers.layouts import Layout
 from policies.optimizers.leaves import as_float32
 from policies.optimizers.rules import Rule
 from policies.storage import Stored, two_pass
-from policies.training import layerwise
+from policies.tracing import stacks
 
 Scales = Sequence[jax.Array | None]  # for each tensor; None if its format has none
 
@@ -89,6 +89,6 @@ def layer_of(parameter: Parameter, layer: jax.Array) -> Parameter:
     """One layer of a stacked parameter, with a leading axis of 1."""
 
     def cut(array: jax.Array) -> jax.Array:
-        return layerwise.layer_of(array, layer) if array.ndim and len(array) > 1 else array
+        return stacks.layer_of(array, layer) if array.ndim and len(array) > 1 else array
 
     return jax.tree.map(cut, parameter).replace(noise=parameter.noise.shifted(layer))

@@ -1,19 +1,17 @@
 """What a wrapped optimizer keeps between steps."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx, struct
 
 from policies.errors import PolicyError
-from policies.optimizers.history import Maxima
+from policies.optimizers.history import Amax
 from policies.optimizers.loss_scale import LossScale
+from policies.spec.base import Spec
 from policies.tracing import paths
 from policies.tracing.paths import PyTree
-
-if TYPE_CHECKING:
-    from policies.policy import Policy
 
 
 class PolicyState(struct.PyTreeNode):
@@ -37,10 +35,10 @@ class PolicyState(struct.PyTreeNode):
     skipped_in_a_row: jax.Array
     seed: jax.Array
     loss_scale: LossScale | None
-    history: Maxima | None
-    policy: "Policy" = struct.field(pytree_node=False)
+    history: Amax | None
+    policy: Spec = struct.field(pytree_node=False)
 
-    def counted(self, finite: jax.Array, maxima: Maxima | None = None) -> "PolicyState":
+    def counted(self, finite: jax.Array, maxima: Amax | None = None) -> "PolicyState":
         """The counters and scales after a step that was taken if `finite`, and else skipped."""
         history = self.history
         return self.replace(
@@ -52,7 +50,7 @@ class PolicyState(struct.PyTreeNode):
         )
 
 
-def state_of(optimizer: Any, policy: "Policy | None" = None) -> PolicyState:
+def state_of(optimizer: Any, policy: Spec | None = None) -> PolicyState:
     """The `PolicyState` in an `nnx.Optimizer`, or the state itself; made by `policy`, if given."""
     state = optimizer.opt_state if isinstance(optimizer, nnx.Optimizer) else optimizer
     if not isinstance(state, PolicyState):

@@ -17,9 +17,8 @@ from policies.optimizers.leaves import as_float32, is_inexact
 from policies.optimizers.parameter import Parameter
 from policies.optimizers.rules import Rule, Value
 from policies.optimizers.state import PolicyState
-from policies.tracing import paths
+from policies.tracing import paths, stacks
 from policies.tracing.paths import PyTree
-from policies.training import layerwise
 
 
 class Proposal(NamedTuple):
@@ -149,7 +148,7 @@ def _inputs(group: Group, grad: Any, layer: jax.Array | None) -> list[jax.Array]
         shapes = jax.eval_shape(group.read)
         return [jnp.zeros((1,) * x.ndim, x.dtype) for x in (shapes[0].update(dtype="f"), *shapes)]
     if layer is not None:
-        tensors = jax.tree.map(lambda stack: layerwise.layer_of(stack, layer), group.tensors)
+        tensors = jax.tree.map(lambda stack: stacks.layer_of(stack, layer), group.tensors)
         group = group._replace(tensors=tensors)
     return [as_float32(grad), *group.read()]
 

@@ -1,7 +1,7 @@
 """Weights in their formats: the high word in the model, the rest in the optimizer's state."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +12,12 @@ from policies.errors import PolicyError
 from policies.numerics.scaled_array import unscale
 from policies.optimizers.groups import Groups
 from policies.optimizers.state import params_of, state_of
+from policies.spec.base import Spec
 from policies.tracing import paths
 from policies.tracing.paths import PyTree
 
-if TYPE_CHECKING:
-    from policies.policy import Policy
 
-
-def cast(policy: "Policy", params: PyTree) -> PyTree:
+def cast(policy: Spec, params: PyTree) -> PyTree:
     """The words of `params` that the model holds."""
     if isinstance(params, nnx.Module):
         raise PolicyError("cast takes a pytree of parameters; for an NNX model use policy.apply")

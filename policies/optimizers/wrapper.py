@@ -1,7 +1,7 @@
 """`policy.wrap`: any Optax optimizer, with its state in a policy's formats."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,23 +10,21 @@ import optax
 from policies.errors import PolicyError
 from policies.numerics.scaled_array import unscale
 from policies.optimizers import history, sharding, step
+from policies.optimizers.gradients import Gradients
 from policies.optimizers.groups import Groups
 from policies.optimizers.kernels import Kernels
 from policies.optimizers.leaves import as_float32, is_inexact
 from policies.optimizers.loss_scale import LossScale
 from policies.optimizers.state import PolicyState, state_of
+from policies.spec.base import Spec
 from policies.tracing import paths
 from policies.tracing.paths import PyTree
-from policies.training.gradients import Gradients
-
-if TYPE_CHECKING:
-    from policies.policy import Policy
 
 
 class Wrapped(optax.GradientTransformationExtraArgs):
     """The Optax transformation that `policy.wrap` gives."""
 
-    policy: "Policy"
+    policy: Spec
     inner: optax.GradientTransformationExtraArgs
     kernels: Kernels
 
@@ -42,7 +40,7 @@ class Wrapped(optax.GradientTransformationExtraArgs):
 
 
 def wrap(
-    policy: "Policy", tx: optax.GradientTransformation, seed: int, capacity: int, kernels: Kernels
+    policy: Spec, tx: optax.GradientTransformation, seed: int, capacity: int, kernels: Kernels
 ) -> Wrapped:
     if isinstance(tx, Wrapped):
         raise PolicyError(f"this optimizer is already under {tx.policy.name}; pass the plain one")
@@ -80,7 +78,7 @@ def wrap(
     return wrapped
 
 
-def check_wrapped(tx: object, policy: "Policy") -> None:
+def check_wrapped(tx: object, policy: Spec) -> None:
     if not isinstance(tx, Wrapped):
         raise PolicyError("this optimizer isn't under a policy; pass the result of policy.wrap(tx)")
     if tx.policy != policy:
@@ -91,7 +89,7 @@ def check_wrapped(tx: object, policy: "Policy") -> None:
 
 
 def _init(
-    policy: "Policy", inner: optax.GradientTransformation, seed: int, capacity: int, params: PyTree
+    policy: Spec, inner: optax.GradientTransformation, seed: int, capacity: int, params: PyTree
 ) -> PolicyState:
     state = inner.init(jax.tree.map(as_float32, params))
     # A weakly typed leaf would change its type in the first step, and compile a second one.

@@ -100,7 +100,7 @@ class Tensor:
             array=data, exponent=exponent, dtype=dtype, rounded=True, headroom=spare
         )
 
-    def settled(self) -> "Tensor":
+    def materialized(self) -> "Tensor":
         """As it is kept in memory."""
         if self.masked or self.exponent is None or jnp.ndim(self.array) == 0:
             return self

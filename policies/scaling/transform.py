@@ -89,8 +89,8 @@ class Scalify(interpreter.Rules[Any]):
         with jax.named_scope(FALLBACK + eqn.primitive.name):
             return rules.fall_back(eqn, values)
 
-    def settle(self, value: Any) -> Any:
-        return value.settled() if isinstance(value, Tensor) else value
+    def materialize(self, value: Any) -> Any:
+        return value.materialized() if isinstance(value, Tensor) else value
 
     def carry(self, value: Any, aval: Any, like: Any) -> Any:
         if not isinstance(value, Tensor):

@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import jax.numpy as jnp
 
 from policies import storage
 from policies.errors import PolicyError, unknown
+from policies.registry import Registry
 
 DTYPES = ("float32", "bfloat16", "float16")
 
@@ -29,7 +30,17 @@ VARIANTS = {
     ),
 }
 
-RECIPES = ("current", "delayed", "block", "propagate")
+
+class RecipeKind(Protocol):
+    """What a policy's checks need to know of a `compute.recipes.Recipe`."""
+
+    name: str
+    granularities: tuple[str, ...]
+    propagates: bool
+    keeps_history: bool
+
+
+RECIPES = Registry[Any]("fp8 scaling", PolicyError)  # `compute.recipes` fills it
 
 T = TypeVar("T")
 
@@ -43,20 +54,8 @@ class Formats:
     second_moment: str
 
     def __post_init__(self) -> None:
-        for role, name in dataclasses.asdict(self).items():
-            roles = storage.get(name).roles
-            if role not in roles:
-                raise PolicyError(f"{role}={name!r}: that format holds only {' or '.join(roles)}")
-        if (self.weights == "bfloat16_low3") != (self.first_moment == "int5_ratio_block"):
-            raise PolicyError(
-                "weights='bfloat16_low3' and first_moment='int5_ratio_block' share a byte; "
-                "use both or neither"
-            )
-        if self.second_moment in ("float16", "float16_pair", "float16_pair_stochastic"):
-            raise PolicyError(
-                f"second_moment={self.second_moment!r} would underflow to zero; "
-                "use optimizer='fp32_moments' or 'scaled_state'"
-            )
+        for role, name in vars(self).items():
+            storage.get(name).check(role, vars(self))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -80,17 +79,24 @@ class Fp8:
     capacity: int | None = None
 
     def __post_init__(self) -> None:
-        if self.scaling not in RECIPES:
-            raise PolicyError(unknown("fp8 scaling", self.scaling, RECIPES))
-        if self.granularity not in ("tensor", "row"):
-            raise PolicyError(unknown("fp8 granularity", self.granularity, ("tensor", "row")))
-        if self.granularity == "row" and self.scaling != "current":
-            raise PolicyError(f"granularity='row' needs scaling='current', not {self.scaling!r}")
+        if self.granularity not in self.kind.granularities:
+            able = [repr(n) for n, r in RECIPES.items() if self.granularity in r.granularities]
+            if not able:
+                raise PolicyError(unknown("fp8 granularity", self.granularity, ("tensor", "row")))
+            raise PolicyError(
+                f"granularity={self.granularity!r} needs scaling={' or '.join(able)}, "
+                f"not {self.scaling!r}"
+            )
         if not isinstance(self.attention, bool):
             raise PolicyError(f"attention={self.attention!r} must be True or False")
         for field, value in (("history", self.history), ("capacity", self.capacity)):
             if (field, value) != ("capacity", None) and (type(value) is not int or value < 1):
                 raise PolicyError(f"{field}={value!r} must be a whole number from 1")
+
+    @property
+    def kind(self) -> RecipeKind:
+        """The recipe that `scaling` names."""
+        return RECIPES.find(self.scaling)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The interface of a storage format. Experimental: it may change in any release."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax.typing import ArrayLike
 
+from policies.errors import PolicyError
 from policies.numerics.scaled_array import ScaledArray, is_scaled
 
 
@@ -30,6 +32,7 @@ class Format:
     dtypes: Words
     roles: ClassVar[tuple[str, ...]] = ("weights", "first_moment", "second_moment")
     is_random: ClassVar[bool] = True  # if not, `noise` is a single zero
+    partner: ClassVar[tuple[str, str] | None] = None  # the role and format that share its bytes
 
     def encode(self, value: jax.Array, noise: jax.Array | None) -> Words:
         """Words for `value`. `noise` has 32 random bits an element; None means to nearest."""
@@ -38,6 +41,27 @@ class Format:
     def decode(self, words: Words) -> jax.Array:
         """The float32 value of `words`."""
         raise NotImplementedError
+
+    def check(self, role: str, formats: Mapping[str, str]) -> None:
+        """Refuses to hold `role`, or to do so beside the other roles' `formats`."""
+        if role not in self.roles:
+            only = " or ".join(self.roles)
+            raise PolicyError(f"{role}={self.name!r}: that format holds only {only}")
+        if self.partner and formats[self.partner[0]] != self.partner[1]:
+            raise PolicyError(
+                f"{role}={self.name!r} and {self.partner[0]}={self.partner[1]!r} share a byte; "
+                "use both or neither"
+            )
+        if role == "second_moment" and self.underflows:
+            raise PolicyError(
+                f"second_moment={self.name!r} would underflow to zero; "
+                "use optimizer='fp32_moments' or 'scaled_state'"
+            )
+
+    @property
+    def underflows(self) -> bool:
+        """Whether the square of an ordinary gradient is too small for it."""
+        return False
 
     def shape_of(self, words: Words) -> tuple[int, ...]:
         """The tensor's shape. A format that packs several values into a word overrides this."""

@@ -166,6 +166,7 @@ class Ratio5(Block):
     """Adam's first moment over the root of its second: see `policies.optimizers.layouts.packed`."""
 
     roles = ("first_moment",)
+    partner = ("weights", "bfloat16_low3")
     squarings, top = 1, 15
     spare_bits = 3  # at the end of each word
 

@@ -5,7 +5,6 @@ signed, so the high word, which the model computes with, is the nearest bfloat16
 """
 
 import dataclasses
-from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -49,7 +48,8 @@ class LowBits(Format):
 class Low3(LowBits):
     """Its low word has no array of its own: see `policies.optimizers.layouts.packed`."""
 
-    roles: ClassVar[tuple[str, ...]] = ("weights",)
+    roles = ("weights",)
+    partner = ("first_moment", "int5_ratio_block")
 
     def _last_bits(self, value: jax.Array) -> jax.Array:
         # Made from the high word, or a v5e would write that in a pass of its own.

@@ -5,12 +5,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from policies.numerics.rounding import round_to, widen
-from policies.storage.base import Format, Words
+from policies.storage.base import Words
+from policies.storage.word import Word
 
 
-class Pair(Format):
-    is_random = False
-
+class Pair(Word):
     def encode(self, value: jax.Array, noise: jax.Array | None) -> Words:
         dtype = self.dtypes.word
         high = round_to(value, dtype)

@@ -9,6 +9,10 @@ from policies.storage.base import Format, Words
 class Word(Format):
     is_random = False
 
+    @property
+    def underflows(self) -> bool:
+        return bool(self.dtypes.word == "float16")
+
     def encode(self, value: jax.Array, noise: jax.Array | None) -> Words:
         return Words(value)
 

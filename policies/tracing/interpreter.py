@@ -50,11 +50,11 @@ class Rules(Generic[V]):
     def stack_at(self, eqn: Equation) -> str:
         return f"{self.name_stack}/{eqn.source_info.name_stack}"
 
-    def settle(self, value: V) -> V:
+    def materialize(self, value: V) -> V:
         """`value` as it is kept in memory, on entering or leaving a loop or a checkpoint."""
         return value
 
-    def share(self, value: V) -> V:
+    def loop_invariant(self, value: V) -> V:
         """`value` as all iterations of a loop read it."""
         return value
 
@@ -182,19 +182,19 @@ def scan_inputs(eqn: Equation) -> tuple[int, int]:
 def _scan(rules: Rules[V], eqn: Equation, values: list[V]) -> list[V]:
     body, (first_carry, first_x) = body_of(eqn), scan_inputs(eqn)
     carries = first_x - first_carry
-    consts = [rules.share(value) for value in values[:first_carry]]
+    consts = [rules.loop_invariant(value) for value in values[:first_carry]]
 
     def step(carry: list[V], sliced: Any) -> tuple[list[V], list[V]]:
         iteration, xs = sliced
         results = evaluate(rules.enter(eqn, body, iteration), body, [*consts, *carry, *xs])
-        ys = [rules.settle(y) for y in results[carries:]]
+        ys = [rules.materialize(y) for y in results[carries:]]
         return _carried(rules, results[:carries], eqn.outvars, carry), ys
 
     iterations = lax.iota("int32", eqn.params["length"]) if rules.counts_iterations else None
     carry, ys = lax.scan(
         step,
         _carried(rules, values[first_carry:first_x], eqn.outvars),
-        (iterations, [rules.unstack(rules.settle(x)) for x in values[first_x:]]),
+        (iterations, [rules.unstack(rules.materialize(x)) for x in values[first_x:]]),
         **{key: eqn.params[key] for key in ("length", "reverse", "unroll")},
     )
     return [*carry, *map(rules.stacked, ys)]
@@ -252,9 +252,9 @@ def _cond(rules: Rules[V], eqn: Equation, values: list[V]) -> list[V]:
 
 def _checkpoint(rules: Rules[V], eqn: Equation, values: list[V]) -> list[V]:
     def body(*operands: V) -> list[V]:
-        return [rules.settle(result) for result in _run(rules, eqn, body_of(eqn), operands)]
+        return [rules.materialize(result) for result in _run(rules, eqn, body_of(eqn), operands)]
 
-    values = [rules.settle(value) for value in values]
+    values = [rules.materialize(value) for value in values]
     prevent_cse = eqn.params["prevent_cse"]
     prevent_cse = any(prevent_cse) if isinstance(prevent_cse, tuple) else prevent_cse
     if eqn.params["differentiated"]:

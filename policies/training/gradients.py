@@ -3,70 +3,27 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx, struct
+from flax import nnx
 
 from policies import scaling
-from policies.compute.stats import Slots
+from policies.compute.stats import StatsTable
 from policies.compute.transform import autocast
 from policies.errors import PolicyError
-from policies.numerics.rounding import widen
-from policies.optimizers.history import Maxima, delayed_recipes
+from policies.optimizers.gradients import Gradients
+from policies.optimizers.history import Amax
 from policies.optimizers.state import state_of
+from policies.spec.base import Spec
 from policies.tracing import calls, paths
 from policies.tracing.paths import PyTree
 from policies.training.microbatches import accumulate
 
-if TYPE_CHECKING:
-    from policies.policy import Policy
-
-
-class Gradients(struct.PyTreeNode):
-    """Gradients under a policy whose backward pass `jax.grad` can't stand in for."""
-
-    tree: PyTree
-    maxima: Any = None  # this step's `Maxima`, under delayed scaling
-
-    @staticmethod
-    def needed_by(policy: "Policy") -> bool:
-        return policy.scaling != "none" or policy.propagates or bool(delayed_recipes(policy))
-
-    @staticmethod
-    def checked(grads: Any, policy: "Policy") -> "Gradients":
-        """`grads`, once they are known to come from the right backward pass."""
-        if isinstance(grads, Gradients):
-            return grads
-        if Gradients.needed_by(policy):
-            raise PolicyError(
-                f"{policy.name} can't take gradients from jax.grad or nnx.grad; "
-                "get them from policy.value_and_grad"
-            )
-        return Gradients(grads)
-
-
-def gradient_tree(grads: Any) -> PyTree:
-    """The true gradients from `policy.value_and_grad`, as a float32 tree like the parameters."""
-    tree = scaling.unscale(grads.tree if isinstance(grads, Gradients) else grads)
-    return jax.tree.map(lambda leaf: widen(leaf) if paths.is_float(leaf) else leaf, tree)
-
-
-def map_gradients(fn: Callable[..., jax.Array], grads: Any, *more: Any) -> Any:
-    """`jax.tree.map` over true float32 gradients, giving what `update` takes.
-
-    Mapping over the gradients themselves would add or average their scales as well.
-    """
-    tree = jax.tree.map(fn, *map(gradient_tree, (grads, *more)))
-    if not isinstance(grads, Gradients):
-        return tree
-    maxima = jax.tree.map(lambda *xs: jnp.stack(xs).max(0), *(g.maxima for g in (grads, *more)))
-    return Gradients(tree, maxima)
-
 
 class Passes(NamedTuple):
-    """What the two passes give. `figures` is a `Slots` table for each microbatch."""
+    """What the two passes give. `figures` is a `StatsTable` table for each microbatch."""
 
     loss: jax.Array
     aux: Any
@@ -76,7 +33,7 @@ class Passes(NamedTuple):
 
 
 def value_and_grad(
-    policy: "Policy",
+    policy: Spec,
     loss_fn: Callable[..., Any],
     has_aux: bool,
     microbatches: int,
@@ -88,13 +45,13 @@ def value_and_grad(
     @functools.wraps(loss_fn)
     def loss_and_grads(model: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
         history = state_of(optimizer, policy).history
-        slots = None if history is None else Slots(history.table(), made_for=history.matmuls)
-        step = Differentiation(loss_fn, has_aux, model, optimizer, args, kwargs, slots)
+        stats = None if history is None else StatsTable(history.table(), made_for=history.matmuls)
+        step = Differentiation(loss_fn, has_aux, model, optimizer, args, kwargs, stats)
         passes = step.run(microbatches, weight_fn)
         step.call.commit(unless_poisoned(passes.changes, step.call.state))
         grads, maxima = passes.grads, None
-        if slots is not None:
-            maxima = Maxima(passes.figures[..., 0].max(axis=0), jnp.int32(slots.matmuls))
+        if stats is not None:
+            maxima = Amax(passes.figures[..., 0].max(axis=0), jnp.int32(stats.matmuls))
         if Gradients.needed_by(policy):
             grads = Gradients(grads, maxima)
         return ((passes.loss, passes.aux) if has_aux else passes.loss), grads
@@ -113,9 +70,9 @@ class Differentiation:
         optimizer: Any,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        slots: Slots | None,
+        stats: StatsTable | None,
     ) -> None:
-        self.loss_fn, self.has_aux, self.slots = loss_fn, has_aux, slots
+        self.loss_fn, self.has_aux, self.stats = loss_fn, has_aux, stats
         self.optimizer_state = state = state_of(optimizer)
         self.policy, self.loss_scale = state.policy, state.loss_scale
         self.is_nnx = isinstance(model, nnx.Module) and isinstance(optimizer, nnx.Optimizer)
@@ -152,7 +109,7 @@ class Differentiation:
         return Passes(loss, aux, grads, changes, figures)
 
     def passes(self, params: PyTree, state: calls.State, batch: list[Any]) -> Passes:
-        table = None if self.slots is None else self.slots.table
+        table = None if self.stats is None else self.stats.table
         if not self.policy.propagates:
             return self._plain_passes(params, table, state, batch)
 
@@ -190,12 +147,12 @@ class Differentiation:
         if self.is_nnx:
             nnx.update(model, params)
         # A copy, so that the caller's keeps no tracer.
-        slots = None if self.slots is None else dataclasses.replace(self.slots, table=table)
-        output = autocast(self.policy, self.loss_fn, slots)(
+        stats = None if self.stats is None else dataclasses.replace(self.stats, table=table)
+        output = autocast(self.policy, self.loss_fn, stats)(
             model if self.is_nnx else params, *args, **kwargs
         )
-        if self.slots is not None and slots is not None:
-            self.slots.matmuls = slots.matmuls
+        if self.stats is not None and stats is not None:
+            self.stats.matmuls = stats.matmuls
         loss, aux = _loss_and_aux(output, self.has_aux)
         scaled = loss if self.loss_scale is None else loss * self.loss_scale.scale
         return scaled, (loss, aux, calls.changed_state(objects, state))

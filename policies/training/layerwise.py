@@ -15,6 +15,7 @@ from jax.extend import core
 from policies.tracing import interpreter, paths
 from policies.tracing.interpreter import Equation
 from policies.tracing.paths import PyTree
+from policies.tracing.stacks import layer_of
 
 ByName = dict[str, Any]
 
@@ -50,14 +51,6 @@ def stream(
         left,
         jax.tree.unflatten(jax.tree.structure(shapes[1]), results[len(names) :]),
     )
-
-
-def layer_of(stack: jax.Array, layer: jax.Array) -> jax.Array:
-    return lax.dynamic_slice_in_dim(stack, layer, 1)
-
-
-def with_layer(stack: jax.Array, layer: jax.Array, new: jax.Array) -> jax.Array:
-    return lax.dynamic_update_slice_in_dim(stack, new, layer, 0)
 
 
 class _Plain(interpreter.Rules[Any]):

@@ -15,7 +15,8 @@ from policies.numerics.scaled_array import unscale
 from policies.optimizers.state import PolicyState
 from policies.tracing import paths
 from policies.tracing.paths import PyTree
-from policies.training.layerwise import layer_of, stream, with_layer
+from policies.tracing.stacks import layer_of, with_layer
+from policies.training.layerwise import stream
 
 
 def accumulate(

@@ -1,28 +1,27 @@
 """`policy.release`: updates each layer as its gradient is made, and never holds them all."""
 
 import functools
-from collections.abc import Callable, Container, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from policies.diagnostics import descent
 from policies.errors import PolicyError
 from policies.optimizers import step
+from policies.optimizers.gradients import Gradients
 from policies.optimizers.groups import Groups
 from policies.optimizers.kernels import xla
 from policies.optimizers.nnx_optimizer import Optimizer
+from policies.optimizers.parameter import Parameter
 from policies.optimizers.state import PolicyState, params_of, state_of
 from policies.optimizers.wrapper import Wrapped
+from policies.spec.base import Spec
 from policies.tracing import paths
 from policies.tracing.paths import PyTree
 from policies.training import layerwise
-from policies.training.gradients import Differentiation, Gradients, unless_poisoned
-
-if TYPE_CHECKING:
-    from policies.policy import Policy
+from policies.training.gradients import Differentiation, unless_poisoned
 
 # Optax's states that mean the same for a layer as for a stack, and whose scalars only count steps.
 _SEPARABLE = frozenset(
@@ -33,14 +32,33 @@ _SEPARABLE = frozenset(
 )
 
 
+# Gives the weights' proposed updates, and whether they will be taken.
+Propose = Callable[[], tuple[list[Parameter], jax.Array]]
+
+
+class Meter(Protocol):
+    """Adds up figures about each layer's update, since no caller can see the gradients."""
+
+    start: PyTree
+
+    def add(self, totals: PyTree, propose: Propose, layer: jax.Array | None) -> PyTree: ...
+
+    def finish(self, totals: PyTree) -> PyTree: ...
+
+
 class _Progress(NamedTuple):
     params: PyTree
     state: PolicyState
     finite: jax.Array  # whether every gradient so far was
-    sums: dict[str, jax.Array]  # of a `Descent`, for each weight
+    totals: PyTree  # the meter's
 
 
-def release(policy: "Policy", loss_fn: Callable[..., Any], has_aux: bool, measure: Any) -> Any:
+def release(
+    policy: Spec,
+    loss_fn: Callable[..., Any],
+    has_aux: bool,
+    make_meter: Callable[..., Meter] | None,
+) -> Callable[..., PyTree]:
     check_policy(policy)
 
     @functools.wraps(loss_fn)
@@ -55,19 +73,17 @@ def release(policy: "Policy", loss_fn: Callable[..., Any], has_aux: bool, measur
             passes = call.passes(params, call.call.state, call.batch)
             return passes.grads, passes._replace(grads=None)
 
-        names = list(paths.by_name(params))
-        stacks = descent.stacks(model, names)
-        sums = {} if measure is None else descent.zero_sums(model, params)
-        update = functools.partial(_update, optimizer.tx, measure, stacks)
+        meter = make_meter(model, params) if make_meter else None
+        update = functools.partial(_update, optimizer.tx, meter)
         progress, others, passes = layerwise.stream(
             backward,
             params,
-            _Progress(params, state, jnp.bool_(True), sums),
+            _Progress(params, state, jnp.bool_(True), meter and meter.start),
             update,
             accepts={g.name for g in Groups.of(params, state) if g.has_layers}.__contains__,
             weights_in=lambda progress: paths.by_name(progress.params),
         )
-        if len(others) == len(names):
+        if len(others) == len(paths.by_name(params)):
             raise PolicyError(
                 "gradient release found no layers to release: it needs a scan over stacked "
                 "parameters, in formats without a scale for the whole tensor"
@@ -76,12 +92,12 @@ def release(policy: "Policy", loss_fn: Callable[..., Any], has_aux: bool, measur
         optimizer.write(model, progress.params, progress.state.counted(progress.finite))
         call.call.commit(unless_poisoned(passes.changes, call.call.state))
         result = (passes.loss, passes.aux) if has_aux else passes.loss
-        return result if measure is None else (result, descent.collect(model, progress.sums))
+        return (result, meter.finish(progress.totals)) if meter else result
 
     return train
 
 
-def check_policy(policy: "Policy") -> None:
+def check_policy(policy: Spec) -> None:
     if Gradients.needed_by(policy):
         raise PolicyError(
             f"gradient release can't run under {policy.name}: loss scaling, propagated scales and "
@@ -103,27 +119,18 @@ def _check_optimizer(state: PyTree) -> None:
 
 def _update(
     tx: Wrapped,
-    measure: Any,
-    stacks: Container[str],
+    meter: Meter | None,
     progress: _Progress,
     layer: jax.Array | None,
     grads: Mapping[str, jax.Array],
 ) -> _Progress:
     """Updates one `layer` of the parameters in `grads`, or with None the whole of them."""
-    params, state, allowed, sums = progress
+    params, state, allowed, totals = progress
 
-    def measured() -> dict[str, jax.Array]:
+    def propose() -> tuple[list[Parameter], jax.Array]:
         proposal = step.propose(tx.inner, grads, state, params, {}, layer=layer, intended=True)
-        found = {p.name: descent.sums(p, p.name in stacks, layer) for p in proposal.weights}
-        return descent.unless_skipped(found, allowed & xla.is_finite(grads))
+        return proposal.weights, allowed & xla.is_finite(grads)
 
-    if measure is not None:
-        sums = dict(sums)
-        for name, new in descent.if_asked(measure, measured).items():
-            if name in stacks and layer is not None:
-                sums[name] = layerwise.with_layer(sums[name], layer, new)
-            else:
-                sums[name] += new
-    return _Progress(
-        *step.take(tx.inner, tx.kernels, grads, state, params, {}, allowed, layer), sums
-    )
+    totals = meter and meter.add(totals, propose, layer)
+    new = step.take(tx.inner, tx.kernels, grads, state, params, {}, allowed, layer)
+    return _Progress(*new, totals)

@@ -109,7 +109,7 @@ class Trainer:
     def _on_mesh(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """`fn`, in which the model knows its devices."""
         # Delayed scaling keeps a history for each matmul, so their number can't vary with the mesh.
-        delayed = any(recipe.scaling == "delayed" for recipe in self.run.policy.recipes)
+        delayed = self.run.policy.delayed_recipes
 
         @functools.wraps(fn)
         def placed(*args: Any) -> Any:

@@ -17,8 +17,8 @@ from policies.optimizers import parameter
 from policies.optimizers.leaves import as_float32
 from policies.optimizers.parameter import Parameter, Scales
 from policies.storage import ScaledFormat, Stored, block
+from policies.tracing import stacks
 from policies.tracing.paths import PyTree
-from policies.training import layerwise
 
 
 class Started(NamedTuple):
@@ -52,7 +52,7 @@ def start(whole: Parameter, layer: jax.Array | None, platform: str) -> Started:
         new = _behind_barrier(new, [tensor.scale for tensor in new])
         if layer is None:
             return new
-        return jax.tree.map(lambda a, b: layerwise.with_layer(a, layer, b), whole.tensors, new)
+        return jax.tree.map(lambda a, b: stacks.with_layer(a, layer, b), whole.tensors, new)
 
     return Started(finite, finish)
 

@@ -2,14 +2,12 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import jax
 
+from policies.spec.base import Spec
 from policies.storage import Format, Stored
-
-if TYPE_CHECKING:
-    from policies.policy import Policy
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +25,7 @@ class Layout:
     # The extra arguments under which Optax gives the update that it intends, before any rounding.
     intent: ClassVar[Mapping[str, Any]] = {}
 
-    def check(self, policy: "Policy", name: str) -> None:
+    def check(self, policy: Spec, name: str) -> None:
         """Refuses a policy under which this layout can't hold the parameter `name`."""
 
     def fit(self, formats: Sequence[Format], has_pair: Sequence[bool]) -> list[Format]:

@@ -39,7 +39,7 @@ def _product(eqn: Equation, values: list[Any]) -> list[Any]:
     wide = traced == FLOAT32 and eqn.invars[0].aval.dtype.itemsize < 4
     dtype = FLOAT32 if wide else common_dtype(values, traced)
     masked = left.masked or right.masked
-    return [Tensor(total, exponent, dtype, masked=masked).settled()]
+    return [Tensor(total, exponent, dtype, masked=masked).materialized()]
 
 
 def _itemsize(dtype: np.dtype[Any]) -> int:

@@ -8,7 +8,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import policies
-from policies.training.gradients import Gradients
+from policies.optimizers.gradients import Gradients
 from tests.helpers import as_gradients, bits, flat
 
 

@@ -13,11 +13,11 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import policies
 from policies import scaling, storage
+from policies.optimizers.gradients import Gradients
 from policies.optimizers.kernels import check, cpu, pallas, tpu
 from policies.optimizers.kernels.target import Target
 from policies.storage import block
 from policies.storage.two_pass import find_scales
-from policies.training.gradients import Gradients
 from tests.excess_precision import COMPILERS
 from tests.helpers import bits, equations, flat
 

@@ -11,7 +11,7 @@ import pytest
 
 import policies
 from policies import scaling, storage
-from policies.training.gradients import Gradients
+from policies.optimizers.gradients import Gradients
 from tests.excess_precision import COMPILERS
 
 

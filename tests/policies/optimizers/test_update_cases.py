@@ -1,5 +1,7 @@
 """Small runs with known answers, on a CPU's rounding and on an accelerator's."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -205,9 +207,9 @@ class Nibbles(storage.Format):
 
 
 @pytest.fixture
-def register(monkeypatch):
-    monkeypatch.setattr(storage, "_FORMATS", dict(storage._FORMATS))
-    return storage.register
+def register():
+    with mock.patch.dict(storage._FORMATS):
+        yield storage.register
 
 
 def test_a_weight_format_is_encoded_from_the_start(register):

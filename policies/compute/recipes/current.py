@@ -1,0 +1,10 @@
+"""Current scaling: each tensor, or each row, is scaled by its own maximum."""
+
+from policies.compute.recipes.base import Recipe
+
+
+class Current(Recipe):
+    name, granularities = "current", ("tensor", "row")
+
+
+KINDS = [Current]

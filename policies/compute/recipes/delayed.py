@@ -1,0 +1,17 @@
+"""Delayed scaling: each tensor is scaled by its maximum in recent steps."""
+
+import jax
+import jax.numpy as jnp
+
+from policies.compute.recipes.base import Recipe
+
+
+class Delayed(Recipe):
+    name, keeps_history = "delayed", True
+
+    def peak(self, x: jax.Array, past: jax.Array) -> jax.Array:
+        # A branch, so that only a tensor without a history waits for its own maximum.
+        return jax.lax.cond(past > 0, lambda: past, lambda: jnp.abs(x.astype("f")).max(initial=0))
+
+
+KINDS = [Delayed]

@@ -1,0 +1,25 @@
+"""Propagated scaling (Scalify): each tensor already has a scale, and only its data is narrowed."""
+
+from typing import Any
+
+import jax
+
+from policies.compute.recipes.base import FP8, Placement, Recipe
+from policies.numerics.quantizer import Axes, Quantized
+from policies.scaling import hints
+
+
+class Propagate(Recipe):
+    name, propagates = "propagate", True
+
+    def quantize(self, tensor: int, x: jax.Array, contracted: Axes, past: jax.Array) -> Quantized:
+        return Quantized(hints.cast(x, FP8[tensor]), None)  # type: ignore[arg-type]
+
+    def dot(self, left: Quantized, right: Quantized, numbers: Any, place: Placement) -> jax.Array:
+        return jax.lax.dot_general(left.data, right.data, numbers, out_sharding=place)
+
+    def _units(self, tensor: int, x: jax.Array, contracted: Axes, past: jax.Array) -> jax.Array:
+        return x.astype("float32") * (1 / hints.get_scale(x))
+
+
+KINDS = [Propagate]

@@ -1,0 +1,139 @@
+"""Turns a tensor into narrow elements and scales, as a few fields of data describe."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from policies.errors import PolicyError, unknown
+from policies.numerics import exponents, noise
+from policies.numerics.rounding import has_nan, saturate, widen
+
+Axes = Sequence[int]
+_CHOICES = {"scale": ("power_of_two", "e8m0", "float32"), "rounding": ("nearest", "stochastic")}
+
+
+class Quantized(NamedTuple):
+    """Elements and their scales. Blocks lie along one last axis, which replaces the given axes."""
+
+    data: jax.Array
+    scale: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Quantizer:
+    """Stores a tensor as `data * scale`, with each scale just large enough for its elements.
+
+    Attributes:
+      dtype: of the elements: a narrow float such as "float8_e4m3fn", or "int8" or "int4".
+      block: what shares a scale: the "tensor", a "row" along the given axes, or so many elements
+        of a row.
+      scale: a float32 "power_of_two"; the same as one "e8m0" byte; or any "float32".
+      rounding: "nearest", or for integers "stochastic".
+
+    Examples:
+      >>> import jax.numpy as jnp, policies
+      >>> quantizer = policies.Quantizer("int8", block="row", scale="float32")
+      >>> quantizer.quantize(jnp.array([[1.0, -4.0], [0.1, 0.3]]), axes=[1]).data.tolist()
+      [[32, -127], [42, 127]]
+    """
+
+    dtype: str
+    block: str | int = "tensor"
+    scale: str = "power_of_two"
+    rounding: str = "nearest"
+
+    def __post_init__(self) -> None:
+        for field, choices in _CHOICES.items():
+            if getattr(self, field) not in choices:
+                raise PolicyError(unknown(field, getattr(self, field), choices))
+        if self.block not in ("tensor", "row") and not (type(self.block) is int and self.block > 0):
+            raise PolicyError(f"block={self.block!r} must be 'tensor', 'row' or a length")
+        if self.rounding == "stochastic" and not self.is_integer:
+            raise PolicyError(f"rounding='stochastic' needs an integer dtype, not {self.dtype}")
+
+    @property
+    def is_integer(self) -> bool:
+        """Whether the elements are integers."""
+        return bool(jnp.issubdtype(self.dtype, jnp.signedinteger))
+
+    @property
+    def largest(self) -> float:
+        """The largest element."""
+        return float(jnp.iinfo(self.dtype).max if self.is_integer else jnp.finfo(self.dtype).max)
+
+    def quantize(
+        self, x: jax.Array, axes: Axes, peak: jax.Array | None = None, bits: jax.Array | None = None
+    ) -> Quantized:
+        """Quantizes `x`. A non-finite element gives NaN when it is dequantized.
+
+        Args:
+          x: any floating-point array.
+          axes: those that a row runs along; for a matmul, the contracted ones.
+          peak: the magnitude to scale for, in place of the measured one. Larger values saturate.
+          bits: for stochastic rounding, a random uint32 for each element.
+
+        Returns:
+          The elements and their scales.
+        """
+        units, scale = self.normalize(x, axes, peak)
+        if not has_nan(self.dtype):  # then the scale must carry it
+            scale = jnp.where(jnp.isfinite(self._peak(units, axes)), scale, jnp.nan)
+        if self.rounding == "stochastic":
+            if bits is None:
+                raise PolicyError("rounding='stochastic' needs random bits; pass bits=")
+            units = jnp.floor(units + self._grouped(noise.uniform(bits), axes))
+        if self.is_integer:
+            data = jnp.clip(jnp.round(units), -self.largest, self.largest).astype(self.dtype)
+        else:
+            data = saturate(units, self.dtype)
+        if isinstance(self.block, int):
+            data, scale = data.reshape(*data.shape[:-2], -1), scale[..., 0]
+        return Quantized(data, scale.astype("float8_e8m0fnu" if self.scale == "e8m0" else "f"))
+
+    def dequantize(self, quantized: Quantized, axes: Axes, shape: tuple[int, ...]) -> jax.Array:
+        """The inverse of `quantize`.
+
+        Args:
+          quantized: what that gave.
+          axes: as it took them.
+          shape: of the tensor that it took.
+
+        Returns:
+          A float32 tensor of `shape`.
+        """
+        data, scale = widen(quantized.data), quantized.scale.astype(jnp.float32)
+        if not isinstance(self.block, int):
+            return data * scale
+        order = [axis for axis in range(len(shape)) if axis not in axes] + list(axes)
+        rows = (data * scale.repeat(self.block, -1))[..., : math.prod(shape[a] for a in axes)]
+        return rows.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
+
+    def normalize(self, x: jax.Array, axes: Axes, peak: jax.Array | None = None) -> Quantized:
+        """`x` over its scales, not yet rounded. With blocks, both are [..., blocks, block]."""
+        x = self._grouped(x.astype(jnp.float32), axes)
+        peak = self._peak(x, axes) if peak is None else peak
+        if self.scale == "float32":
+            scale = jnp.maximum(peak / self.largest, 2.0**exponents.LOWEST)
+        else:  # the smallest power of two under which the peak doesn't saturate
+            below = peak * ((1 - 2.0**-23) / self.largest)
+            scale = exponents.power_of_two(exponents.exponent_of(below) + 1)
+        return Quantized(x * (1 / scale), scale)
+
+    def _peak(self, grouped: jax.Array, axes: Axes) -> jax.Array:
+        over = {"tensor": None, "row": tuple(axes)}.get(str(self.block), -1)
+        return jnp.max(jnp.abs(grouped), over, keepdims=over is not None, initial=0)
+
+    def _grouped(self, x: jax.Array, axes: Axes) -> jax.Array:
+        """With blocks: `axes` last, as [..., blocks, block]. Zeros fill the last block."""
+        if not isinstance(self.block, int):
+            return x
+        kept = [axis for axis in range(x.ndim) if axis not in axes]
+        length = math.prod(x.shape[axis] for axis in axes)
+        rows = jnp.transpose(x, [*kept, *axes]).reshape(*(x.shape[a] for a in kept), length)
+        rows = jnp.pad(rows, [(0, 0)] * len(kept) + [(0, -length % self.block)])
+        return rows.reshape(*rows.shape[:-1], -1, self.block)
