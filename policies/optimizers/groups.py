@@ -76,6 +76,9 @@ class Groups:
         self._params: Any
         leaves, self._params = jax.tree.flatten_with_path(params, is_leaf=_is_tensor)
         by_name = {paths.name_of(path): leaf for path, leaf in leaves}
+        if len(by_name) < len(leaves):
+            ((name, _),) = collections.Counter(paths.name_of(p) for p, _ in leaves).most_common(1)
+            raise PolicyError(f"two parameters have the path {name!r}; rename one")
         self._inner: Any = jax.tree.structure(inner, is_leaf=is_stored)
         self.slots = moments.slots(inner)
 

@@ -26,12 +26,12 @@ class Proposal(NamedTuple):
 
     Attributes:
       parameters: for each group; None for one that has no gradient in this step.
-      others: the new value of each slot of the state. Those in a group are left to their `Rule`.
+      slots: the new value of each slot of the state. Those in a group are left to their `Rule`.
     """
 
     groups: Groups
     parameters: list[Parameter | None]
-    others: list[jax.Array]
+    slots: list[jax.Array]
 
     @property
     def weights(self) -> list[Parameter]:
@@ -54,7 +54,7 @@ def take(
     It is skipped unless it is `allowed` and its gradients are finite. With `layer`, they are the
     gradients of that layer of each stack, and Optax's counters wait for the step's last part.
     """
-    groups, parameters, others = propose(
+    groups, parameters, slots = propose(
         inner, grads, state, params, extra, layer=layer, trace=kernels.name == "pallas"
     )
     started = [kernels.start(parameter, layer) if parameter else None for parameter in parameters]
@@ -71,9 +71,9 @@ def take(
             return old
         return jnp.where(finite, new, old).astype(old.dtype)
 
-    others = [keep(slot.leaf, new) for slot, new in zip(groups.slots, others, strict=True)]
+    slots = [keep(slot.leaf, new) for slot, new in zip(groups.slots, slots, strict=True)]
     state = state.replace(
-        weights=groups.low_words_with(tensors), inner=groups.inner_with(tensors, others)
+        weights=groups.low_words_with(tensors), inner=groups.inner_with(tensors, slots)
     )
     words = jax.tree.leaves(groups.params_with([weight.held() for weight, *_ in tensors]))
     return jax.tree.unflatten(jax.tree.structure(params), words), state, finite
@@ -96,10 +96,12 @@ def propose(
     nothing is traced unless `trace` is set, since a schedule may then branch in Python.
     """
     groups, extra = Groups.of(paths.unbox(params), state), paths.unbox(dict(extra))
-    grads = {**{g.name: g.tensors[0].word for g in list(groups)[groups.leaf_count :]}, **grads}
+    grads = dict(grads)
+    for group in list(groups)[groups.leaf_count :]:  # moments of no parameter, as under `flatten`
+        grads[group.name] = group.tensors[0].word
     inputs = [[Value(x) for x in _inputs(group, grads.get(group.name), layer)] for group in groups]
-    for group in groups if intended else ():
-        extra.update(group.layout.intent)
+    if intended:
+        extra.update(item for group in groups for item in group.layout.intent.items())
 
     arrays = jax.tree.leaves((grads, state, params))
     updates, new_state = rules.record(
@@ -109,7 +111,9 @@ def propose(
         groups.params_with([weight for _, weight, *_ in inputs]),
         trace=trace or any(isinstance(array, jax.core.Tracer) for array in arrays),
     )
-    updates, others = jax.tree.leaves(updates), jax.tree.leaves(new_state)
+    updates, slots = jax.tree.leaves(updates), jax.tree.leaves(new_state)
+    if len(updates) != groups.leaf_count:
+        raise PolicyError("the optimizer gave no update for some parameter; give zeros, not None")
 
     parameters: list[Parameter | None] = []
     for index, (group, given) in enumerate(zip(groups, inputs, strict=True)):
@@ -117,7 +121,7 @@ def propose(
             parameters.append(None)
             continue
         change = updates[index] if index < len(updates) else given[0]
-        results = [change, *(others[slot.index] for slot in group.slots)]
+        results = [change, *(slots[slot.index] for slot in group.slots)]
         rule = Rule.between(given, results)
         if any(tensor.format.is_random for tensor in group.tensors):  # then no last bit matters
             rule = rule.replace(shortcuts=("div", "select_n"))
@@ -126,7 +130,7 @@ def propose(
         )
         grad = grads[group.name]
         parameters.append(Parameter(group.name, group.layout, group.tensors, grad, rule, noise))
-    return Proposal(groups, parameters, [value.array for value in others])
+    return Proposal(groups, parameters, [value.array for value in slots])
 
 
 def gradients_by_name(grads: PyTree, params: PyTree) -> dict[str, Any]:

@@ -59,7 +59,7 @@ def wrap(
         build = functools.partial(_init, policy, inner, seed, capacity)
         placement = None
         if placed := sharding.named_shardings(params):
-            kernels.shardings.update(placed)
+            kernels.seen = placed
             placement = sharding.state_shardings(jax.eval_shape(build, params), params)
         # Compiled, so that the float32 moments never exist.
         return jax.jit(build, out_shardings=placement)(params)

@@ -251,6 +251,7 @@ def test_misuse_is_refused_by_name():
     policy, params = policies.get("collage_plus"), {"w": jnp.ones(3)}
     tx = policy.wrap(optax.adamw(1e-3))
     state, cast = tx.init(params), policy.cast(params)
+    nothing = policy.wrap(optax.stateless(lambda updates, params: {"w": None}))
     fp16 = policies.get("mixed_fp16")
     scaled = fp16.wrap(optax.adamw(1e-3))
     for call, message in [
@@ -260,6 +261,8 @@ def test_misuse_is_refused_by_name():
         (lambda: tx.update({"v": cast["w"]}, state, {"v": cast["w"]}), "isn't the tree"),
         (lambda: policy.update(optax.adamw(1e-3), cast, state, cast), r"policy\.wrap"),
         (lambda: policies.get("bf16").update(tx, cast, state, cast), "collage_plus, not bf16"),
+        (lambda: tx.init({"a/b": cast["w"], "a": {"b": cast["w"]}}), "two .* the path 'a/b'"),
+        (lambda: nothing.update(cast, nothing.init(params), cast), "zeros, not None"),
         (lambda: policy.wrap(tx), "already under collage_plus"),
         (lambda: policy.wrap(optax.adamw), "expected an Optax optimizer"),
         (lambda: scaled.update(params, scaled.init(params), params), "mixed_fp16 can't go through"),

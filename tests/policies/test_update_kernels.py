@@ -219,6 +219,41 @@ def test_the_cpus_arrangement_takes_the_same_steps(name, compile, monkeypatch):
     assert_same_training(train(name, "xla", compile=compile), expected)
 
 
+def test_the_cpus_arrangement_takes_narrow_state_and_has_a_derivative(monkeypatch):
+    policy, weights = policies.get("collage_plus"), normal(0)
+    tx = policy.wrap(optax.chain(optax.ema(0.5, accumulator_dtype="bfloat16"), optax.sgd(0.5)))
+    params, state = policy.cast(weights), tx.init(weights)
+
+    def slope():
+        def total(grads):
+            return tx.update(grads, state, params)[0]["matrix"].sum()
+
+        return jax.jit(jax.grad(total))(params)["matrix"]
+
+    large = slope()
+    monkeypatch.setattr(cpu, "_LEAST", 2**30)
+    assert bits(large) == bits(slope())
+
+
+def test_inside_shard_map_the_xla_path_serves():
+    policy, weights = policies.get("collage_8bit"), normal(0, {"stack": (2, 32, 128)})
+    tx = policy.wrap(optax.adamw(1e-3), kernel="pallas")
+    inputs = (policy.cast(weights), tx.init(weights), policy.cast(weights))
+    mesh = jax.make_mesh((2,), ("x",), (AxisType.Auto,))
+    update = jax.shard_map(tx.apply, mesh=mesh, in_specs=jax.P(), out_specs=jax.P())
+    assert (kernels_in(tx.apply, *inputs), kernels_in(update, *inputs)) == (1, 0)
+
+
+def test_an_optimizer_that_has_been_on_a_mesh_still_serves_one_device():
+    policy, weights = policies.get("collage_8bit"), normal(0, {"stack": (2, 32, 128)})
+    tx = policy.wrap(optax.adamw(1e-3), kernel="pallas")
+    mesh = jax.make_mesh((2,), ("x",), (AxisType.Auto,))
+    tx.init(jax.device_put(weights, NamedSharding(mesh, PartitionSpec("x"))))
+    params = jax.device_put(policy.cast(weights), jax.devices()[0])
+    _, state = jax.jit(tx.apply)(params, tx.init(weights), params)
+    assert state.count == 1
+
+
 def test_scales_found_in_bytes_are_the_same():
     formats = [storage.get(name) for name in ("int8_block", "uint8_block")]
     old, new = (normal(seed, {"a": (96, 40), "b": (96, 40)}) for seed in (0, 1))

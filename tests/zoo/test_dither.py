@@ -132,6 +132,17 @@ def test_a_small_fine_tune_survives_a_bfloat16_export(root, policy, dither, tmp_
 
 
 @pytest.mark.breadth
+def test_a_fine_tune_of_a_fine_tune_survives_it_too(root, tmp_path):
+    """Its start is no longer bfloat16, so dither leaves it near the centres of its cells."""
+    keys = {"policy": "collage_plus", "init_from": tuned(root, "fp32")}
+    assert main(["train", *flags(root, tmp_path / "second", **keys)]) == 0
+    start = flat(load_file(root / "published" / "model.safetensors"))
+    exact = flat(exported(tmp_path / "second", tmp_path / "wide", "float32")) - start
+    found = flat(exported(tmp_path / "second", tmp_path / "narrow")) - start
+    assert np.vdot(found, exact) / np.vdot(exact, exact) == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.breadth
 def test_a_dithered_export_is_the_high_words_even_at_ties(root):
     folder = tuned(root, "collage_6byte")
     found, state = narrowing.bfloat16_weights(str(folder)), runs.final_state(folder)

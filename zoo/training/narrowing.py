@@ -18,7 +18,7 @@ def bfloat16_weights(name: str) -> Weights:
     weights: Weights = trainer.weights(state)
     for key, weight in weights.items():
         high = state.get(f"model/{key}")
-        if run.init_from and not run.dithers(key):
+        if run.init_from and not (run.dithers(key) and _is_spread(weight)):
             # These may still be near the centres of their cells, and nearest would put them back.
             narrow = _at_random(weight, np.uint32(run.seed), key)
         elif high is not None and high.dtype == jnp.bfloat16:
@@ -27,6 +27,14 @@ def bfloat16_weights(name: str) -> Weights:
             narrow = weight.astype(jnp.bfloat16)
         weights[key] = np.asarray(narrow)
     return weights
+
+
+@jax.jit
+def _is_spread(weight: jax.Array) -> jax.Array:
+    """Whether a tensor fills its cells evenly. Dither passes over one that wasn't all bfloat16."""
+    offsets = jax.lax.bitcast_convert_type(weight, jnp.int32) << 16 >> 16
+    # Even offsets have a mean size of half the largest, to within 0.29 / √n.
+    return jnp.abs(offsets / 2**15).mean() > 0.48 - 1.2 / max(weight.size, 1) ** 0.5
 
 
 @functools.partial(jax.jit, static_argnames="name")

@@ -30,12 +30,14 @@ class Kernels:
     Attributes:
       name: one of `NAMES`.
       shardings: of the parameters, by name. A trace on a mesh of Auto axes doesn't show them.
+      seen: the same, as `init` last found them.
     """
 
     def __init__(self, name: str, shardings: PyTree = None) -> None:
         if name not in NAMES:
             raise PolicyError(unknown("kernel", name, NAMES))
         self.name, self.shardings = name, paths.by_name(paths.unbox(shardings))
+        self.seen: dict[str, NamedSharding] = {}
         for path, sharding in self.shardings.items():
             if not isinstance(sharding, NamedSharding):
                 raise PolicyError(f"shardings has {sharding!r} at {path!r}; give a NamedSharding")
@@ -53,7 +55,8 @@ class Kernels:
         return Update(parameter.name, "xla" if reason else "pallas", reason or "")
 
     def _target(self, parameter: Parameter) -> Target:
-        return Target.of(parameter.tensors[0].word, self.shardings.get(parameter.name))
+        word, name = parameter.tensors[0].word, parameter.name
+        return Target.of(word, self.shardings.get(name), self.seen.get(name))
 
     def _why_not_pallas(self, parameter: Parameter, target: Target) -> str | None:
         if self.name == "xla":
@@ -61,14 +64,11 @@ class Kernels:
         if obstacle := pallas.obstacle(parameter, target):
             return obstacle
         if self.name == "pallas":
-            if target.is_too_old:
-                raise PolicyError(
-                    "kernel='pallas' needs a Hopper GPU or later, "
-                    f"not {target.device.device_kind}; use 'auto'"
-                )
+            if target.lack:
+                raise PolicyError(f"kernel='pallas' needs {target.lack}; use 'auto'")
             return None
-        if target.is_interpreted or target.is_too_old:
-            return "this chip has no kernel"
+        if target.is_interpreted or target.lack:
+            return f"the kernel needs {target.lack}" if target.lack else "this chip has no kernel"
         if target.may_be_split:
             return pallas.UNKNOWN_SHARDING
         if target.device is None:

@@ -1,20 +1,18 @@
 """The XLA path's arithmetic, arranged for a CPU.
 
-XLA's CPU back end runs a separate loop for each output, and casts bfloat16 more slowly than it
-shifts bits. So here a value that several outputs need is computed once, and casts are shifts.
+XLA's CPU back end runs a separate loop for each output. So here a value that several outputs need
+is computed once, and a skipped step is a branch.
 """
 
 import math
 
 import jax
-import jax.numpy as jnp
 from jax import lax
-from jax.typing import DTypeLike
 
 from policies.optimizers import parameter
 from policies.optimizers.kernels import xla
 from policies.optimizers.parameter import Parameter
-from policies.storage import Stored, Words
+from policies.storage import Stored
 from policies.storage.scales import find_scales
 
 _LEAST = 2**16  # elements; a smaller tensor isn't worth compiling a branch for
@@ -34,30 +32,12 @@ def start(whole: Parameter) -> xla.Started:
 
 
 def _update(whole: Parameter) -> list[Stored]:
-    grad, tensors = jax.tree.map(_widened, (whole.grad, whole.tensors))
-    whole = whole.replace(grad=grad, tensors=tensors)
     _, values = parameter.propose(whole)
     scales = []
-    for index, tensor in enumerate(tensors):
+    for index, tensor in enumerate(whole.tensors):
         if any(tensor.format.dtypes[1:]):  # it has a low word or a scale
             values[index] = lax.optimization_barrier(values[index])
         # One at a time: a reduction with several results isn't vectorised.
         scales += find_scales([tensor.format], [tensor.scale], [values[index]])[0]
     new = whole.layout.pack(parameter.write(whole, values, scales, False))
-    return [t.format.narrow(Words(*map(_narrowed, t.words, t.format.dtypes))) for t in new]
-
-
-def _widened(word: jax.Array) -> jax.Array:
-    if word.dtype != jnp.bfloat16:
-        return word
-    bits = lax.bitcast_convert_type(word, jnp.uint16).astype(jnp.uint32)
-    return lax.bitcast_convert_type(bits << 16, jnp.float32)
-
-
-def _narrowed(word: jax.Array | None, dtype: DTypeLike) -> jax.Array | None:
-    """To nearest, with ties to even, if it is to be bfloat16."""
-    if word is None or word.dtype != jnp.float32 or jnp.dtype(dtype) != jnp.bfloat16:
-        return word
-    bits = lax.bitcast_convert_type(word, jnp.uint32)
-    bits = jnp.where(jnp.isnan(word), 0x7FC0, (bits + (0x7FFF + (bits >> 16 & 1))) >> 16)
-    return lax.bitcast_convert_type(bits.astype(jnp.uint16), jnp.bfloat16)
+    return [tensor.narrowed() for tensor in new]

@@ -32,6 +32,8 @@ def obstacle(whole: Parameter, target: Target) -> str | None:
     shape = whole.tensors[0].shape
     if len(shape) < 2 or 0 in shape or blocks.block_axis(shape) != len(shape) - 2:
         return "it isn't a matrix of 256 rows or more, or a stack of matrices"
+    if target.is_manual:
+        return "it is updated inside shard_map or pmap"
     if target.sharding is None and target.devices > 1:
         return UNKNOWN_SHARDING
     if target.sharding is not None:

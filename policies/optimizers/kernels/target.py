@@ -16,23 +16,26 @@ class Target(NamedTuple):
       device: one such chip of this host; None if the program is compiled for absent ones.
       devices: how many the array is spread over; 0 if the trace doesn't say.
       sharding: how it is spread over several; None if that isn't known.
+      is_manual: whether the trace is inside `shard_map` or `pmap`.
     """
 
     platform: str
     device: Any
     devices: int
     sharding: NamedSharding | None
+    is_manual: bool = False
 
     @classmethod
-    def of(cls, array: Any, given: NamedSharding | None) -> "Target":
-        """`given` is the array's sharding as it was last seen outside a trace."""
+    def of(cls, array: Any, given: NamedSharding | None, seen: NamedSharding | None) -> "Target":
+        """The array's sharding was `given` by the user, or `seen` by `init` outside a trace."""
         sharding = jax.typeof(array).sharding
         mesh, types = sharding.mesh, set(sharding.mesh.axis_types)
-        if given is not None and (mesh.empty or mesh == given.mesh.abstract_mesh):
-            sharding, mesh = given, given.mesh.abstract_mesh
+        known = given or seen
+        if known and (mesh == known.mesh.abstract_mesh or (given and mesh.empty)):
+            sharding, mesh = known, known.mesh.abstract_mesh
         elif types != {AxisType.Explicit}:
             sharding = None
-        devices = 1 if types == {AxisType.Manual} else 0 if mesh.empty else mesh.size
+        devices = 0 if mesh.empty else mesh.size
 
         device: Any = jax.config.values["jax_default_device"] or jax.local_devices()[0]
         device = jax.local_devices(backend=device)[0] if isinstance(device, str) else device
@@ -42,6 +45,7 @@ class Target(NamedTuple):
             device if device.device_kind == chip.device_kind else None,
             devices,
             sharding if devices > 1 else None,
+            bool(jax.sharding.get_abstract_mesh().manual_axes),
         )
 
     @property
@@ -49,9 +53,13 @@ class Target(NamedTuple):
         return self.platform not in ("tpu", "cuda")
 
     @property
-    def is_too_old(self) -> bool:
-        is_gpu = self.platform == "cuda" and self.device is not None
-        return is_gpu and float(self.device.compute_capability) < _HOPPER
+    def lack(self) -> str | None:
+        """What this GPU needs for the kernel and doesn't have."""
+        if self.platform != "cuda":
+            return None
+        if self.device is not None and float(self.device.compute_capability) < _HOPPER:
+            return f"a Hopper GPU or later, not {self.device.device_kind}"
+        return "JAX 0.11 or later on a GPU" if jax.__version_info__ < (0, 11) else None
 
     @property
     def may_be_split(self) -> bool:
