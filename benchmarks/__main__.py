@@ -23,7 +23,7 @@ from zoo import config
 from zoo.config.optimizers import schedule
 from zoo.config.run import Run
 from zoo.planning.plan import batch_shapes
-from zoo.runtime import allocator, sharding
+from zoo.runtime import allocator, meshes
 from zoo.training.step import Trainer
 
 SMALL_GPT = {"model.layers": "4", "model.positions": "learned"}
@@ -52,7 +52,7 @@ def step_entries(names: list[str], run: Run) -> tuple[dict[str, Entry], int]:
     for label, scanned in ((STOCK, False), ("the same, scanned", True)):
         step, start = stock.make_step(run.model, tx, scanned=scanned)
         entries[label] = compiled(lambda *inputs, step=step: step(*inputs)[0], start(), batch)
-    mesh = sharding.make_mesh(sharding.MeshConfig(), 1, jax.local_devices()[:1])
+    mesh = meshes.make_mesh(meshes.MeshConfig(), 1, jax.local_devices()[:1])
     for name in names:
         trainer = Trainer(run.updated({"policy": name}), mesh)
         entries[name] = compiled(

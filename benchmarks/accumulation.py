@@ -10,7 +10,7 @@ import numpy as np
 
 import policies
 from zoo import config
-from zoo.models import losses
+from zoo.data import Text
 from zoo.training import init_from, loop
 
 
@@ -21,7 +21,7 @@ def gradient(workdir: str, microbatches: int, dtype: str) -> np.ndarray:
         config.resolve("quality_finetune", {"policy": policy.to_json(), "init_from": workdir})
     )
     state = trainer.start(0, init_from.first_weights(trainer))
-    mean = policy.value_and_grad(losses.loss, microbatches=microbatches)
+    mean = policy.value_and_grad(Text().loss, microbatches=microbatches)
     grads = jax.jit(
         lambda state, batch: policies.gradient_tree(mean(*trainer.objects(state), batch)[1])
     )(state, next(dataset.train_batches(2 * microbatches, 0, 0)))

@@ -17,7 +17,6 @@ from policies.numerics import blocking
 from policies.numerics.noise import random_bits, uniform
 from zoo import config
 from zoo.config import optimizers
-from zoo.models import losses
 from zoo.training import init_from, loop
 
 
@@ -64,7 +63,7 @@ def record(workdir: str) -> tuple:
 
     @jax.jit
     def clipped_gradient(state: dict, batch: dict) -> jax.Array:
-        _, grads = run.policy.value_and_grad(losses.loss)(*trainer.objects(state), batch)
+        _, grads = run.policy.value_and_grad(trainer.run.task.loss)(*trainer.objects(state), batch)
         norm = jnp.sqrt(sum(jnp.sum(grad**2) for grad in jax.tree.leaves(grads)))
         return in_blocks(grads) / jnp.maximum(norm / run.optimizer.clip_norm, 1)
 

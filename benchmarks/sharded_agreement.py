@@ -13,7 +13,7 @@ import policies
 from zoo import config
 from zoo.config.run import Run
 from zoo.data import Batch
-from zoo.runtime import sharding
+from zoo.runtime import meshes
 from zoo.training import loop
 from zoo.training.step import Trainer
 
@@ -33,7 +33,7 @@ def train(run: Run, mesh: str, weights: dict, batches: list[Batch]) -> tuple[np.
     """The first gradient, as the first step leaves it in the first moment, and the losses."""
     shape = [int(size) for size in mesh.split("x")]
     devices = jax.devices()[: np.prod(shape)]
-    trainer = Trainer(run, sharding.make_mesh(sharding.MeshConfig(*shape), run.batch_size, devices))
+    trainer = Trainer(run, meshes.make_mesh(meshes.MeshConfig(*shape), run.batch_size, devices))
     moment = jax.jit(lambda s: optax.tree.get(policies.optax_state(trainer.objects(s)[1]), "mu"))
     state, losses = trainer.start(0, weights), []
     for batch in batches:

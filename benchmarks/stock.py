@@ -9,7 +9,7 @@ import optax
 from flax import nnx
 
 from zoo.models.config import ModelConfig
-from zoo.models.layers import rotate
+from zoo.models.layers.attention import rotate
 
 
 class Block(nnx.Module):

@@ -13,7 +13,7 @@ import numpy as np
 
 import policies
 from zoo import config
-from zoo.models import losses
+from zoo.data import Task
 from zoo.training import loop
 
 FACTOR = 2.0**-20
@@ -39,8 +39,8 @@ def held_out_losses(policy: policies.Policy, text: str, seeds: list[int]) -> lis
 
 
 def main(text: str, *seeds: str) -> None:
-    plain, reference = losses.loss, None
-    with mock.patch.object(losses, "loss", lambda *args: plain(*args) * FACTOR):
+    plain, reference = Task.loss, None
+    with mock.patch.object(Task, "loss", lambda *args: plain(*args) * FACTOR):
         for name, policy in POLICIES.items():
             loss = statistics.fmean(held_out_losses(policy, text, [int(s) for s in seeds or "0"]))
             reference = reference or loss

@@ -16,7 +16,7 @@ from benchmarks import processes
 from policies.optimizers.gradients import gradient_tree
 from zoo import config
 from zoo.checkpoints import workdir
-from zoo.models import losses, placement
+from zoo.models import placement
 from zoo.runtime import hosts, terminal
 from zoo.training import feeding, loop, metrics
 
@@ -41,7 +41,7 @@ def train(policy: str, mesh: dict[str, str], source: str, folder: str) -> tuple[
 
     @jax.jit
     def gradients(state, batch):
-        differentiate = run.policy.value_and_grad(losses.loss)
+        differentiate = run.policy.value_and_grad(trainer.run.task.loss)
         return jax.tree.leaves(gradient_tree(differentiate(*trainer.objects(state), batch)[1]))
 
     state, batch = trainer.start(0), next(feeding.train_batches(dataset, run, trainer.mesh, 0))

@@ -9,7 +9,7 @@ import numpy as np
 
 import policies
 from zoo.models import ModelConfig, placement
-from zoo.runtime import sharding
+from zoo.runtime import meshes
 
 Figures = dict[str, Any]  # by column. A check gives "passed" too, and any row may give a "note"
 Earlier = Mapping[str, Figures]  # of the part's rows so far, by label
@@ -82,7 +82,7 @@ def device() -> Any:
 
 
 def one_device() -> placement.Placement:
-    return placement.Placement(sharding.make_mesh(sharding.MeshConfig(), 1, [device()]))
+    return placement.Placement(meshes.make_mesh(meshes.MeshConfig(), 1, [device()]))
 
 
 def require_update_kernel() -> None:

@@ -50,8 +50,9 @@ def measure(sizes: Sizes, name: str, earlier: Earlier) -> Figures:
 
     seconds = timing.seconds_per_step({name: (advance, start())}, sizes.rounds, 2)[name]
     speed, first, last = batch["inputs"].size / seconds, float(seen[0]), float(seen[-1])
-    # It reads only a run's model and seq_len, which `sizes` has too.
-    at_peak = utilization.peak_tokens_per_second(sizes, parts.one_device().mesh)
+    at_peak = utilization.peak_tokens_per_second(
+        sizes.model, sizes.seq_len, parts.one_device().mesh
+    )
     allocated = _memory("peak_bytes_in_use")
     parameters = sum(map(math.prod, weights.shapes(sizes.model).values()))
     return {
@@ -74,13 +75,18 @@ def _make_step(sizes: Sizes, preset: str, tx: Any) -> tuple[Step, Callable[[], l
     def prepare() -> tuple[nnx.Module, policies.Optimizer]:
         return policy.prepare(models.build(sizes.model, nnx.Rngs(0)), tx)
 
+    def loss_fn(model: Any, batch: dict) -> jax.Array:
+        features = model.features(batch["inputs"])
+        each = losses.by_position(losses.cross_entropy, model, features, batch["targets"])
+        return losses.mean(each, batch["weights"])
+
     graphdef, shapes = nnx.split(nnx.eval_shape(prepare))
     structure = jax.tree.structure(shapes)
 
     def step(leaves: list, batch: dict) -> tuple[list, jax.Array]:
         model, optimizer = nnx.merge(graphdef, structure.unflatten(leaves))
         with placement.current(parts.one_device()):
-            loss, grads = policy.value_and_grad(losses.loss)(model, optimizer, batch)
+            loss, grads = policy.value_and_grad(loss_fn)(model, optimizer, batch)
             optimizer.update(model, grads)
         return jax.tree.leaves(nnx.state((model, optimizer))), loss
 

@@ -1,14 +1,13 @@
 """Keeping a second run out of a workdir."""
 
 import contextlib
-import fcntl
-import os
 import socket
 import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
 
+import filelock
 from etils import epath
 
 from zoo.checkpoints import workdir
@@ -20,23 +19,19 @@ STALE_SECONDS = 30.0
 
 
 @contextlib.contextmanager
-def on_this_machine(folder: epath.Path) -> Iterator[bool]:
+def on_this_machine(folder: epath.Path, file: epath.Path | None = None) -> Iterator[bool]:
     """A lock that the system drops when the process dies. Gives whether `folder` has such locks."""
-    if workdir.is_remote(folder):
-        yield False
-        return
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            has_locks = True
-        except BlockingIOError:
-            raise _in_use(folder) from None
-        except OSError:
-            has_locks = False
+    with contextlib.ExitStack() as stack:
+        has_locks, file = not workdir.is_remote(folder), file or folder / workdir.LOCAL_LOCK
+        if has_locks:
+            try:
+                stack.enter_context(filelock.FileLock(file, blocking=False, fallback_to_soft=False))
+            except filelock.Timeout:
+                raise _in_use(folder) from None
+            except (OSError, NotImplementedError):
+                has_locks = False
+            stack.callback(file.unlink, missing_ok=True)
         yield has_locks
-    finally:
-        os.close(descriptor)
 
 
 class Lease:
@@ -48,7 +43,7 @@ class Lease:
 
     def __init__(self, root: epath.Path) -> None:
         self._root, self._path = root, root / workdir.LOCK
-        self._holder = f"{socket.gethostname()} {uuid.uuid4().hex}"
+        self._holder = f"{socket.gethostname()}/{uuid.uuid4().hex}"
         self._stack, self._done = contextlib.ExitStack(), threading.Event()
         self._is_held = self._is_lost = False
 
@@ -58,7 +53,7 @@ class Lease:
         has_locks = self._stack.enter_context(on_this_machine(self._root))
         seen = self._read()
         # With the system's lock in hand, a holder on this machine is known to be dead.
-        if seen and not (has_locks and seen.startswith(f"{socket.gethostname()} ")):
+        if seen and not (has_locks and seen.startswith(f"{socket.gethostname()}/")):
             say(f"Waiting {STALE_SECONDS:.0f} s to see if another run still uses {self._root}")
             if _wait_for(lambda: self._read() != seen) and self._read():
                 raise _in_use(self._root)

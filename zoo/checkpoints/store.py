@@ -22,23 +22,11 @@ from zoo.checkpoints import workdir
 from zoo.checkpoints.checksums import checksums
 from zoo.errors import UserError
 from zoo.runtime import hosts
-from zoo.runtime.settings import Section
 
 FORMAT_VERSION = 1
 _COMMIT_FILE = "commit_success.txt"  # Orbax's; in a bucket, it makes a folder a checkpoint
 # How TensorStore begins an error that says nothing about the files.
 _NO_DAMAGE = ("PERMISSION_DENIED", "UNAUTHENTICATED", "UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED")
-
-
-@dataclasses.dataclass(frozen=True)
-class CheckpointConfig(Section):
-    prefix = "checkpoint."
-
-    every: int = 125  # 0: only the last step
-    keep: int = 3  # 0: all
-
-    def check(self) -> None:
-        self.require_at_least(0, "every", "keep")
 
 
 class DamagedCheckpointError(UserError):

@@ -14,7 +14,7 @@ from etils import epath
 from zoo.errors import UserError
 
 CHECKPOINTS, CONFIG, METRICS = "checkpoints", "config.json", "metrics.jsonl"
-LOCK, TOKENIZER = ".lock", "tokenizer"
+LOCK, LOCAL_LOCK, TOKENIZER = ".lock", ".local-lock", "tokenizer"
 
 
 def absolute(name: str | os.PathLike[str]) -> epath.Path:

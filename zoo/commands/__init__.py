@@ -1,4 +1,4 @@
-"""`python -m zoo COMMAND`: a module for each, with `define(flags)` and `run(flags, overrides)`."""
+"""`python -m zoo COMMAND`: a module for each, with a list `FLAGS` and `run(flags, overrides)`."""
 
 import importlib
 import sys
@@ -10,6 +10,8 @@ from policies.errors import PolicyError, unknown
 from zoo.errors import UserError
 from zoo.runtime import allocator
 from zoo.runtime.terminal import printable
+
+__all__ = ["main"]
 
 COMMANDS = {
     "train": "train a model, or resume its run",
@@ -45,7 +47,8 @@ def _dispatch(argv: list[str]) -> int:
     allocator.keep_freed_memory()
     command = importlib.import_module(f"{__name__}.{argv[0]}")
     values = flags.FlagValues()
-    command.define(values)
+    for define in command.FLAGS:
+        define(flag_values=values)
     if _HELP & set(argv[1:]):
         print(command.__doc__, values.get_help(include_special_flags=False).partition(":")[2])
         return 0

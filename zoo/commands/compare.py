@@ -7,35 +7,26 @@ from collections.abc import Mapping
 
 from absl import flags
 
-from zoo.commands import options
+from zoo.commands import flag, options
 from zoo.comparison import experiment
 from zoo.errors import UserError
 
-
-def define(values: flags.FlagValues) -> None:
-    options.define_config(values)
-    flags.DEFINE_list(
+FLAGS = [
+    *options.CONFIG,
+    flag.strings(
         "policies",
         "mixed_bf16,bf16,collage_light,collage_plus",
         "Presets, or names from the config's variants.",
-        flag_values=values,
-    )
-    flags.DEFINE_string(
+    ),
+    flag.string(
         "reference",
         None,
         "What gap and drift are measured from; mixed_bf16 if listed, or else the first.",
-        flag_values=values,
-    )
-    flags.DEFINE_list(
-        "seeds", None, "Seeds to average over; the config's by default.", flag_values=values
-    )
-    flags.DEFINE_string(
-        "workdir",
-        None,
-        "Where the runs are kept; runs/CONFIG-compare by default.",
-        flag_values=values,
-    )
-    options.define_launch(values)
+    ),
+    flag.strings("seeds", None, "Seeds to average over; the config's by default."),
+    flag.string("workdir", None, "Where the runs are kept; runs/CONFIG-compare by default."),
+    *options.LAUNCH,
+]
 
 
 def run(values: flags.FlagValues, overrides: Mapping[str, str]) -> int:

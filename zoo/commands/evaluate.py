@@ -5,7 +5,6 @@ Change the data with --config.data.KEY=VALUE, --config.seq_len and --config.batc
 
 import dataclasses
 import json
-import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -15,29 +14,27 @@ from flax import nnx
 
 import policies
 from zoo import config, data, pretrained
-from zoo.commands import saved
+from zoo.commands import flag, saved
 from zoo.config.run import Run, as_policy
 from zoo.data import prepared
 from zoo.errors import UserError
-from zoo.models import losses
 from zoo.pretrained import origins
 from zoo.runtime import terminal
 from zoo.training import metrics
 
-
-def define(values: flags.FlagValues) -> None:
-    saved.define_model(values)
-    saved.define_policy(values)
-    flags.DEFINE_enum(
+FLAGS = [
+    *saved.MODEL,
+    *saved.POLICY,
+    flag.enum(
         "part",
         None,
         ["held_out", "all"],
         "Of the data. By default all of a source or split that you name, unless it is the run's "
         "own or a prepared folder.",
-        flag_values=values,
-    )
-    flags.DEFINE_integer("batches", 0, "The most, evenly spread; 0: all.", 0, flag_values=values)
-    flags.DEFINE_bool("json", False, "Print one JSON object.", flag_values=values)
+    ),
+    flag.integer("batches", 0, "The most, evenly spread; 0: all.", 0),
+    flag.boolean("json", False, "Print one JSON object."),
+]
 
 
 def run(values: flags.FlagValues, overrides: Mapping[str, str]) -> None:
@@ -65,7 +62,8 @@ def run(values: flags.FlagValues, overrides: Mapping[str, str]) -> None:
 
     policy = as_policy(values.policy or asked.policy)
     batches = dataset.eval_batches(asked.batch_size, values.batches or len(dataset.held_out))
-    figures = _named(_means(pretrained.from_pretrained(name, policy), policy, batches), asked)
+    model = pretrained.from_pretrained(name, policy)
+    figures = asked.task.figures(_means(asked.task, model, policy, batches))
     if values.json:
         print(json.dumps(metrics.finite(figures)))
         return
@@ -89,13 +87,13 @@ def _dataset(asked: Run, name: str, whole: bool) -> data.Data:
 
 
 def _means(
-    model: nnx.Module, policy: policies.Policy, batches: Iterable[data.Batch]
+    task: data.Task, model: nnx.Module, policy: policies.Policy, batches: Iterable[data.Batch]
 ) -> dict[str, float]:
     graphdef, state = nnx.split(model)
 
     @jax.jit
     def measure(state: Any, batch: data.Batch) -> Any:
-        return policy.transform(losses.sums)(nnx.merge(graphdef, state), batch)
+        return policy.transform(task.sums)(nnx.merge(graphdef, state), batch)
 
     totals: dict[str, float] = {}
     for batch in batches:
@@ -103,12 +101,3 @@ def _means(
             totals[key] = totals.get(key, 0) + float(value)
     count = round(totals.pop("targets"))
     return {**{key: total / max(count, 1) for key, total in totals.items()}, "targets": count}
-
-
-def _named(means: dict[str, float], asked: Run) -> dict[str, float]:
-    loss, accuracy = means.pop("loss"), means.pop("accuracy")
-    if asked.model.labels:
-        return {"loss": loss, "accuracy": accuracy, **means}
-    perplexity = math.inf if loss > 700 else math.exp(loss)
-    name = "masked_accuracy" if asked.model.is_encoder else "accuracy"
-    return {"loss": loss, "perplexity": perplexity, name: accuracy, **means}

@@ -5,24 +5,23 @@ from collections.abc import Mapping
 from absl import flags
 
 from zoo import pretrained
-from zoo.commands import folders, saved
+from zoo.commands import flag, folders, saved
 from zoo.errors import UserError
 from zoo.models import weights
 from zoo.pretrained import huggingface, narrowing, origins
 from zoo.pretrained.huggingface import configs
 from zoo.runtime import terminal
 
-
-def define(values: flags.FlagValues) -> None:
-    saved.define_model(values)
-    flags.DEFINE_string("output", None, "A new folder.", flag_values=values)
-    flags.DEFINE_enum(
+FLAGS = [
+    *saved.MODEL,
+    flag.string("output", None, "A new folder."),
+    flag.enum(
         "dtype",
         "float32",
         ["float32", "bfloat16"],
         "float32 merges the low words in; bfloat16 rounds so that a small fine-tune survives.",
-        flag_values=values,
-    )
+    ),
+]
 
 
 def run(values: flags.FlagValues, overrides: Mapping[str, str]) -> None:
@@ -33,7 +32,7 @@ def run(values: flags.FlagValues, overrides: Mapping[str, str]) -> None:
     folders.check_new(values.output)
     origin = origins.read(name)
     config = origin.run.model
-    configs.model_type(config)
+    configs.architecture_of(config)
     has_tokenizer = values.tokenizer or origin.tokenizer
     tokenizer = pretrained.tokenizer(name, values.tokenizer) if has_tokenizer else None
     end = tokenizer.end_of_document if tokenizer else None
@@ -51,6 +50,6 @@ def run(values: flags.FlagValues, overrides: Mapping[str, str]) -> None:
     with folders.whole(values.output) as folder:
         huggingface.write(folder, config, found, values.dtype, ids)
         if tokenizer:
-            tokenizer.save(folder, config.family)
+            tokenizer.save(folder, config.traits)
     without = "" if tokenizer else ", without a tokenizer (--tokenizer adds one)"
     terminal.say(terminal.console(), f"Wrote {values.output} in {values.dtype}{without}")

@@ -27,7 +27,8 @@ def whole(name: str) -> Iterator[pathlib.Path]:
     target = check_new(name)
     partial = target.with_name(f".{target.name}.partial")
     partial.mkdir(parents=True, exist_ok=True)
-    with leases.on_this_machine(workdir.absolute(partial)), _exit_on_sigterm():
+    lock = workdir.absolute(target.with_name(f".{target.name}.lock"))
+    with leases.on_this_machine(workdir.absolute(partial), lock), _exit_on_sigterm():
         try:
             for leftover in partial.iterdir():  # of a process that was killed outright
                 shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()

@@ -10,18 +10,18 @@ from absl import flags
 from policies.optimizers import kernels
 from zoo import config
 from zoo.checkpoints.workdir import absolute
+from zoo.commands import flag
 from zoo.config.run import Run
 from zoo.errors import UserError
 from zoo.runtime import cluster
 
-
-def define_config(values: flags.FlagValues) -> None:
-    flags.DEFINE_string(
+CONFIG = [
+    flag.string(
         "config",
         None,
         "A config file, or a bundled config's name. Change a key with --config.KEY=VALUE.",
-        flag_values=values,
     )
+]
 
 
 def read_config(values: flags.FlagValues, overrides: Mapping[str, str]) -> Run:
@@ -32,31 +32,30 @@ def read_config(values: flags.FlagValues, overrides: Mapping[str, str]) -> Run:
     return config.resolve(values.config, overrides)
 
 
-def define_kernel(values: flags.FlagValues) -> None:
-    flags.DEFINE_enum(
+KERNEL = [
+    flag.enum(
         "update_kernel",
         "auto",
         kernels.NAMES,
         "What updates block formats. auto takes Pallas on a chip where it agrees with XLA.",
-        flag_values=values,
     )
+]
 
 
-def define_launch(values: flags.FlagValues) -> None:
-    flags.DEFINE_string(
+LAUNCH = [
+    flag.string(
         "coordinator_address",
         None,
         "HOST:PORT of process 0, for several processes outside Cloud TPU and Slurm.",
-        flag_values=values,
-    )
-    flags.DEFINE_integer("num_processes", None, "How many there are.", 1, flag_values=values)
-    flags.DEFINE_integer("process_id", None, "Which this is, from 0.", 0, flag_values=values)
-    flags.DEFINE_string(
+    ),
+    flag.integer("num_processes", None, "How many there are.", 1),
+    flag.integer("process_id", None, "Which this is, from 0.", 0),
+    flag.string(
         "compilation_cache",
         None,
         "A folder or gs:// prefix that keeps compiled programs for later runs.",
-        flag_values=values,
-    )
+    ),
+]
 
 
 def launched(values: flags.FlagValues) -> contextlib.AbstractContextManager[None]:

@@ -12,7 +12,7 @@ from absl import flags
 import policies
 from policies.errors import unknown
 from zoo.checkpoints import workdir
-from zoo.commands import options
+from zoo.commands import flag, options
 from zoo.config.run import Run
 from zoo.data import tokenizers
 from zoo.errors import UserError
@@ -21,27 +21,23 @@ from zoo.planning.plan import Plan, make_plan
 from zoo.runtime import terminal
 from zoo.training import init_from
 
-
-def define(values: flags.FlagValues) -> None:
-    options.define_config(values)
-    flags.DEFINE_string(
-        "topology", None, "Such as v5e:16x16, v5p:2x2x1 or h100:8.", flag_values=values
-    )
-    flags.DEFINE_integer("slices", 1, "How many such TPU slices.", flag_values=values)
-    flags.DEFINE_list(
+FLAGS = [
+    *options.CONFIG,
+    flag.string("topology", None, "Such as v5e:16x16, v5p:2x2x1 or h100:8."),
+    flag.integer("slices", 1, "How many such TPU slices."),
+    flag.strings(
         "policies",
         None,
         "Presets, or names from the config's variants; the config's policy by default.",
-        flag_values=values,
-    )
-    flags.DEFINE_bool(
+    ),
+    flag.boolean(
         "find_microbatch",
         True,
         "Find the largest microbatch that fits, which may take a few more compilations.",
-        flag_values=values,
-    )
-    options.define_kernel(values)
-    flags.DEFINE_bool("json", False, "One object a line, for each policy.", flag_values=values)
+    ),
+    *options.KERNEL,
+    flag.boolean("json", False, "One object a line, for each policy."),
+]
 
 
 def run(values: flags.FlagValues, overrides: Mapping[str, str]) -> None:

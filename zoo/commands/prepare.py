@@ -9,7 +9,7 @@ from absl import flags
 from rich import progress
 
 from zoo import config
-from zoo.commands import folders, options, saved
+from zoo.commands import flag, folders, options, saved
 from zoo.data import prepared, tokenizers
 from zoo.data.readers import token_files
 from zoo.data.readers.records import Tally
@@ -17,10 +17,7 @@ from zoo.errors import UserError
 from zoo.runtime import terminal
 from zoo.training import init_from
 
-
-def define(values: flags.FlagValues) -> None:
-    options.define_config(values)
-    flags.DEFINE_string("output", None, "A new folder.", flag_values=values)
+FLAGS = [*options.CONFIG, flag.string("output", None, "A new folder.")]
 
 
 def run(values: flags.FlagValues, overrides: Mapping[str, str]) -> None:

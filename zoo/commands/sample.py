@@ -6,21 +6,21 @@ from collections.abc import Mapping
 from absl import flags
 
 from zoo import pretrained
-from zoo.commands import saved
+from zoo.commands import flag, saved
 from zoo.errors import UserError
 from zoo.models import Decoder, sampling
 from zoo.pretrained import origins
 from zoo.runtime import terminal
 
-
-def define(values: flags.FlagValues) -> None:
-    saved.define_model(values)
-    saved.define_policy(values)
-    flags.DEFINE_string("prompt", "", "The text to continue.", flag_values=values)
-    flags.DEFINE_integer("tokens", 100, "The most to add.", 1, flag_values=values)
-    flags.DEFINE_float("temperature", 0.8, "0 takes the likeliest token.", 0, flag_values=values)
-    flags.DEFINE_integer("top_k", 0, "Draw among the k likeliest; 0: all.", 0, flag_values=values)
-    flags.DEFINE_integer("seed", 0, "For the draws.", 0, 2**31 - 1, flag_values=values)
+FLAGS = [
+    *saved.MODEL,
+    *saved.POLICY,
+    flag.string("prompt", "", "The text to continue."),
+    flag.integer("tokens", 100, "The most to add.", 1),
+    flag.number("temperature", 0.8, "0 takes the likeliest token.", 0),
+    flag.integer("top_k", 0, "Draw among the k likeliest; 0: all.", 0),
+    flag.integer("seed", 0, "For the draws.", 0, 2**31 - 1),
+]
 
 
 def run(values: flags.FlagValues, overrides: Mapping[str, str]) -> None:

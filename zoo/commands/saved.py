@@ -4,22 +4,17 @@ from collections.abc import Mapping
 
 from absl import flags
 
+from zoo.commands import flag
 from zoo.errors import UserError
 
-
-def define_model(values: flags.FlagValues) -> None:
-    flags.DEFINE_string(
-        "model",
-        None,
-        "A run's workdir or checkpoint, or a Hugging Face name or folder.",
-        flag_values=values,
-    )
-    flags.DEFINE_string("workdir", None, "The same as --model.", flag_values=values)
-    flags.DEFINE_string("tokenizer", "", "In place of the model's own.", flag_values=values)
+MODEL = [
+    flag.string("model", None, "A run's workdir or checkpoint, or a Hugging Face name or folder."),
+    flag.string("workdir", None, "The same as --model."),
+    flag.string("tokenizer", "", "In place of the model's own."),
+]
 
 
-def define_policy(values: flags.FlagValues) -> None:
-    flags.DEFINE_string("policy", None, "A run's own by default, or else fp32.", flag_values=values)
+POLICY = [flag.string("policy", None, "A run's own by default, or else fp32.")]
 
 
 def model_name(values: flags.FlagValues) -> str:

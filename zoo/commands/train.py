@@ -7,31 +7,18 @@ from collections.abc import Mapping
 from absl import flags
 
 import policies
-from zoo.commands import options
+from zoo.commands import flag, options
 from zoo.errors import UserError
 from zoo.training import loop, stepping
 
-
-def define(values: flags.FlagValues) -> None:
-    options.define_config(values)
-    flags.DEFINE_string(
-        "workdir", None, "Where the run is kept; runs/CONFIG-POLICY by default.", flag_values=values
-    )
-    options.define_kernel(values)
-    options.define_launch(values)
-    flags.DEFINE_string(
-        "profile_steps",
-        None,
-        "FIRST-LAST: traces those steps into the workdir.",
-        flag_values=values,
-    )
-    flags.DEFINE_float(
-        "peak_tflops",
-        0,
-        "Of one device, for MFU; known for TPUs and some GPUs.",
-        0,
-        flag_values=values,
-    )
+FLAGS = [
+    *options.CONFIG,
+    flag.string("workdir", None, "Where the run is kept; runs/CONFIG-POLICY by default."),
+    *options.KERNEL,
+    *options.LAUNCH,
+    flag.string("profile_steps", None, "FIRST-LAST: traces those steps into the workdir."),
+    flag.number("peak_tflops", 0, "Of one device, for MFU; known for TPUs and some GPUs.", 0),
+]
 
 
 def run(values: flags.FlagValues, overrides: Mapping[str, str]) -> int:

@@ -7,12 +7,23 @@ from typing import Any
 
 import policies
 from policies.training import release
-from zoo.checkpoints.store import CheckpointConfig
 from zoo.config.optimizers import OptimizerConfig
+from zoo.data import tasks
 from zoo.data.config import DataConfig
 from zoo.models.config import ModelConfig
+from zoo.runtime.meshes import MeshConfig
 from zoo.runtime.settings import Section
-from zoo.runtime.sharding import MeshConfig
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckpointConfig(Section):
+    prefix = "checkpoint."
+
+    every: int = 125  # 0: only the last step
+    keep: int = 3  # 0: all
+
+    def check(self) -> None:
+        self.require_at_least(0, "every", "keep")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +77,10 @@ class Run(Section):
             isinstance(changes, Mapping) for changes in self.variants.values()
         ):
             raise self.error("variants", "must map each name to the keys that it changes")
+
+    @property
+    def task(self) -> tasks.Task:
+        return tasks.of(self.data, self.model)
 
     @property
     def is_dithered(self) -> bool:

@@ -3,16 +3,31 @@
 import dataclasses
 import functools
 from collections.abc import Iterator
+from typing import Any, Protocol
 
 import grain
 import numpy as np
+from numpy.typing import NDArray
 
-from zoo.data.tasks.masked import Batch, Examples, Numbers
 from zoo.data.tokenizers import Tokenizer
 from zoo.models.config import ModelConfig
 
 # Small batches are made several at a time: handing one between threads costs more than making it.
 _BLOCK_TOKENS = 2**15
+
+# "inputs" holds token ids, "targets" ids or classes, and "weights" is 1 where a target counts.
+# For encoders there may be "mask" (0 at padding), "segments" and "next_sentence".
+Batch = dict[str, Any]
+Numbers = NDArray[np.integer]
+
+
+class Examples(Protocol):
+    def __len__(self) -> int: ...
+
+    def batch(self, rows: Numbers, epochs: Numbers, seed: int) -> Batch:
+        """Each example depends on its row, its epoch and the seed, and not on the others."""
+
+    def fingerprint(self) -> str: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +60,7 @@ class Data:
         """`model` with all that it leaves to the data."""
         padding = self.tokenizer.padding or 0
         completed = model.completed(self.vocabulary, self.length, padding)
-        if completed.family == "roberta" and completed.padding_id != padding:
+        if completed.traits.skips_padding and completed.padding_id != padding:
             raise model.error("padding_id", f"must be the tokenizer's {padding}, or -1")
         return dataclasses.replace(completed, labels=self.labels)
 

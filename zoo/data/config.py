@@ -10,6 +10,7 @@ class DataConfig(Section):
     prefix = "data."
 
     source: str = "stdlib"
+    task: str = ""  # "": the one that suits the model and the fields
     tokenizer: str = "bytes"
     held_out: float = 0.1
     held_out_source: str = ""  # "": a share of source

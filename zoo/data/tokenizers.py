@@ -14,13 +14,14 @@ from etils import epath
 from numpy.typing import NDArray
 
 from zoo.errors import UserError
+from zoo.models.family import Family
 from zoo.runtime import hub
 
 Ids = NDArray[np.integer]
 
 BYTES = "bytes"
 # Bytes that UTF-8 never uses.
-_BYTE_MARKS = {"<pad>": 0xFC, "<mask>": 0xFD, "<s>": 0xFE, "</s>": 0xFF}
+_SPECIAL_BYTES = {"<pad>": 0xFC, "<mask>": 0xFD, "<s>": 0xFE, "</s>": 0xFF}
 # The usual spellings, for a tokenizer whose config names none.
 _ROLES = {
     "eos_token": ("<|endoftext|>", "</s>", "[SEP]"),
@@ -77,20 +78,19 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._inner.decode([t for t in tokens if t < self.vocabulary]))
 
-    def save(self, folder: pathlib.Path, family: str = "") -> None:
-        """As `transformers` reads it. For an encoder's `family`, texts get its marks."""
+    def save(self, folder: pathlib.Path, family: Family | None = None) -> None:
+        """As `transformers` reads it. For an encoder's `family`, texts get its special."""
         inner: Any = tokenizers.Tokenizer.from_str(self._inner.to_str())
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", **self._settings}
-        if family in ("bert", "roberta") and inner.post_processor is None:
+        if family and family.is_encoder and inner.post_processor is None:
             ends: list[Any] = [self.start, self.separator]
             first, last = ((inner.id_to_token(n), n) for n in ends)
-            marks = tokenizers.processors
-            inner.post_processor = (
-                marks.BertProcessing(last, first)
-                if family == "bert"
-                else marks.RobertaProcessing(last, first)
-            )
-        if family == "bert":
+            kinds = {
+                1: tokenizers.processors.BertProcessing,
+                2: tokenizers.processors.RobertaProcessing,
+            }
+            inner.post_processor = kinds[family.pair_separators](last, first)
+        if family and family.segments > 1:
             settings["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
         folder.mkdir(exist_ok=True)
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n")
@@ -107,13 +107,13 @@ class Tokenizer:
 
 
 class ByteTokenizer(Tokenizer):
-    """UTF-8 bytes, with the four bytes that UTF-8 never uses as marks."""
+    """UTF-8 bytes, with the four bytes that UTF-8 never uses as special."""
 
     def __init__(self) -> None:
-        plain = {f"<0x{byte:02X}>": byte for byte in range(min(_BYTE_MARKS.values()))}
-        model = tokenizers.models.BPE({**plain, **_BYTE_MARKS}, [], byte_fallback=True)
+        plain = {f"<0x{byte:02X}>": byte for byte in range(min(_SPECIAL_BYTES.values()))}
+        model = tokenizers.models.BPE({**plain, **_SPECIAL_BYTES}, [], byte_fallback=True)
         inner = tokenizers.Tokenizer(model)  # only to be saved: NumPy is much faster
-        inner.add_special_tokens(list(_BYTE_MARKS))
+        inner.add_special_tokens(list(_SPECIAL_BYTES))
         inner.decoder = tokenizers.decoders.ByteFallback()
         super().__init__(BYTES, inner, {})
 
@@ -124,7 +124,7 @@ class ByteTokenizer(Tokenizer):
         return list(text.encode()) or [self.end_of_document]
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return bytes(t for t in tokens if t < _BYTE_MARKS["<pad>"]).decode(errors="replace")
+        return bytes(t for t in tokens if t < _SPECIAL_BYTES["<pad>"]).decode(errors="replace")
 
 
 def exists(name: str) -> bool:

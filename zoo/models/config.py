@@ -3,16 +3,10 @@
 import dataclasses
 from typing import Any
 
+from zoo.models.family import FAMILIES, Family, needing
 from zoo.runtime.settings import Section
 
 ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "silu")
-# Each family's activation and its norms' epsilon.
-_FAMILIES = {
-    "gpt": ("gelu_tanh", 1e-5),
-    "llama": ("silu", 1e-6),
-    "bert": ("gelu", 1e-12),
-    "roberta": ("gelu", 1e-5),
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +36,7 @@ class ModelConfig(Section):
     remat: str = "none"
 
     def check(self) -> None:
-        self.require_one_of("family", _FAMILIES)
+        self.require_one_of("family", FAMILIES)
         self.require_one_of("positions", ["learned", "rotary"])
         self.require_one_of("attention", ["auto", "blockwise", "plain"])
         self.require_one_of("remat", ["none", "matmuls", "full"])
@@ -61,10 +55,10 @@ class ModelConfig(Section):
             )
         if self.heads % self.key_heads:
             raise self.error("kv_heads", f"must divide model.heads={self.heads}")
-        if self.key_heads != self.heads and self.family != "llama":
-            raise self.error("kv_heads", "needs model.family=llama")
-        if self.family == "llama" and self.positions != "rotary":
-            raise self.error("positions", "must be rotary for llama")
+        if self.key_heads != self.heads and not self.traits.grouped_queries:
+            raise self.error("kv_heads", needing("grouped_queries"))
+        if self.positions not in self.traits.positions:
+            raise self.error("positions", f"must be {self.traits.positions[0]} for {self.family}")
         self._check_labels()
 
     def _check_labels(self) -> None:
@@ -75,7 +69,12 @@ class ModelConfig(Section):
             raise self.error("labels", "must be a list of different names")
         object.__setattr__(self, "labels", tuple(map(str, labels)))
         if self.labels and not self.is_encoder:
-            raise self.error("labels", "needs model.family=bert or roberta")
+            raise self.error("labels", needing("is_encoder"))
+
+    @property
+    def traits(self) -> Family:
+        """The record of the family."""
+        return FAMILIES[self.family]
 
     @property
     def head_width(self) -> int:
@@ -87,28 +86,28 @@ class ModelConfig(Section):
 
     @property
     def activation_name(self) -> str:
-        return self.activation or _FAMILIES[self.family][0]
+        return self.activation or self.traits.activation
 
     @property
     def epsilon(self) -> float:
-        return self.norm_eps or _FAMILIES[self.family][1]
+        return self.norm_eps or self.traits.norm_eps
 
     @property
     def is_encoder(self) -> bool:
-        return self.family in ("bert", "roberta")
+        return self.traits.is_encoder
 
     @property
     def segment_count(self) -> int:
-        return self.segments or (2 if self.family == "bert" else 1)
+        return self.segments or self.traits.segments
 
     @property
     def first_position(self) -> int:
         """The row of the position table that the first token takes."""
-        return self.padding_id + 1 if self.family == "roberta" else 0
+        return self.padding_id + 1 if self.traits.skips_padding else 0
 
     @property
     def predicts_next_sentence(self) -> bool:
-        return self.family == "bert" and self.next_sentence and not self.labels
+        return self.traits.next_sentence and self.next_sentence and not self.labels
 
     @property
     def has_dropout(self) -> bool:
@@ -119,8 +118,8 @@ class ModelConfig(Section):
         if 0 < self.vocabulary < vocabulary:
             raise self.error("vocabulary", f"must be at least the tokenizer's {vocabulary}")
         # A gated MLP has three matrices, so two thirds of the width give as many parameters.
-        usual = 32 * -(-self.width // 12) if self.family == "llama" else 4 * self.width
-        needs_padding = self.family == "roberta" and self.padding_id < 0
+        usual = 32 * -(-self.width // 12) if self.traits.gated_mlp else 4 * self.width
+        needs_padding = self.traits.skips_padding and self.padding_id < 0
         return dataclasses.replace(
             self,
             mlp_width=self.mlp_width or usual,

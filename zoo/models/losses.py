@@ -1,66 +1,32 @@
-"""The training objectives. A batch's keys say which one applies."""
+"""Cross-entropy that keeps few logits, and keeps those narrow."""
 
-from __future__ import annotations
-
+import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from zoo.models import layers, placement
 
-if TYPE_CHECKING:  # benchmarks.accelerator runs without the packages that this imports
-    from zoo.data import Batch
-
 # The most logits that a device holds at once: 512 MiB in bfloat16. Each further block sends the
 # head's gradient over the network once more.
 MOST_LOGITS = 2**28
 
 
-def weight(batch: Batch, key: jax.Array | None = None) -> jax.Array:
-    """How many targets count."""
-    return batch["weights"].sum()
+def mean(losses: jax.Array, weights: jax.Array) -> jax.Array:
+    """0 if no target counts."""
+    return jnp.sum(losses * weights) / jnp.maximum(weights.sum(), 1)
 
 
-def loss(model: Any, batch: Batch, key: jax.Array | None = None) -> jax.Array:
-    """The mean cross-entropy in nats, plus that of next sentences; 0 if no target counts."""
-    losses, sentence_logits = _by_target(cross_entropy, model, batch, key)
-    if sentence_logits is not None:
-        # Once for each target of its row, so that microbatches add up to the whole batch.
-        losses += cross_entropy(sentence_logits, batch["next_sentence"])[:, None]
-    return jnp.sum(losses * batch["weights"]) / jnp.maximum(weight(batch), 1)
+def perplexity(loss: float) -> float:
+    return math.inf if loss > 700 else math.exp(loss)
 
 
-def sums(model: Any, batch: Batch) -> dict[str, jax.Array]:
-    """The targets' count, and sums over them to divide by it."""
-
-    def measure(logits: jax.Array, targets: jax.Array) -> dict[str, jax.Array]:
-        return {"loss": cross_entropy(logits, targets), "accuracy": logits.argmax(-1) == targets}
-
-    figures, sentence_logits = _by_target(measure, model, batch, None)
-    if sentence_logits is not None:
-        right = sentence_logits.argmax(-1) == batch["next_sentence"]
-        figures["next_sentence_accuracy"] = right[:, None]
-    totals = {name: jnp.sum(values * batch["weights"]) for name, values in figures.items()}
-    return {**totals, "targets": weight(batch)}
-
-
-def _by_target(
-    measure: Callable[[jax.Array, jax.Array], Any], model: Any, batch: Batch, key: jax.Array | None
-) -> tuple[Any, jax.Array | None]:
-    """`measure(logits, targets)`, and the logits of next sentences if the batch has them."""
-    extras = {name: batch[name] for name in ("mask", "segments") if name in batch}
-    if model.config.labels:
-        return measure(model(batch["inputs"], key=key, **extras), batch["targets"]), None
-    features = model.features(batch["inputs"], key=key, **extras)
-    figures = layers.in_blocks(
-        lambda _, x, targets: measure(model.logits(x), targets),
-        _block_length(len(features), features.shape[1], model.config.vocabulary),
-        features,
-        batch["targets"],
-    )
-    return figures, model.sentence_logits(features) if "next_sentence" in batch else None
+def by_position(score: Callable[..., Any], model: Any, features: jax.Array, targets: Any) -> Any:
+    """`score(logits, targets)`, with the head run on as many positions at a time as fit."""
+    size = _block_length(len(features), features.shape[1], model.config.vocabulary)
+    return layers.in_blocks(lambda _, x, y: score(model.logits(x), y), size, features, targets)
 
 
 def _block_length(rows: int, length: int, vocabulary: int) -> int:

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-BATCH = ("data", "fsdp")
+from zoo.runtime.meshes import BATCH
+
 # The mesh axes that each logical axis of an activation is split over. The others are never split.
 RULES = {"batch": BATCH, "heads": ("tensor",), "mlp": ("tensor",), "vocabulary": ("tensor",)}
 

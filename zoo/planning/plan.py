@@ -12,7 +12,7 @@ import numpy as np
 from zoo.config.run import Run
 from zoo.errors import UserError
 from zoo.planning.topology import Topology
-from zoo.runtime import sharding
+from zoo.runtime import meshes
 from zoo.training.step import Trainer
 
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
@@ -72,7 +72,7 @@ def make_plan(
         other = dataclasses.replace(trainer.run, microbatches=run.batch_size // size)
         return _fit(Trainer(other, trainer.mesh, kernel), topology).fits
 
-    ways = math.prod(plan.mesh[axis] for axis in sharding.BATCH)
+    ways = math.prod(plan.mesh[axis] for axis in meshes.BATCH)
     sizes = [size for size in range(ways, run.batch_size + 1, ways) if run.batch_size % size == 0]
     largest = largest_that_fits(sizes, fits_with, {plan.microbatch: fits})
     return dataclasses.replace(plan, largest_microbatch=largest)
@@ -86,9 +86,9 @@ def trainer_on(run: Run, topology: Topology, kernel: str = "auto") -> Trainer:
     microbatch, given = run.batch_size // run.microbatches, dataclasses.astuple(run.mesh)
     count = topology.device_count if -1 in given else min(math.prod(given), topology.device_count)
     if topology.missing_extra:
-        mesh = sharding.abstract_mesh(run.mesh, microbatch, count)
+        mesh = meshes.abstract_mesh(run.mesh, microbatch, count)
     else:
-        mesh = sharding.make_mesh(run.mesh, microbatch, topology.devices()[:count])
+        mesh = meshes.make_mesh(run.mesh, microbatch, topology.devices()[:count])
     return Trainer(run, mesh, kernel)
 
 
@@ -98,15 +98,7 @@ def lower_step(trainer: Trainer) -> jax.stages.Lowered:
 
 def batch_shapes(run: Run) -> dict[str, Any]:
     """A training batch as `zoo.data` makes it for this model."""
-    model, rows = run.model, jax.ShapeDtypeStruct((run.batch_size,), np.int32)
-    tokens = rows.update(shape=(run.batch_size, run.seq_len))
-    targets = rows if model.labels else tokens
-    batch = {"inputs": tokens, "targets": targets, "weights": targets.update(dtype=np.float32)}
-    if model.labels:
-        batch.update(mask=tokens.update(dtype=np.bool_), segments=tokens)
-    if model.predicts_next_sentence:
-        batch.update(segments=tokens, next_sentence=rows)
-    return batch
+    return run.task.batch_shapes(run.model, run.batch_size, run.seq_len)
 
 
 def largest_that_fits(sizes: list[int], fits: Callable[[int], bool], known: dict[int, bool]) -> int:

@@ -13,9 +13,9 @@ from zoo.pretrained import origins
 
 def bfloat16_weights(name: str) -> Weights:
     """The weights of a checkpoint, or of a workdir's newest. The same one gives the same bits."""
-    trainer, state = origins.load(name)
-    run = trainer.run
-    weights: Weights = trainer.weights(state)
+    spec, state = origins.load(name)
+    run = spec.run
+    weights: Weights = spec.weights(state)
     for key, weight in weights.items():
         high = state.get(f"model/{key}")
         if run.init_from and not (run.dithers(key) and _is_spread(weight)):

@@ -7,13 +7,13 @@ from etils import epath
 
 import policies
 from zoo.checkpoints import store, workdir
+from zoo.checkpoints.state import State, StateSpec
 from zoo.config.run import Run
 from zoo.data import tokenizers
 from zoo.errors import UserError
 from zoo.models import weights
 from zoo.pretrained import huggingface
-from zoo.runtime import sharding
-from zoo.training.step import State, Trainer
+from zoo.runtime import meshes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,8 +45,8 @@ def saved_weights(name: str, mesh: jax.sharding.Mesh | None = None) -> weights.W
     """The float32 weights of the model called `name`, low words included."""
     if huggingface.is_published(name):
         return huggingface.Published(name).weights()
-    trainer, state = load(name, mesh)
-    return trainer.weights(state)
+    spec, state = load(name, mesh)
+    return spec.weights(state)
 
 
 def locate(name: str) -> epath.Path:
@@ -60,13 +60,13 @@ def locate(name: str) -> epath.Path:
     raise UserError(f"{name} holds no checkpoint; give a run's workdir, or one of its checkpoints")
 
 
-def load(name: str, mesh: jax.sharding.Mesh | None = None) -> tuple[Trainer, State]:
+def load(name: str, mesh: jax.sharding.Mesh | None = None) -> tuple[StateSpec, State]:
     """A checkpoint or a workdir's newest, under the policy that wrote it."""
     path = locate(name)
     manifest = store.read_manifest(path)
-    mesh = mesh or sharding.make_mesh(sharding.MeshConfig(), 1, jax.local_devices()[:1])
-    trainer = Trainer(saved_run(manifest), mesh)
-    return trainer, store.restore(path, manifest, trainer.shapes)
+    mesh = mesh or meshes.make_mesh(meshes.MeshConfig(), 1, jax.local_devices()[:1])
+    spec = StateSpec(saved_run(manifest), mesh)
+    return spec, store.restore(path, manifest, spec.shapes)
 
 
 def saved_run(manifest: store.Manifest) -> Run:

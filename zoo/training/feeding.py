@@ -8,8 +8,8 @@ from jax.sharding import Mesh
 
 from zoo.config.run import Run
 from zoo.data import Batch, Data
-from zoo.data.tasks.masked import Numbers
-from zoo.runtime import sharding
+from zoo.data.batches import Numbers
+from zoo.runtime import meshes
 
 
 def train_batches(dataset: Data, run: Run, mesh: Mesh, start: int) -> Iterator[Batch]:
@@ -23,14 +23,14 @@ def eval_batches(dataset: Data, run: Run, mesh: Mesh) -> Iterator[Batch]:
 
 
 def _rows(mesh: Mesh, size: int) -> Numbers:
-    parts = sharding.batch_sharding(mesh).addressable_devices_indices_map((size,))
+    parts = meshes.batch_sharding(mesh).addressable_devices_indices_map((size,))
     return np.unique([np.arange(size)[index] for index in parts.values()])
 
 
 def _joined(shares: Iterator[Batch], mesh: Mesh, size: int) -> Iterator[Batch]:
     if not mesh.is_multi_process:
         return shares
-    placement = sharding.batch_sharding(mesh)
+    placement = meshes.batch_sharding(mesh)
 
     def join(share: Numbers) -> jax.Array:
         return jax.make_array_from_process_local_data(placement, share, (size, *share.shape[1:]))

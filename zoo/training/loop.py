@@ -13,7 +13,7 @@ from zoo.checkpoints import leases, store, workdir
 from zoo.config.run import Run
 from zoo.data import tokenizers
 from zoo.models import sampling
-from zoo.runtime import hosts, sharding, terminal
+from zoo.runtime import hosts, meshes, terminal
 from zoo.training import display, init_from, resume
 from zoo.training.step import Trainer
 from zoo.training.stepping import Instruments, Outcome, Steps
@@ -35,7 +35,7 @@ def set_up(run: Run, folder: str = "", kernel: str = "auto") -> tuple[Trainer, d
         hosts.require_same(dataset.summary(), "give each the same files and tokenizer")
     run = run.updated({"data": {"tokenizer": dataset.tokenizer.name}})
     model = dataset.complete(run.model)
-    mesh = sharding.make_mesh(run.mesh, run.batch_size // run.microbatches)
+    mesh = meshes.make_mesh(run.mesh, run.batch_size // run.microbatches)
     return Trainer(dataclasses.replace(run, model=model), mesh, kernel), dataset
 
 
@@ -84,7 +84,7 @@ def train_with(
         lease.require_shared()
         with hosts.together():
             if hosts.is_first():
-                _furnish(root, run, dataset, start)
+                _write_run_files(root, run, dataset, start)
         outcome = Outcome(trainer, start.state, 0)
         if start.step < run.steps:
             steps = Steps(trainer, dataset, root, start, out, stack, lease)
@@ -103,7 +103,7 @@ def train_with(
     return outcome
 
 
-def _furnish(root: epath.Path, run: Run, dataset: data.Data, start: resume.Start) -> None:
+def _write_run_files(root: epath.Path, run: Run, dataset: data.Data, start: resume.Start) -> None:
     for path in start.damaged:
         store.set_aside(path)
     if start.step < run.steps:

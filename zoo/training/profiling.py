@@ -6,7 +6,7 @@ import jax
 from etils import epath
 
 from zoo.checkpoints import workdir
-from zoo.training.step import State
+from zoo.checkpoints.state import State
 
 
 class Profiler:

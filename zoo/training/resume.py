@@ -8,16 +8,17 @@ from typing import Any
 from etils import epath
 
 from zoo.checkpoints import store, workdir
+from zoo.checkpoints.state import State
 from zoo.checkpoints.store import DamagedCheckpointError, Manifest
 from zoo.config.run import Run
 from zoo.errors import UserError
 from zoo.models.config import TRAINING_KEYS
 from zoo.pretrained import origins
 from zoo.runtime import hosts
-from zoo.training.step import State, Trainer
+from zoo.training.step import Trainer
 
 # With another value for any of these, the saved state or data position would mean something else.
-_FIXED = ("seed", "seq_len", "optimizer.name", "optimizer.variant")
+_FIXED = ("seed", "seq_len", "data.task", "optimizer.name", "optimizer.variant")
 # These act only before the first step, so a resumed run records them as they were then.
 _AT_START = ("init_from", "init_dither")
 _BOOKKEEPING = ("log_", "eval_every", "sample_tokens", "checkpoint.", "mesh.")

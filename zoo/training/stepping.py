@@ -13,12 +13,14 @@ from rich.console import Console
 
 from zoo import data
 from zoo.checkpoints import leases, store, workdir
+from zoo.checkpoints.state import State
 from zoo.config import optimizers
 from zoo.errors import UserError
+from zoo.models.losses import perplexity
 from zoo.runtime import hosts
 from zoo.runtime.interrupts import Interrupts, Vote
 from zoo.training import display, feeding, metrics, profiling, resume, utilization
-from zoo.training.step import State, Trainer
+from zoo.training.step import Trainer
 
 
 class DivergedError(UserError):
@@ -74,7 +76,9 @@ class Steps:
     def run(self, instruments: Instruments) -> Outcome:
         run, mesh, state = self.trainer.run, self.trainer.mesh, self.start.state
         batches = feeding.train_batches(self.dataset, run, mesh, self.start.examples)
-        peak_speed = utilization.peak_tokens_per_second(run, mesh, instruments.peak_tflops)
+        peak_speed = utilization.peak_tokens_per_second(
+            run.model, run.seq_len, mesh, instruments.peak_tflops
+        )
         traced = instruments.profile_steps if hosts.is_first() else range(0)
         profiler = self.stack.enter_context(
             contextlib.closing(profiling.Profiler(self.root, traced))
@@ -141,7 +145,7 @@ class Steps:
     def _evaluate(self, state: State) -> metrics.Record:
         batches = feeding.eval_batches(self.dataset, self.trainer.run, self.trainer.mesh)
         loss = self.trainer.evaluate(state, batches)
-        return {"eval_loss": loss, "perplexity": math.inf if loss > 700 else math.exp(loss)}
+        return {"eval_loss": loss, "perplexity": perplexity(loss)}
 
     def _check_skips(self, state: State, record: metrics.Record) -> None:
         in_a_row = int(state["optimizer/skipped_in_a_row"])

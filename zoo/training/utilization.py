@@ -1,16 +1,11 @@
 """Model FLOPs utilization (MFU): the share of the devices' peak that the model's matmuls use."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING
 
 from jax.sharding import Mesh
 
 from zoo.models import weights
-
-if TYPE_CHECKING:  # benchmarks.accelerator runs without the packages that this imports
-    from zoo.config.run import Run
+from zoo.models.config import ModelConfig
 
 # The makers' dense bf16 figures for one JAX device, by `device_kind`.
 PEAK_TFLOPS = {
@@ -30,9 +25,8 @@ PEAK_TFLOPS = {
 _ONCE_A_SEQUENCE = ("pooler/", "classifier/", "next_sentence/")
 
 
-def flops_per_token(run: Run) -> int:
+def flops_per_token(model: ModelConfig, length: int) -> int:
     """Forward and backward, with all of attention's square and without recomputation."""
-    model = run.model
     multiplied = sum(
         math.prod(shape)
         for name, shape in weights.shapes(model).items()
@@ -40,10 +34,12 @@ def flops_per_token(run: Run) -> int:
     )
     if model.tied_head and not model.labels:
         multiplied += model.vocabulary * model.width
-    return 6 * multiplied + 12 * model.layers * model.width * run.seq_len
+    return 6 * multiplied + 12 * model.layers * model.width * length
 
 
-def peak_tokens_per_second(run: Run, mesh: Mesh, peak_tflops: float = 0) -> float:
+def peak_tokens_per_second(
+    model: ModelConfig, length: int, mesh: Mesh, peak_tflops: float = 0
+) -> float:
     """The speed at an MFU of 1; 0 if the devices' peak is neither given nor known."""
     peak = peak_tflops or PEAK_TFLOPS.get(mesh.devices.flat[0].device_kind, 0)
-    return peak and peak * 1e12 * mesh.size / flops_per_token(run)
+    return peak and peak * 1e12 * mesh.size / flops_per_token(model, length)

@@ -11,13 +11,14 @@ from flax import nnx
 
 import policies
 from tests.helpers import relative_error
+from zoo.data import Text
 from zoo.models import ModelConfig, losses, placement, weights
 from zoo.models.layers import attention, fused_attention
-from zoo.runtime import sharding
+from zoo.runtime import meshes
 
 
 def split_over(**mesh):
-    return placement.Placement(sharding.make_mesh(sharding.MeshConfig(**mesh), 2))
+    return placement.Placement(meshes.make_mesh(meshes.MeshConfig(**mesh), 2))
 
 
 def both_passes(attend, length, key_heads, padded, dtype="float32"):
@@ -101,7 +102,7 @@ def test_a_loss_in_blocks_has_the_whole_losss_gradient(preset, remat, tolerance,
     def in_blocks(model):
         with placement.current(split_over(data=2)):
             prepared = policy.prepare(model, optax.sgd(1))
-            loss, grads = policy.value_and_grad(losses.loss)(*prepared, batch)
+            loss, grads = policy.value_and_grad(Text().loss)(*prepared, batch)
         return loss, policies.gradient_tree(grads)
 
     monkeypatch.setattr(losses, "MOST_LOGITS", 4 * 200)

@@ -12,8 +12,10 @@ import policies
 import zoo
 from tests.zoo.models.make_reference import FOLDER, inputs
 from zoo import config, data
+from zoo.data import tasks
 from zoo.errors import UserError
-from zoo.models import Cache, ModelConfig, layers, losses, sampling, weights
+from zoo.models import Cache, ModelConfig, sampling, weights
+from zoo.models.layers import attention
 
 FAMILIES = ["gpt", "llama", "bert", "roberta"]
 TINY = {"model.layers": "1", "model.width": "16", "seq_len": "8"}
@@ -47,7 +49,9 @@ def test_every_family_has_gradients_under_every_preset(tiny, preset):
 
     def gradients():
         prepared = policy.prepare(model, optax.sgd(0.1))
-        return policy.value_and_grad(losses.loss)(*prepared, batch)
+        return policy.value_and_grad(tasks.of(data.DataConfig(), model.config).loss)(
+            *prepared, batch
+        )
 
     loss, grads = jax.eval_shape(gradients)
     assert (loss.shape, loss.dtype) == ((), jnp.float32)
@@ -64,7 +68,9 @@ def test_every_family_learns(tiny):
 
     @nnx.jit
     def step(model, optimizer):
-        loss, grads = policy.value_and_grad(losses.loss)(model, optimizer, batch)
+        loss, grads = policy.value_and_grad(tasks.of(data.DataConfig(), model.config).loss)(
+            model, optimizer, batch
+        )
         optimizer.update(model, grads)
         return loss
 
@@ -101,7 +107,7 @@ def test_rotary_angles_stay_exact_under_bfloat16():
     positions = np.array([256, 257, 4095])
     x = np.zeros((1, 3, 1, 128), np.float32)
     x[..., :64] = 1
-    rotate = policies.get("bf16").transform(lambda w, at: layers.rotate(w["x"], at))
+    rotate = policies.get("bf16").transform(lambda w, at: attention.rotate(w["x"], at))
     found = jax.jit(rotate)({"x": x}, positions)
     angles = positions[:, None] * 10_000.0 ** (-np.arange(64) / 64)
     expected = np.concatenate([np.cos(angles), np.sin(angles)], -1)
@@ -136,7 +142,7 @@ def test_bert_loss_adds_up_over_microbatches_and_is_zero_with_nothing_masked():
     batch = {"inputs": given["tokens"], "targets": given["tokens"], "mask": given["mask"]}
     batch["next_sentence"] = np.array([0, 1])
     counted = (np.arange(8) < np.array([[1], [3]])).astype("f4")
-    measure = nnx.jit(nnx.value_and_grad(losses.loss))
+    measure = nnx.jit(nnx.value_and_grad(tasks.of(data.DataConfig(), model.config).loss))
     whole, first, second = (
         measure(model, {**batch, "weights": counted * np.array(rows, "f4")})[0]
         for rows in ([[1], [1]], [[1], [0]], [[0], [1]])

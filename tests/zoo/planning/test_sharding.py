@@ -14,7 +14,7 @@ from zoo import config
 from zoo.errors import UserError
 from zoo.planning import plan
 from zoo.planning.topology import Topology
-from zoo.runtime import sharding
+from zoo.runtime import meshes
 from zoo.training.step import Trainer
 
 needs_libtpu = pytest.mark.skipif(
@@ -31,7 +31,7 @@ def completed(name, **changes):
 
 
 def on_devices(run, count):
-    return Trainer(run, sharding.abstract_mesh(run.mesh, run.batch_size, count))
+    return Trainer(run, meshes.abstract_mesh(run.mesh, run.batch_size, count))
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_only_the_batch_is_split_between_slices():
     devices = Topology.parse("v5e:2x2", slices=2).devices()
 
     def slices_along(axis, **sizes):
-        mesh = sharding.make_mesh(sharding.MeshConfig(**sizes), 8, devices)
+        mesh = meshes.make_mesh(meshes.MeshConfig(**sizes), 8, devices)
         line = mesh.devices[tuple(slice(None) if name == axis else 0 for name in mesh.axis_names)]
         return [device.slice_index for device in line]
 
@@ -73,7 +73,7 @@ def test_only_the_batch_is_split_between_slices():
     with pytest.raises(UserError, match=r"2 slices, so that mesh\.tensor=8 stays"):
         slices_along("tensor", tensor=8)
     with pytest.raises(UserError, match=r"takes \[4, 2\] devices"):
-        sharding.make_mesh(sharding.MeshConfig(), 6, devices[:6])
+        meshes.make_mesh(meshes.MeshConfig(), 6, devices[:6])
 
 
 @needs_libtpu

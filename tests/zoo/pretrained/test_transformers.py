@@ -60,7 +60,7 @@ def test_transformers_loads_our_models(shape, tied, tmp_path):
 
 
 def test_transformers_loads_the_byte_tokenizer(tmp_path):
-    tokenizers.ByteTokenizer().save(tmp_path, "bert")
+    tokenizers.ByteTokenizer().save(tmp_path, models.ModelConfig(family="bert").traits)
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
     encoded = theirs("é <mask>", "b")
     assert encoded["input_ids"] == [254, 195, 169, 32, 253, 255, 98, 255]

@@ -80,7 +80,9 @@ def test_flops_are_three_times_those_of_xlas_forward_pass(family):
     graphdef, state = nnx.split(nnx.eval_shape(lambda: models.build(run.model, nnx.Rngs(0))))
     forward = jax.jit(lambda state, tokens: nnx.merge(graphdef, state)(tokens))
     counted = forward.lower(state, np.zeros((1, 512), np.int32)).cost_analysis()["flops"]
-    assert utilization.flops_per_token(run) == pytest.approx(3 * counted / 512, rel=0.02)
+    assert utilization.flops_per_token(run.model, run.seq_len) == pytest.approx(
+        3 * counted / 512, rel=0.02
+    )
 
 
 @pytest.fixture

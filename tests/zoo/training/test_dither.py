@@ -19,7 +19,7 @@ from zoo import config
 from zoo.commands import main
 from zoo.models import weights
 from zoo.pretrained import huggingface, narrowing, origins
-from zoo.runtime import sharding
+from zoo.runtime import meshes
 from zoo.training import init_from, loop
 from zoo.training.step import Trainer
 
@@ -106,7 +106,7 @@ def test_a_fresh_head_is_not_dithered(root, tmp_path):
     huggingface.write(tmp_path, source.config, source.weights(), "bfloat16", {})
     run = config.resolve("bert_collage", {}).updated({"init_from": str(tmp_path), "seq_len": 8})
     run = dataclasses.replace(run, model=dataclasses.replace(source.config, labels=()))
-    mesh = sharding.make_mesh(run.mesh, run.batch_size)
+    mesh = meshes.make_mesh(run.mesh, run.batch_size)
     found = init_from.first_weights(Trainer(run, mesh))
     gains = {name: np.asarray(w) for name, w in found.items() if name.endswith("scale")}
     exact = [name for name, gain in gains.items() if (gain == gain.astype(BF16)).all()]

@@ -16,7 +16,6 @@ from zoo import config
 from zoo.checkpoints import checksums, store, workdir
 from zoo.commands import main
 from zoo.errors import UserError
-from zoo.models import losses
 from zoo.planning.plan import batch_shapes
 from zoo.pretrained import origins
 from zoo.training import init_from, loop
@@ -285,7 +284,7 @@ def test_the_gpt_needs_no_fallback_and_logs_fp8_rates(text, tmp_path):
     trainer, dataset = set_up(text, policy=strict, model__remat="full", model__positions="learned")
     batch = next(dataset.train_batches(4, 0, 0))
     report = policies.report(
-        losses.loss, *trainer.objects(fresh(trainer)), batch, jax.random.key(0)
+        trainer.run.task.loss, *trainer.objects(fresh(trainer)), batch, jax.random.key(0)
     )
     assert not report.fallbacks and not report.escaped
     assert runs.train(tmp_path, text, policy="collage_fp8", log_fp8=True) == 0

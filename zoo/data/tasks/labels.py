@@ -1,4 +1,4 @@
-"""Labelled texts for a classifier, one to a row and padded. They are held in memory."""
+"""Classification: labelled texts, one to a row and padded. They are held in memory."""
 
 import array
 import dataclasses
@@ -7,16 +7,22 @@ import itertools
 import re
 import unicodedata
 from collections.abc import Sequence
+from typing import Any
 
+import jax
 import numpy as np
 
+from zoo.data import tokenizers
+from zoo.data.batches import Batch, Data, Numbers
 from zoo.data.config import DataConfig
 from zoo.data.readers import sources
 from zoo.data.readers.records import Record, Tally
-from zoo.data.tasks.masked import Batch, Marks, Numbers
+from zoo.data.tasks.base import Score, Task, masks
+from zoo.data.tasks.masked import SpecialTokens
 from zoo.data.tokenizers import Ids, Tokenizer
 from zoo.errors import UserError
 from zoo.models.config import ModelConfig
+from zoo.models.family import needing
 
 _NUMBER = re.compile(r"[+-]?(\d{1,15}([.,]\d*)?|[.,]\d+)([eE][+-]?\d\d?)?")
 # What data frames and spreadsheets write where a value is missing.
@@ -50,14 +56,58 @@ class LabelledTexts:
         return hashlib.sha256(self.ids.tobytes() + self.table.tobytes()).hexdigest()
 
 
-def read(
+class Labels(Task):
+    name = "labels"
+
+    def suits(self, config: DataConfig, model: ModelConfig) -> bool:
+        return bool(config.label_field or model.labels)
+
+    def load(self, config: DataConfig, length: int, model: ModelConfig, whole: bool) -> Data:
+        if not model.is_encoder:
+            raise config.error("label_field", needing("is_encoder"))
+        config = dataclasses.replace(config, label_field=config.label_field or "label")
+        tokenizer, tally = tokenizers.load(config.tokenizer), Tally()
+        train, held_out, labels, cut = _read(config, tokenizer, model, length, tally)
+        if whole:
+            held_out = dataclasses.replace(
+                train, table=np.concatenate([train.table, held_out.table])
+            )
+        if not len(held_out) or not (whole or len(train)):
+            raise UserError(
+                f"data.source={config.source} gives {len(train)} examples to train on and "
+                f"{len(held_out)} held out; use more, or set data.held_out or data.held_out_source"
+            )
+        notes = tally.notes() + [f"Texts cut to seq_len={length}: {cut:,}"] * bool(cut)
+        # So that a stray label, or a row of totals, shows as the class that it has become.
+        counts = np.bincount((held_out if whole else train).table[:, 3], minlength=len(labels))
+        shown = [f"{label} ({count:,})" for label, count in zip(labels[:20], counts, strict=False)]
+        notes.append(f"{len(labels)} classes: {', '.join(shown)}{', ...' * (len(labels) > 20)}")
+        return Data(tokenizer, train, held_out, length, tokenizer.vocabulary, labels, tuple(notes))
+
+    def batch_shapes(self, model: ModelConfig, rows: int, length: int) -> Batch:
+        tokens = jax.ShapeDtypeStruct((rows, length), np.int32)
+        classes = tokens.update(shape=[rows])
+        batch = {"inputs": tokens, "segments": tokens, "mask": tokens.update(dtype=np.bool_)}
+        return batch | {"targets": classes, "weights": classes.update(dtype=np.float32)}
+
+    def scores(self, score: Score, model: Any, batch: Batch, key: Any) -> dict[str, Any]:
+        return {"": score(model(batch["inputs"], key=key, **masks(batch)), batch["targets"])}
+
+    def figures(self, means: dict[str, float]) -> dict[str, float]:
+        return {"loss": means["loss"], **means}
+
+
+TASKS = [Labels()]
+
+
+def _read(
     config: DataConfig, tokenizer: Tokenizer, model: ModelConfig, length: int, tally: Tally
 ) -> tuple[LabelledTexts, LabelledTexts, tuple[str, ...], int]:
     """The training and the held-out examples, the classes' names, and how many texts were cut."""
-    marks = Marks.of(tokenizer)
-    between = [marks.separator] * (1 + (model.family == "roberta")) if config.pair_field else []
+    special = SpecialTokens.of(tokenizer)
+    between = [special.separator] * model.traits.pair_separators if config.pair_field else []
     if (room := length - 2 - len(between)) < 2:
-        raise UserError(f"seq_len={length} has no room beside an encoder's marks; raise it")
+        raise UserError(f"seq_len={length} has no room beside the special tokens; raise it")
     ids, table, cut = array.array("i"), array.array("q"), 0
     seen: dict[str, tuple[str, int]] = {}
     records = sources.read(config, tally)
@@ -68,9 +118,9 @@ def read(
             cut += len(first) + len(second) > room
             # The longer text gives way.
             first = first[: max(room - len(second), -(-room // 2))]
-            head = [marks.start, *first.tolist(), *between]
-            row = [*head, *second[: room - len(first)].tolist(), marks.separator]
-            boundary = len(head) if between and model.family == "bert" else length
+            head = [special.start, *first.tolist(), *between]
+            row = [*head, *second[: room - len(first)].tolist(), special.separator]
+            boundary = len(head) if between and model.traits.segments > 1 else length
             side = record.held_out
             side = sources.falls_in(record, config.held_out) if side is None else side
             table.extend([len(ids), len(row), boundary, _label(record, seen), side])
@@ -79,7 +129,7 @@ def read(
     rows = np.array(table).reshape(-1, 5)
     rows[:, 3] = np.array(classes)[rows[:, 3]]
     train, held_out = (
-        LabelledTexts(np.asarray(ids), rows[rows[:, 4] == side, :4], length, marks.padding)
+        LabelledTexts(np.asarray(ids), rows[rows[:, 4] == side, :4], length, special.padding)
         for side in (0, 1)
     )
     return train, held_out, names, cut

@@ -1,49 +1,24 @@
-"""Examples from a stream of tokens: for next tokens, masked tokens and next sentences."""
+"""Masked-token prediction, with BERT's next sentences."""
 
 import dataclasses
-from typing import Any, Protocol
+from typing import Any
 
+import jax
 import numpy as np
-from numpy.typing import NDArray
 
+from zoo.data.batches import Batch, Examples, Numbers
+from zoo.data.config import DataConfig
 from zoo.data.streams import Stream
+from zoo.data.tasks.base import Score, masks
+from zoo.data.tasks.text import Text
 from zoo.data.tokenizers import Tokenizer
 from zoo.errors import UserError
-
-# "inputs" holds token ids, "targets" ids or classes, and "weights" is 1 where a target counts.
-# For encoders there may be "mask" (0 at padding), "segments" and "next_sentence".
-Batch = dict[str, Any]
-Numbers = NDArray[np.integer]
-
-
-class Examples(Protocol):
-    def __len__(self) -> int: ...
-
-    def batch(self, rows: Numbers, epochs: Numbers, seed: int) -> Batch:
-        """Each example depends on its row, its epoch and the seed, and not on the others."""
-
-    def fingerprint(self) -> str: ...
+from zoo.models import losses
+from zoo.models.config import ModelConfig
 
 
 @dataclasses.dataclass(frozen=True)
-class NextTokens:
-    tokens: Stream
-    length: int
-
-    def __len__(self) -> int:
-        return max(len(self.tokens) - 1, 0) // self.length
-
-    def batch(self, rows: Numbers, epochs: Numbers, seed: int) -> Batch:
-        windows = self.tokens.windows(rows * self.length, self.length + 1)
-        weights = np.ones((len(rows), self.length), np.float32)
-        return {"inputs": windows[:, :-1], "targets": windows[:, 1:], "weights": weights}
-
-    def fingerprint(self) -> str:
-        return self.tokens.fingerprint
-
-
-@dataclasses.dataclass(frozen=True)
-class Marks:
+class SpecialTokens:
     """The special tokens that an encoder needs."""
 
     start: int
@@ -52,7 +27,7 @@ class Marks:
     padding: int
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer) -> "Marks":
+    def of(cls, tokenizer: Tokenizer) -> "SpecialTokens":
         ids = {field.name: getattr(tokenizer, field.name) for field in dataclasses.fields(cls)}
         if missing := [name for name, found in ids.items() if found is None]:
             raise UserError(
@@ -68,7 +43,7 @@ class MaskedTokens:
 
     tokens: Stream
     length: int
-    marks: Marks
+    special: SpecialTokens
     rate: float
     dynamic: bool  # whether each epoch masks other tokens
     next_sentence: bool
@@ -76,7 +51,7 @@ class MaskedTokens:
     def __post_init__(self) -> None:
         if self._text_length < 2:
             raise UserError(
-                f"seq_len={self.length} has no room beside an encoder's marks; raise it"
+                f"seq_len={self.length} has no room beside the special tokens; raise it"
             )
 
     @property
@@ -87,7 +62,7 @@ class MaskedTokens:
         return len(self.tokens) // self._text_length
 
     def batch(self, rows: Numbers, epochs: Numbers, seed: int) -> Batch:
-        size, marks = self._text_length, self.marks
+        size, special = self._text_length, self.special
         draws = [
             np.random.default_rng([seed, row, epoch * self.dynamic])
             for row, epoch in zip(rows.tolist(), epochs.tolist(), strict=True)
@@ -96,17 +71,19 @@ class MaskedTokens:
         extras: Batch = {}
         if self.next_sentence:
             texts, extras = self._pairs(texts, rows, draws)
-        targets = np.pad(texts, ((0, 0), (1, 1)), constant_values=(marks.start, marks.separator))
+        targets = np.pad(
+            texts, ((0, 0), (1, 1)), constant_values=(special.start, special.separator)
+        )
 
         order, fate, stranger = np.stack([rng.random((3, self.length)) for rng in draws], axis=1)
-        special = np.unique(dataclasses.astuple(marks))
-        plain = ~np.isin(targets, special)
+        ids = np.unique(dataclasses.astuple(special))
+        plain = ~np.isin(targets, ids)
         counts = np.maximum(np.rint(self.rate * plain.sum(1, keepdims=True)), 1)
         chosen = plain & (np.where(plain, order, 2).argsort(1).argsort(1) < counts)
-        others = (stranger * (self.tokens.vocabulary - len(special))).astype(np.int32)
-        for mark in special:
-            others += others >= mark
-        changed = np.where(fate < 0.8, marks.mask, np.where(fate < 0.9, others, targets))
+        others = (stranger * (self.tokens.vocabulary - len(ids))).astype(np.int32)
+        for taken in ids:
+            others += others >= taken
+        changed = np.where(fate < 0.8, special.mask, np.where(fate < 0.9, others, targets))
         inputs = np.where(chosen, changed, targets)
         return {
             "inputs": inputs,
@@ -128,6 +105,47 @@ class MaskedTokens:
         places, cuts = np.arange(size + 1), cuts[:, None]
         firsts, seconds = np.pad(texts, ((0, 0), (0, 1))), np.pad(seconds, ((0, 0), (1, 0)))
         joined = np.where(places < cuts, firsts, seconds)
-        joined[places == cuts] = self.marks.separator
+        joined[places == cuts] = self.special.separator
         segments = (np.arange(self.length) > cuts + 1).astype(np.int32)
         return joined, {"segments": segments, "next_sentence": swapped.astype(np.int32)}
+
+
+class Masked(Text):
+    name = "masked"
+
+    def suits(self, config: DataConfig, model: ModelConfig) -> bool:
+        return model.is_encoder and not (config.label_field or model.labels)
+
+    def examples(
+        self,
+        tokens: Stream,
+        length: int,
+        config: DataConfig,
+        model: ModelConfig,
+        tokenizer: Tokenizer,
+    ) -> Examples:
+        dynamic, pairs = model.traits.dynamic_masking, model.predicts_next_sentence
+        return MaskedTokens(
+            tokens, length, SpecialTokens.of(tokenizer), config.mask_rate, dynamic, pairs
+        )
+
+    def batch_shapes(self, model: ModelConfig, rows: int, length: int) -> Batch:
+        batch = super().batch_shapes(model, rows, length)
+        pairs = {"segments": batch["inputs"], "next_sentence": batch["inputs"].update(shape=[rows])}
+        return batch | pairs if model.predicts_next_sentence else batch
+
+    def scores(self, score: Score, model: Any, batch: Batch, key: Any) -> dict[str, Any]:
+        features = model.features(batch["inputs"], key=key, **masks(batch))
+        heads = {"": losses.by_position(score, model, features, batch["targets"])}
+        if "next_sentence" in batch:
+            # Once for each target of its row, so that microbatches add up to the whole batch.
+            by_row = score(model.sentence_logits(features), batch["next_sentence"])
+            heads["next_sentence"] = jax.tree.map(lambda x: x[:, None], by_row)
+        return heads
+
+    def figures(self, means: dict[str, float]) -> dict[str, float]:
+        figures = super().figures(means)
+        return {"masked_accuracy" if k == "accuracy" else k: x for k, x in figures.items()}
+
+
+TASKS = [Masked()]

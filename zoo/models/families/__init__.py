@@ -1,1 +1,1 @@
-"""The model types, a file each."""
+"""The model types. Each file here is found by itself, and has a list `FAMILIES`."""

@@ -9,6 +9,7 @@ from flax import nnx
 from zoo.errors import UserError
 from zoo.models import layers
 from zoo.models.config import ModelConfig
+from zoo.models.family import Architecture, Family
 from zoo.models.layers.attention import Attention, Context
 
 
@@ -119,3 +120,54 @@ class BERT(nnx.Module):
 
     def _pool(self, x: jax.Array) -> jax.Array:
         return jnp.tanh(self.pooler(x[:, 0]))
+
+
+# The modules that RoBERTa has too.
+ENCODER = {
+    "embed": "~embeddings.word_embeddings",
+    "position_embed": "~embeddings.position_embeddings",
+    "segment_embed": "~embeddings.token_type_embeddings",
+    "embed_norm": "~embeddings.LayerNorm",
+    "blocks/attention/query": "~encoder.layer.#.attention.self.query",
+    "blocks/attention/key": "~encoder.layer.#.attention.self.key",
+    "blocks/attention/value": "~encoder.layer.#.attention.self.value",
+    "blocks/attention/out": "~encoder.layer.#.attention.output.dense",
+    "blocks/attention_norm": "~encoder.layer.#.attention.output.LayerNorm",
+    "blocks/mlp/up": "~encoder.layer.#.intermediate.dense",
+    "blocks/mlp/down": "~encoder.layer.#.output.dense",
+    "blocks/mlp_norm": "~encoder.layer.#.output.LayerNorm",
+}
+ARCHITECTURE = Architecture(
+    model_type="bert",
+    positions="learned",
+    classes=("BertForMaskedLM", "BertForPreTraining", "BertForSequenceClassification", "BertModel"),
+    keys={"segments": ("type_vocab_size", 2)},
+    fixed={"position_embedding_type": ("absolute", "absolute"), "is_decoder": (False, False)},
+    dropouts={
+        "hidden_dropout_prob": "dropout",
+        "attention_probs_dropout_prob": "attention_dropout",
+    },
+    prefix="bert",
+    modules={
+        **ENCODER,
+        "head": "cls.predictions",
+        "head/transform": "cls.predictions.transform.dense",
+        "head/norm": "cls.predictions.transform.LayerNorm",
+        "head/dense": "cls.predictions.decoder",
+        "pooler": "~pooler.dense",
+        "next_sentence": "cls.seq_relationship",
+        "classifier": "classifier",
+    },
+)
+FAMILIES = [
+    Family(
+        name="bert",
+        model=BERT,
+        activation="gelu",
+        norm_eps=1e-12,
+        architectures=(ARCHITECTURE,),
+        is_encoder=True,
+        segments=2,
+        next_sentence=True,
+    )
+]

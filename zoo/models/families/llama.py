@@ -1,28 +1,58 @@
 """LLaMA: RMSNorm, SwiGLU, rotary positions, grouped queries and no biases."""
 
-import jax
 from flax import nnx
 
 from zoo.models import layers
 from zoo.models.config import ModelConfig
 from zoo.models.decoder import Decoder, Parts
-from zoo.models.placement import constrain
-
-
-class GatedMLP(nnx.Module):
-    def __init__(self, config: ModelConfig, rngs: nnx.Rngs, *, out_std: float) -> None:
-        self.activation = config.activation_name
-        inward = {"embed": config.width, "mlp": config.mlp_width}
-        outward = {"mlp": config.mlp_width, "embed": config.width}
-        self.gate = layers.linear(inward, rngs, bias=False)
-        self.up = layers.linear(inward, rngs, bias=False)
-        self.down = layers.linear(outward, rngs, bias=False, std=out_std)
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        gate, up = (constrain(f(x), "batch", "length", "mlp") for f in (self.gate, self.up))
-        return self.down(layers.activate(self.activation, gate) * up)
+from zoo.models.family import Architecture, Family
 
 
 class LLaMA(Decoder):
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
-        super().__init__(config, Parts(layers.rms_norm, GatedMLP, attention_bias=False), rngs)
+        super().__init__(
+            config, Parts(layers.rms_norm, layers.GatedMLP, attention_bias=False), rngs
+        )
+
+
+LLAMA = Architecture(
+    model_type="llama",
+    positions="rotary",
+    classes=("LlamaForCausalLM", "LLaMAForCausalLM"),
+    keys={
+        "kv_heads": ("num_key_value_heads", 0),
+        "max_length": ("max_position_embeddings", 2048),
+        "activation": ("hidden_act", "silu"),
+        "norm_eps": ("rms_norm_eps", 1e-6),
+        "tied_head": ("tie_word_embeddings", False),
+    },
+    fixed={"attention_bias": (False, False), "mlp_bias": (False, False)},
+    dropouts={"attention_dropout": "attention_dropout"},
+    prefix="model",
+    modules={
+        "embed": "~embed_tokens",
+        "blocks/attention_norm": "~layers.#.input_layernorm",
+        "blocks/attention/query": "~layers.#.self_attn.q_proj",
+        "blocks/attention/key": "~layers.#.self_attn.k_proj",
+        "blocks/attention/value": "~layers.#.self_attn.v_proj",
+        "blocks/attention/out": "~layers.#.self_attn.o_proj",
+        "blocks/mlp_norm": "~layers.#.post_attention_layernorm",
+        "blocks/mlp/gate": "~layers.#.mlp.gate_proj",
+        "blocks/mlp/up": "~layers.#.mlp.up_proj",
+        "blocks/mlp/down": "~layers.#.mlp.down_proj",
+        "final_norm": "~norm",
+        "head/dense": "lm_head",
+    },
+)
+FAMILIES = [
+    Family(
+        name="llama",
+        model=LLaMA,
+        activation="silu",
+        norm_eps=1e-6,
+        architectures=(LLAMA,),
+        positions=("rotary",),
+        gated_mlp=True,
+        grouped_queries=True,
+    )
+]

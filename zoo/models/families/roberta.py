@@ -1,12 +1,47 @@
 """RoBERTa: BERT without next sentences, whose positions skip padding."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 
-from zoo.models.families.bert import BERT
+from zoo.models.families.bert import ARCHITECTURE, BERT, ENCODER
+from zoo.models.family import Family
 
 
 class RoBERTa(BERT):
     def _position_rows(self, tokens: jax.Array) -> jax.Array:
         real = tokens != self.config.padding_id
         return jnp.cumsum(real, axis=1) * real + self.config.padding_id
+
+
+ROBERTA = dataclasses.replace(
+    ARCHITECTURE,
+    model_type="roberta",
+    classes=("RobertaForMaskedLM", "RobertaForSequenceClassification", "RobertaModel"),
+    keys={**ARCHITECTURE.keys, "padding_id": ("pad_token_id", 1)},
+    prefix="roberta",
+    modules={
+        **ENCODER,
+        "head": "lm_head",
+        "head/transform": "lm_head.dense",
+        "head/norm": "lm_head.layer_norm",
+        "head/dense": "lm_head.decoder",
+        "pooler": "classifier.dense",
+        "classifier": "classifier.out_proj",
+    },
+    aliases={"pooler.dense": None},  # inherited from BERT
+)
+FAMILIES = [
+    Family(
+        name="roberta",
+        model=RoBERTa,
+        activation="gelu",
+        norm_eps=1e-5,
+        architectures=(ROBERTA,),
+        is_encoder=True,
+        skips_padding=True,
+        dynamic_masking=True,
+        pair_separators=2,
+    )
+]

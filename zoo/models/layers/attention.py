@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 import policies
-from zoo.models import layers, placement
+from zoo.models import placement
 from zoo.models.config import ModelConfig
-from zoo.models.layers import fused_attention
+from zoo.models.layers import common, fused_attention, loops
 
 # A layer's keys and values, each [batch, capacity, key heads, head width].
 KeyValues = tuple[jax.Array, jax.Array]
@@ -31,11 +31,11 @@ class Attention(nnx.Module):
     ) -> None:
         self.config = config
         self.query, self.key, self.value = (
-            layers.linear({"embed": config.width, "heads": n * config.head_width}, rngs, bias=bias)
+            common.linear({"embed": config.width, "heads": n * config.head_width}, rngs, bias=bias)
             for n in (config.heads, config.key_heads, config.key_heads)
         )
         outward = {"heads": config.width, "embed": config.width}
-        self.out = layers.linear(outward, rngs, bias=bias, std=out_std)
+        self.out = common.linear(outward, rngs, bias=bias, std=out_std)
 
     def __call__(
         self,
@@ -51,7 +51,7 @@ class Attention(nnx.Module):
             for layer in (self.query, self.key, self.value)
         )
         if config.positions == "rotary":
-            query, key = (layers.rotate(y, positions, config.rotary_base) for y in (query, key))
+            query, key = (rotate(y, positions, config.rotary_base) for y in (query, key))
         if cache is not None:
             key, value = cache = (
                 _write(cache[0], key, positions),
@@ -61,6 +61,18 @@ class Attention(nnx.Module):
         attend = _form(config, query.shape, context, dropout_key, cached=cache is not None)
         attended = attend(query * shape[-1] ** -0.5, key, value, context.mask).reshape(x.shape)
         return self.out(placement.constrain(attended, "batch", "length", "heads")), cache
+
+
+def rotate(x: jax.Array, positions: jax.Array, base: float = 10_000.0) -> jax.Array:
+    """Rotary positions for `x` of shape [batch, length, heads, head width]."""
+    half = x.shape[-1] // 2
+    frequencies = jnp.asarray([base ** (-i / half) for i in range(half)], jnp.float32)
+    angles = positions.astype(jnp.float32)[..., None, None] * frequencies
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    first, second = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(
+        x.dtype
+    )
 
 
 def _form(
@@ -105,7 +117,7 @@ def plain(
     if mask is not None:
         scores = jnp.where(mask[:, None, None], scores, -jnp.inf)
     weights = jax.nn.softmax(scores).astype(value.dtype)
-    return jnp.einsum("bhqk,bkhd->bqhd", layers.dropout(weights, dropout, dropout_key, 2), value)
+    return jnp.einsum("bhqk,bkhd->bqhd", common.dropout(weights, dropout, dropout_key, 2), value)
 
 
 def blockwise(
@@ -130,7 +142,7 @@ def blockwise(
         )
 
     rows = None if positions is None else positions[None]
-    return layers.in_blocks(attend, QUERY_BLOCK, query, rows)
+    return loops.in_blocks(attend, QUERY_BLOCK, query, rows)
 
 
 def _write(held: jax.Array, new: jax.Array, positions: jax.Array) -> jax.Array:

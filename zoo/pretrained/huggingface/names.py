@@ -8,83 +8,9 @@ import numpy as np
 
 from zoo.models import weights
 from zoo.models.config import ModelConfig
-from zoo.pretrained.huggingface.configs import model_type
+from zoo.models.family import QKV, Architecture
+from zoo.pretrained.huggingface.configs import architecture_of
 
-_QKV = "blocks/attention/{query,key,value}"
-# Our modules and theirs. `~` stands for the base model's prefix, and `#` for a layer's number.
-_ENCODER = {
-    "embed": "~embeddings.word_embeddings",
-    "position_embed": "~embeddings.position_embeddings",
-    "segment_embed": "~embeddings.token_type_embeddings",
-    "embed_norm": "~embeddings.LayerNorm",
-    "blocks/attention/query": "~encoder.layer.#.attention.self.query",
-    "blocks/attention/key": "~encoder.layer.#.attention.self.key",
-    "blocks/attention/value": "~encoder.layer.#.attention.self.value",
-    "blocks/attention/out": "~encoder.layer.#.attention.output.dense",
-    "blocks/attention_norm": "~encoder.layer.#.attention.output.LayerNorm",
-    "blocks/mlp/up": "~encoder.layer.#.intermediate.dense",
-    "blocks/mlp/down": "~encoder.layer.#.output.dense",
-    "blocks/mlp_norm": "~encoder.layer.#.output.LayerNorm",
-}
-_MODULES = {
-    "gpt2": {
-        "embed": "~wte",
-        "position_embed": "~wpe",
-        "blocks/attention_norm": "~h.#.ln_1",
-        _QKV: "~h.#.attn.c_attn",
-        "blocks/attention/out": "~h.#.attn.c_proj",
-        "blocks/mlp_norm": "~h.#.ln_2",
-        "blocks/mlp/up": "~h.#.mlp.c_fc",
-        "blocks/mlp/down": "~h.#.mlp.c_proj",
-        "final_norm": "~ln_f",
-        "head/dense": "lm_head",
-    },
-    "gpt_neox": {
-        "embed": "~embed_in",
-        "blocks/attention_norm": "~layers.#.input_layernorm",
-        _QKV: "~layers.#.attention.query_key_value",
-        "blocks/attention/out": "~layers.#.attention.dense",
-        "blocks/mlp_norm": "~layers.#.post_attention_layernorm",
-        "blocks/mlp/up": "~layers.#.mlp.dense_h_to_4h",
-        "blocks/mlp/down": "~layers.#.mlp.dense_4h_to_h",
-        "final_norm": "~final_layer_norm",
-        "head/dense": "embed_out",
-    },
-    "llama": {
-        "embed": "~embed_tokens",
-        "blocks/attention_norm": "~layers.#.input_layernorm",
-        "blocks/attention/query": "~layers.#.self_attn.q_proj",
-        "blocks/attention/key": "~layers.#.self_attn.k_proj",
-        "blocks/attention/value": "~layers.#.self_attn.v_proj",
-        "blocks/attention/out": "~layers.#.self_attn.o_proj",
-        "blocks/mlp_norm": "~layers.#.post_attention_layernorm",
-        "blocks/mlp/gate": "~layers.#.mlp.gate_proj",
-        "blocks/mlp/up": "~layers.#.mlp.up_proj",
-        "blocks/mlp/down": "~layers.#.mlp.down_proj",
-        "final_norm": "~norm",
-        "head/dense": "lm_head",
-    },
-    "bert": {
-        **_ENCODER,
-        "head": "cls.predictions",
-        "head/transform": "cls.predictions.transform.dense",
-        "head/norm": "cls.predictions.transform.LayerNorm",
-        "head/dense": "cls.predictions.decoder",
-        "pooler": "~pooler.dense",
-        "next_sentence": "cls.seq_relationship",
-        "classifier": "classifier",
-    },
-    "roberta": {
-        **_ENCODER,
-        "head": "lm_head",
-        "head/transform": "lm_head.dense",
-        "head/norm": "lm_head.layer_norm",
-        "head/dense": "lm_head.decoder",
-        "pooler": "classifier.dense",
-        "classifier": "classifier.out_proj",
-    },
-}
-_PREFIXES = {"gpt2": "transformer", "llama": "model"}  # the others' is their model type
 _OLD_LEAVES = {"gamma": "weight", "beta": "bias"}
 # Constants that older releases saved beside the weights.
 _BUFFERS = re.compile(r"\.((attn|attention)\.(masked_)?bias|position_ids|token_type_ids|inv_freq)$")
@@ -116,9 +42,9 @@ class Tensor(NamedTuple):
 
 
 def tensors(config: ModelConfig) -> Iterator[Tensor]:
-    kind, parameters = model_type(config), weights.shapes(config)
-    for module, theirs in _MODULES[kind].items():
-        fused = module == _QKV
+    kind, parameters = architecture_of(config), weights.shapes(config)
+    for module, theirs in kind.modules.items():
+        fused = module == QKV
         parts = [f"blocks/attention/{p}" for p in ("query", "key", "value")] if fused else [module]
         for leaf in ("embedding", "kernel", "scale", "bias"):
             ours = tuple(f"{part}/{leaf}" for part in parts)
@@ -126,17 +52,16 @@ def tensors(config: ModelConfig) -> Iterator[Tensor]:
                 continue
             name = _spelled(kind, theirs, "bias" if leaf == "bias" else "weight")
             stacked = "#" in name
-            # PyTorch's dense layers hold [out, in], but those in GPT-2's blocks hold [in, out].
-            transposed = leaf == "kernel" and not (kind == "gpt2" and stacked)
-            groups = config.heads if fused and kind == "gpt_neox" else 1
+            transposed = leaf == "kernel" and (kind.transposed or not stacked)
+            groups = config.heads if fused and kind.qkv_by_head else 1
             for layer in range(config.layers) if stacked else [None]:
                 yield Tensor(name.replace("#", str(layer)), ours, layer, transposed, groups)
 
 
 def aliases(config: ModelConfig) -> dict[str, str]:
     """The second names of tied tensors, each with its first."""
-    kind, pairs = model_type(config), {}
-    modules = _MODULES[kind]
+    kind, pairs = architecture_of(config), {}
+    modules = kind.modules
     if config.tied_head:
         pairs[f"{modules['head/dense']}.weight"] = _spelled(kind, modules["embed"], "weight")
     if config.is_encoder:
@@ -144,18 +69,16 @@ def aliases(config: ModelConfig) -> dict[str, str]:
     return {} if config.labels else pairs
 
 
-def canonical(kind: str, name: str) -> str | None:
+def canonical(kind: Architecture, name: str) -> str | None:
     """A tensor's name as it is written today; None for what is no weight of the model."""
-    module, _, leaf = name.rpartition(".")
-    if kind == "gpt_neox" and module == "lm_head":
-        module = "embed_out"
-    heads = {path.partition(".")[0] for path in _MODULES[kind].values() if path[0] != "~"}
+    given, _, leaf = name.rpartition(".")
+    bare = given.removeprefix(f"{kind.prefix}.")
+    if (module := kind.aliases.get(bare, given)) is None or _BUFFERS.search(f".{name}"):
+        return None
+    heads = {path.partition(".")[0] for path in kind.modules.values() if path[0] != "~"}
     in_head = module.partition(".")[0] in heads
-    module = module if in_head else "~" + module.removeprefix(f"{_PREFIXES.get(kind, kind)}.")
-    name = _spelled(kind, module, _OLD_LEAVES.get(leaf, leaf))
-    # No RoBERTa head reads the pooler, which it inherited from BERT.
-    return None if _BUFFERS.search(name) or name.startswith("roberta.pooler.") else name
+    return _spelled(kind, module if in_head else f"~{bare}", _OLD_LEAVES.get(leaf, leaf))
 
 
-def _spelled(kind: str, module: str, leaf: str) -> str:
-    return f"{module}.{leaf}".replace("~", f"{_PREFIXES.get(kind, kind)}.")
+def _spelled(kind: Architecture, module: str, leaf: str) -> str:
+    return f"{module}.{leaf}".replace("~", f"{kind.prefix}.")

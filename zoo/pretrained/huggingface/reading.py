@@ -48,13 +48,13 @@ class Published:
             raise UserError(f"{name}: {error}") from None
         except (TypeError, ValueError, AttributeError) as error:
             raise UserError(f"{name}: config.json has a wrong value ({error}); mend it") from None
+        self._kind = configs.architecture_of(self._declared)
 
     @functools.cached_property
     def config(self) -> ModelConfig:
-        if self._declared.family != "bert":
+        if not (head := self._kind.modules.get("next_sentence")):
             return self._declared
-        has_head = "cls.seq_relationship.weight" in self._places
-        return dataclasses.replace(self._declared, next_sentence=has_head)
+        return dataclasses.replace(self._declared, next_sentence=f"{head}.weight" in self._places)
 
     def weights(self) -> weights.Weights:
         """The weights as float32, by our names. An encoder's heads may be missing."""
@@ -102,13 +102,13 @@ class Published:
     def _take_pooler(self, unread: dict[str, Any], found: dict[str, Any]) -> None:
         """A BERT with no head on its pooler still hands it on to a new classifier."""
         for theirs, ours in (("weight", "kernel"), ("bias", "bias")):
-            if place := unread.pop(f"bert.pooler.dense.{theirs}", None):
+            if place := unread.pop(f"{self._kind.prefix}.pooler.dense.{theirs}", None):
                 found[f"pooler/{ours}"] = _load(*place).T.astype(np.float32)
 
     @functools.cached_property
     def _places(self) -> dict[str, tuple[pathlib.Path, str]]:
         """Each tensor's file and its name there, by the name that it would have today."""
-        kind, places = configs.model_type(self._declared), {}
+        kind, places = self._kind, {}
         for path in self._files():
             with _opened(path) as file:
                 keys = file.keys()

@@ -5,13 +5,14 @@ import pathlib
 from collections.abc import Mapping
 from typing import Any
 
+import huggingface_hub
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
 from zoo.models.config import ModelConfig
 from zoo.pretrained.huggingface import configs, names
-from zoo.pretrained.huggingface.reading import INDEX, WEIGHTS
+from zoo.pretrained.huggingface.reading import INDEX
 
 SHARD_BYTES = 5 * 10**9
 
@@ -29,30 +30,26 @@ def write(
     (folder / "config.json").write_text(json.dumps(theirs, indent=2) + "\n")
 
     arrays = {name: np.asarray(weight) for name, weight in weights.items()}
-    tensors = list(names.tensors(config))
+    by_name = {tensor.name: tensor for tensor in names.tensors(config)}
     if not config.tied_head:  # then transformers keeps the head's bias under both its names
-        by_name = {tensor.name: tensor for tensor in tensors}
-        tensors += [by_name[first]._replace(name=n) for n, first in names.aliases(config).items()]
+        by_name |= {alias: by_name[first] for alias, first in names.aliases(config).items()}
 
     def parts(tensor: names.Tensor) -> list[Any]:
         return [arrays[name][... if tensor.layer is None else tensor.layer] for name in tensor.ours]
 
-    shards: list[list[names.Tensor]] = []
-    room = total = 0
-    for tensor in tensors:
-        size = sum(part.size for part in parts(tensor)) * jnp.dtype(dtype).itemsize
-        if size > room:
-            shards.append([])
-            room = shard_bytes
-        shards[-1].append(tensor)
-        room, total = room - size, total + size
+    def size(tensor: names.Tensor) -> int:
+        return int(sum(part.size for part in parts(tensor)) * jnp.dtype(dtype).itemsize)
 
-    weight_map = {}
-    for number, shard in enumerate(shards, 1):
-        file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else WEIGHTS
-        content = {t.name: np.ascontiguousarray(t.join(parts(t)), jnp.dtype(dtype)) for t in shard}
+    split = huggingface_hub.split_state_dict_into_shards_factory(
+        by_name,
+        get_storage_size=size,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=shard_bytes,
+    )
+    for file, shard in split.filename_to_tensors.items():
+        joined = (by_name[name].join(parts(by_name[name])) for name in shard)
+        content = {n: np.ascontiguousarray(x, dtype) for n, x in zip(shard, joined, strict=True)}
         safetensors.numpy.save_file(content, folder / file, metadata={"format": "pt"})
-        weight_map.update(dict.fromkeys(content, file))
-    if shards[1:]:
-        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")

@@ -1,0 +1,89 @@
+"""The arrays that make up a run's state, by the names that a checkpoint gives them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+
+import policies
+from policies.tracing import paths
+from zoo import models
+from zoo.config import optimizers
+from zoo.config.run import Run
+from zoo.models import sharding
+from zoo.runtime import meshes
+
+# All that training changes, by name. Flat, since that is the cheapest thing to hand to `jit` at
+# every step, and it is what a checkpoint holds.
+State = dict[str, jax.Array]
+
+
+class StateSpec:
+    """Each array's name, shape and sharding, and the model and optimizer that they stand for.
+
+    Making one allocates nothing. `run.model` must be completed. `kernel` runs the update, as in
+    `policy.wrap`, and may change when a run resumes.
+    """
+
+    def __init__(self, run: Run, mesh: Mesh, kernel: str = "auto") -> None:
+        self.run, self.mesh, self.kernel = run, mesh, kernel
+        fresh = nnx.eval_shape(lambda: models.build(run.model, nnx.Rngs(0)))
+        self._shardings = sharding.param_shardings(mesh, fresh)
+        groups = run.model.layers + 1 if run.gradient_release else 1
+        self._tx = optimizers.build(run.optimizer, run.steps, fresh, groups)
+        self._model, self._optimizer = model, optimizer = nnx.eval_shape(self._prepare, fresh)
+        self._structure = jax.tree.structure(_variables(model, optimizer))
+
+        params, inner = sharding.state_shardings(mesh, model, paths.unbox(optimizer.opt_state))
+        placed = _by_name({"model": params, "optimizer": inner, "step": meshes.replicated(mesh)})
+        self.shapes = {
+            name: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=placed[name])
+            for name, leaf in flattened(model, optimizer).items()
+        }
+        self._merged = jax.jit(
+            lambda state: _by_name(policies.full_precision(*self.objects(state)))
+        )
+
+    @property
+    def memory(self) -> policies.Memory:
+        return self.memory_of(self.shapes)
+
+    def memory_of(self, state: Mapping[str, Any]) -> policies.Memory:
+        return policies.memory(
+            *self.objects(state),
+            microbatches=self.run.microbatches,
+            gradient_release=self.run.gradient_release,
+        )
+
+    def objects(self, state: Mapping[str, Any]) -> tuple[Any, policies.Optimizer]:
+        """The model and the optimizer that `state` stands for."""
+        model, optimizer = nnx.clone((self._model, self._optimizer))
+        values = jax.tree.unflatten(self._structure, [state[name] for name in self.shapes])
+        nnx.update(model, values["model"])
+        optimizer.opt_state, optimizer.step = nnx.data(values["optimizer"]), values["step"]
+        return model, optimizer
+
+    def weights(self, state: State) -> dict[str, jax.Array]:
+        """The float32 weights by name, low words included."""
+        return self._merged(state)
+
+    def _prepare(self, model: nnx.Module, seed: Any = 0) -> tuple[Any, policies.Optimizer]:
+        example = np.zeros((1, self.run.seq_len), np.int32)
+        update: dict[str, Any] = {"kernel": self.kernel, "shardings": self._shardings}
+        return self.run.policy.prepare(model, self._tx, seed=seed, example=example, **update)
+
+
+def flattened(model: nnx.Module, optimizer: policies.Optimizer) -> State:
+    """The inverse of `StateSpec.objects`."""
+    return _by_name(_variables(model, optimizer))
+
+
+def _variables(model: nnx.Module, optimizer: policies.Optimizer) -> dict[str, Any]:
+    return {"model": nnx.state(model), "optimizer": optimizer.opt_state, "step": optimizer.step}
+
+
+def _by_name(tree: Any) -> dict[str, Any]:
+    return {paths.name_of(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}

@@ -1,0 +1,100 @@
+"""Next-token prediction on a stream of text."""
+
+import dataclasses
+import tempfile
+
+import numpy as np
+
+from zoo.data import packing, prepared, tokenizers
+from zoo.data.batches import Batch, Data, Examples, Numbers
+from zoo.data.config import DataConfig
+from zoo.data.readers import sources, token_files
+from zoo.data.readers.records import Tally
+from zoo.data.streams import Stream
+from zoo.data.tasks.base import Task
+from zoo.data.tokenizers import Tokenizer
+from zoo.errors import UserError
+from zoo.models.config import ModelConfig
+
+
+@dataclasses.dataclass(frozen=True)
+class NextTokens:
+    tokens: Stream
+    length: int
+
+    def __len__(self) -> int:
+        return max(len(self.tokens) - 1, 0) // self.length
+
+    def batch(self, rows: Numbers, epochs: Numbers, seed: int) -> Batch:
+        windows = self.tokens.windows(rows * self.length, self.length + 1)
+        weights = np.ones((len(rows), self.length), np.float32)
+        return {"inputs": windows[:, :-1], "targets": windows[:, 1:], "weights": weights}
+
+    def fingerprint(self) -> str:
+        return self.tokens.fingerprint
+
+
+class Text(Task):
+    """A task on one long stream of tokens. A subclass may cut other `examples` from it."""
+
+    name = "text"
+
+    def suits(self, config: DataConfig, model: ModelConfig) -> bool:
+        return not (model.is_encoder or config.label_field)
+
+    def examples(
+        self,
+        tokens: Stream,
+        length: int,
+        config: DataConfig,
+        model: ModelConfig,
+        tokenizer: Tokenizer,
+    ) -> Examples:
+        """Examples of `length` from one side's `tokens`."""
+        return NextTokens(tokens, length)
+
+    def load(self, config: DataConfig, length: int, model: ModelConfig, whole: bool) -> Data:
+        tokenizer, tally = tokenizers.load(config.tokenizer), Tally()
+        if config.pair_field:
+            raise config.error("pair_field", "is for classifiers; set data.label_field too")
+        tokenizer, train, held_out = _streams(config, tokenizer, model, tally)
+        if whole:
+            held_out = Stream([*train.spans, *held_out.spans], train.vocabulary)
+        sides = [self.examples(x, length, config, model, tokenizer) for x in (train, held_out)]
+        data = Data(tokenizer, sides[0], sides[1], length, train.vocabulary, (), (*tally.notes(),))
+        if not len(data.held_out) or not (whole or len(data.train)):
+            sizes = f"{len(train)} tokens to train on and {len(held_out)} held out, and each needs"
+            sizes = f"{len(held_out)} tokens, and needs" if whole else sizes
+            raise UserError(
+                f"data.source={config.source} gives {sizes} over seq_len={length}; "
+                "use more text or a shorter seq_len"
+            )
+        # Reading them checks their ids, before anything is written.
+        _ = data.fingerprint, held_out.fingerprint
+        return data
+
+
+def _streams(
+    config: DataConfig, tokenizer: Tokenizer, model: ModelConfig, tally: Tally
+) -> tuple[Tokenizer, Stream, Stream]:
+    is_default = tokenizer.name == tokenizers.BYTES
+    if prepared.exists(config.source):
+        if config.held_out_config:
+            raise config.error("held_out_source", "must be given to prepare, not after it")
+        own, train, held_out = prepared.read(config.source)
+        if not is_default and own.digest != tokenizer.digest:
+            raise UserError(
+                f"{config.source} was prepared with another tokenizer than {config.tokenizer}; "
+                f"prepare it again with --config.data.tokenizer={config.tokenizer}"
+            )
+        return own, train, held_out
+    if token_files.find(config.source):
+        vocabulary = model.vocabulary if is_default and model.vocabulary else tokenizer.vocabulary
+        return tokenizer, *token_files.read(config, vocabulary)
+    documents = sources.read(config, tally)
+    return tokenizer, *packing.pack(
+        documents, tokenizer, config.held_out, tempfile.TemporaryFile, tally
+    )
+
+
+TASKS = [Text()]

@@ -1,0 +1,104 @@
+"""Dense layers, embeddings, norms, dropout and the head."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from zoo.errors import UserError
+from zoo.models.config import ModelConfig
+from zoo.models.placement import constrain
+
+INIT_STD = 0.02
+
+
+def axes(*names: str) -> dict[str, Any]:
+    """A parameter's metadata. The trainer maps the names to a mesh, so a model needs none."""
+    return {"out_sharding": names, "eager_sharding": False}
+
+
+def axes_of(param: nnx.Variable[Any]) -> tuple[str, ...]:
+    return tuple(param.get_metadata()["out_sharding"])
+
+
+class Dense(nnx.Linear):
+    def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
+        return _on_rows(super().__call__, inputs)
+
+
+def _on_rows(product: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """With two axes of tokens, a CPU makes a transposed copy for each weight's gradient."""
+    return product(x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], -1)
+
+
+def linear(
+    sizes: dict[str, int], rngs: nnx.Rngs, *, bias: bool = True, std: float = INIT_STD
+) -> nnx.Linear:
+    """A dense layer from the first axis in `sizes` to the second."""
+    (first, inputs), (second, outputs) = sizes.items()
+    return Dense(
+        inputs,
+        outputs,
+        use_bias=bias,
+        kernel_init=nnx.initializers.normal(std),
+        kernel_metadata=axes(first, second),
+        bias_metadata=axes(second),
+        rngs=rngs,
+    )
+
+
+def embedding(name: str, count: int, width: int, rngs: nnx.Rngs) -> nnx.Embed:
+    init = nnx.initializers.normal(INIT_STD)
+    return nnx.Embed(
+        count, width, embedding_init=init, embedding_metadata=axes(name, "embed"), rngs=rngs
+    )
+
+
+def layer_norm(config: ModelConfig, rngs: nnx.Rngs) -> nnx.LayerNorm:
+    return nnx.LayerNorm(
+        config.width,
+        epsilon=config.epsilon,
+        use_fast_variance=False,
+        scale_metadata=axes("embed"),
+        bias_metadata=axes("embed"),
+        rngs=rngs,
+    )
+
+
+def rms_norm(config: ModelConfig, rngs: nnx.Rngs) -> nnx.RMSNorm:
+    return nnx.RMSNorm(
+        config.width, epsilon=config.epsilon, scale_metadata=axes("embed"), rngs=rngs
+    )
+
+
+def check_length(config: ModelConfig, length: int) -> None:
+    """A lookup past the end of the position table would give NaN."""
+    if config.positions == "learned" and length > config.max_length:
+        raise UserError(f"the model has {config.max_length} positions, not {length}; give fewer")
+
+
+def dropout(x: jax.Array, rate: float, key: jax.Array | None, site: int) -> jax.Array:
+    """Does nothing without a key. `site` tells apart the places that share one."""
+    if key is None or not rate:
+        return x
+    keep = jax.random.bernoulli(jax.random.fold_in(key, site), 1 - rate, x.shape)
+    return jnp.where(keep, x / (1 - rate), 0)
+
+
+def stream(x: jax.Array) -> jax.Array:
+    """Places the residual stream: split by row, and whole on each device of the tensor axis."""
+    return constrain(x, "batch", "length", "embed")
+
+
+class Head(nnx.Module):
+    """Logits over the vocabulary. A module even when tied, so that an override can name it."""
+
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
+        sizes = {"embed": config.width, "vocabulary": config.vocabulary}
+        self.dense = None if config.tied_head else linear(sizes, rngs, bias=False)
+
+    def __call__(self, x: jax.Array, embed: nnx.Embed) -> jax.Array:
+        logits = _on_rows(embed.attend, x) if self.dense is None else self.dense(x)
+        return constrain(logits, "batch", "length", "vocabulary")
