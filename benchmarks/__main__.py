@@ -20,8 +20,8 @@ import policies
 from benchmarks import low_words, stock, timing, updates
 from benchmarks.timing import Entry, compiled
 from zoo import config
+from zoo.config import Run
 from zoo.config.optimizers import schedule
-from zoo.config.run import Run
 from zoo.planning.plan import batch_shapes
 from zoo.runtime import allocator, meshes
 from zoo.training.step import Trainer

@@ -8,7 +8,7 @@ import re
 import sys
 
 import policies
-from zoo.config.run import Run
+from zoo.config import Run
 from zoo.planning import plan
 from zoo.planning.topology import Topology
 

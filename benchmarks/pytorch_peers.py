@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from zoo.config.run import Run
+from zoo.config import Run
 
 
 def make_update(weights: list[np.ndarray]) -> tuple[Callable, Any]:

@@ -11,7 +11,7 @@ import optax
 
 import policies
 from zoo import config
-from zoo.config.run import Run
+from zoo.config import Run
 from zoo.data import Batch
 from zoo.runtime import meshes
 from zoo.training import loop

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
-from zoo.models.config import ModelConfig
+from zoo.models import ModelConfig
 from zoo.models.layers.attention import rotate
 
 

@@ -15,7 +15,7 @@ from flax import nnx
 
 from benchmarks import stock
 from policies.scaling import as_scaled, scalify
-from zoo.models.config import ModelConfig
+from zoo.models import ModelConfig
 
 
 def seconds(make: Callable[[], Callable], *args: object) -> float:

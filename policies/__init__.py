@@ -23,7 +23,7 @@ from policies.diagnostics.fp8_rates import Fp8Rates, fp8_rates
 from policies.diagnostics.memory import Memory, memory
 from policies.diagnostics.report import Matmul, Report, report
 from policies.errors import EscapedMatmulWarning, KernelWarning, PolicyError
-from policies.numerics.quantizer import Quantizer
+from policies.numerics import Quantizer
 from policies.optimizers.collage import collage_adamw
 from policies.optimizers.gradients import gradient_tree, map_gradients
 from policies.optimizers.kernels import Update
@@ -33,7 +33,7 @@ from policies.optimizers.state import PolicyState
 from policies.optimizers.weights import full_precision, optax_state
 from policies.policy import Policy
 from policies.presets import get, names
-from policies.spec.fields import Formats, Fp8, Override
+from policies.spec import Formats, Fp8, Override
 from policies.training.dithering import dither
 
 __all__ = [

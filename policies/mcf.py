@@ -12,28 +12,4 @@ Results are exact where stated, unless something overflows or a product's error 
 Yu et al., "Collage: Light-Weight Low-Precision Strategy for LLM Training", arXiv 2405.03637.
 """
 
-from policies.numerics.pairs import (
-    COMPONENT_DTYPES,
-    Pair,
-    fast_two_sum,
-    grow,
-    merge,
-    multiply,
-    scale,
-    split,
-    two_prod,
-    two_sum,
-)
-
-__all__ = [
-    "COMPONENT_DTYPES",
-    "Pair",
-    "fast_two_sum",
-    "grow",
-    "merge",
-    "multiply",
-    "scale",
-    "split",
-    "two_prod",
-    "two_sum",
-]
+from policies.numerics.pairs import *  # noqa: F403

@@ -3,11 +3,11 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import optax
 from flax import nnx
+from jax.typing import ArrayLike
 
 from policies import storage
 from policies.compute import modules
@@ -17,9 +17,8 @@ from policies.optimizers import history, weights, wrapper
 from policies.optimizers.kernels import Kernels
 from policies.optimizers.nnx_optimizer import Optimizer
 from policies.optimizers.state import PolicyState
-from policies.spec.base import Spec
-from policies.tracing import paths
-from policies.tracing.paths import PyTree
+from policies.spec import Spec
+from policies.tracing import Function, PyTree, paths
 from policies.training import gradients, release
 
 Model = TypeVar("Model", bound=nnx.Module)
@@ -53,7 +52,7 @@ class Policy(Spec):
         *,
         wrt: nnx.filterlib.Filter = nnx.Param,
         seed: int = 0,
-        example: Any = None,
+        example: PyTree = None,
         kernel: str = "auto",
         shardings: PyTree = None,
     ) -> tuple[Model, Optimizer]:
@@ -68,7 +67,10 @@ class Policy(Spec):
           kernel: what runs the update: see `wrap`.
           shardings: see `wrap`.
         """
-        prepared, before = modules.copy_under(self, model, transform), modules.policy_of(model)
+        prepared, before = (
+            modules.copy_under(self, model, transform),
+            modules.binding_of(model).policy,
+        )
         rounded = any(w.dtype != "float32" for w in paths.by_name(nnx.state(model, wrt)).values())
         if before is not None and rounded and storage.get(before.formats.weights).dtypes.low:
             warnings.warn(
@@ -113,18 +115,18 @@ class Policy(Spec):
         """
         return wrapper.wrap(self, tx, seed, history.capacity(self), Kernels(kernel, shardings))
 
-    def transform(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+    def transform(self, fn: Function) -> Function:
         """`fn(params_or_model, ...)` with every matmul and activation following this policy."""
         return transform(self, fn)
 
     def value_and_grad(
         self,
-        loss_fn: Callable[..., Any],
+        loss_fn: Function,
         *,
         has_aux: bool = False,
         microbatches: int = 1,
-        weight_fn: Callable[..., Any] | None = None,
-    ) -> Callable[..., Any]:
+        weight_fn: Function | None = None,
+    ) -> Function:
         """Turns `loss_fn(model, *batch)` into `f(model, optimizer, *batch) -> (loss, grads)`.
 
         For pytrees that is `f(params, state, *batch)`. Hand `grads` to `update` as they are.
@@ -140,8 +142,8 @@ class Policy(Spec):
         return gradients.value_and_grad(self, loss_fn, has_aux, microbatches, weight_fn)
 
     def release(
-        self, loss_fn: Callable[..., Any], *, has_aux: bool = False, measure: Any = None
-    ) -> Callable[..., Any]:
+        self, loss_fn: Function, *, has_aux: bool = False, measure: ArrayLike | None = None
+    ) -> Function:
         """Turns `loss_fn(model, *batch)` into a whole step, `f(model, optimizer, *batch) -> loss`.
 
         Each scanned layer of an NNX model is updated as its gradient is made, and the other
@@ -157,7 +159,12 @@ class Policy(Spec):
         return release.release(self, loss_fn, has_aux, meter)
 
     def update(
-        self, tx: wrapper.Wrapped, grads: PyTree, state: PolicyState, params: PyTree, **extra: Any
+        self,
+        tx: wrapper.Wrapped,
+        grads: PyTree,
+        state: PolicyState,
+        params: PyTree,
+        **extra: object,
     ) -> tuple[PyTree, PolicyState]:
         """One optimizer step: the new `(params, state)`. A non-finite gradient skips it."""
         wrapper.check_wrapped(tx, self)

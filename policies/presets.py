@@ -2,8 +2,8 @@
 
 from policies.errors import PolicyError, unknown
 from policies.policy import Policy
+from policies.spec import Fp8
 from policies.spec.base import PRESETS
-from policies.spec.fields import Fp8
 
 _BF16 = Policy(param_dtype="bfloat16", compute_dtype="bfloat16")
 _SCALED_FP16 = Policy(
@@ -13,7 +13,7 @@ _SCALED_FP8 = _SCALED_FP16.replace(
     fp8=Fp8(scaling="propagate", attention=False), gradient_dtype="float8_e5m2"
 )
 
-_BUILT_IN = {
+PRESETS |= {
     "fp32": Policy(),
     "mixed_bf16": Policy(compute_dtype="bfloat16"),
     "mixed_fp16": Policy(compute_dtype="float16", scaling="loss"),
@@ -31,7 +31,6 @@ _BUILT_IN = {
     "scalify_fp8_state": _SCALED_FP8.replace(optimizer="scaled_state"),
     "collage_scalify": _SCALED_FP8.replace(optimizer="scaled_pair"),
 }
-PRESETS.update(_BUILT_IN)
 
 
 def names() -> list[str]:

@@ -8,7 +8,7 @@ import pytest
 
 import policies
 from tests.zoo.runs import ROOT
-from zoo.config.run import Run
+from zoo.config import Run
 
 PAGES = [ROOT / "README.md", ROOT / "WORKSPACE.md", *sorted(ROOT.glob("docs/*.md"))]
 STAND_INS = {
@@ -19,7 +19,7 @@ STAND_INS = {
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.breadth
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
 def test_an_example_learns_without_the_zoo(path, capsys):
     assert not re.search(r"^\s*(from|import) zoo", path.read_text(), re.MULTILINE)
@@ -28,7 +28,7 @@ def test_an_example_learns_without_the_zoo(path, capsys):
     assert losses[-1] < losses[0] / 2
 
 
-@pytest.mark.breadth
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name
 )

@@ -12,7 +12,7 @@ import pytest
 from tests.zoo import runs
 
 
-@pytest.mark.breadth
+@pytest.mark.slow
 def test_a_wheel_trains_from_any_folder(tmp_path):
     source = tmp_path / "source"
     for name in ("policies", "zoo", "configs"):

@@ -16,9 +16,9 @@ from policies.compute import custom_derivatives, lookup, operations, quantized_m
 from policies.compute.stats import TENSORS, StatsTable
 from policies.compute.value import Value
 from policies.errors import EscapedMatmulWarning, PolicyError
-from policies.spec.base import Spec
-from policies.tracing import interpreter, paths
-from policies.tracing.interpreter import Equation, bind
+from policies.spec import Spec
+from policies.tracing import Aval, Equation, Jaxpr, interpreter, paths
+from policies.tracing.interpreter import bind
 
 # The scope around each matmul that follows a policy. It survives differentiation.
 FOLLOWED = "policy_matmul"
@@ -26,7 +26,7 @@ FOLLOWED = "policy_matmul"
 
 class Autocast(interpreter.Rules[Value]):
     def __init__(
-        self, policy: Spec, jaxpr: Any, narrow_outputs: list[bool], stats: StatsTable | None
+        self, policy: Spec, jaxpr: Jaxpr, narrow_outputs: list[bool], stats: StatsTable | None
     ) -> None:
         self.policy = policy
         self.counts_iterations = stats is not None
@@ -34,7 +34,7 @@ class Autocast(interpreter.Rules[Value]):
         self.scopes: set[str] = set()  # all that the walk has met, for checking overrides
         self._narrow = operations.narrow_uses(jaxpr, narrow_outputs)
 
-    def enter(self, eqn: Equation, jaxpr: Any, iteration: jax.Array | None = None) -> Self:
+    def enter(self, eqn: Equation, jaxpr: Jaxpr, iteration: jax.Array | None = None) -> Self:
         inner = super().enter(eqn, jaxpr)
         inner._cursor = self._cursor.enter(eqn, jaxpr, iteration) if self._cursor else None
         inner._narrow = operations.narrow_uses(
@@ -52,10 +52,10 @@ class Autocast(interpreter.Rules[Value]):
         # The loop sums this value's gradient over its iterations, and must do so in float32.
         return value.replace(array=value.astype(jnp.float32)) if value.narrow else value
 
-    def carry(self, value: Value, aval: Any, like: Value | None) -> Value:
+    def carry(self, value: Value, aval: Aval, like: Value | None) -> Value:
         return Value.of(value.rounded()) if like is None else value.like(like)
 
-    def unify(self, value: Value, aval: Any) -> Value:
+    def unify(self, value: Value, aval: Aval) -> Value:
         return Value.of(value.astype(aval.dtype))
 
     def apply(self, eqn: Equation, values: list[Value]) -> list[Value]:

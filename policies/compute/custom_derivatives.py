@@ -5,10 +5,11 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax import struct
 
 from policies.compute.value import Value
-from policies.tracing import interpreter, paths
-from policies.tracing.interpreter import Equation, Rules
+from policies.tracing import Aval, Equation, Function, PyTree, interpreter, paths
+from policies.tracing.interpreter import Rules
 
 
 def rebuild(rules: Rules[Value], eqn: Equation, values: list[Value]) -> list[Value]:
@@ -20,13 +21,13 @@ def rebuild(rules: Rules[Value], eqn: Equation, values: list[Value]) -> list[Val
     outputs = [i for i, var in enumerate(eqn.outvars) if paths.is_float(var.aval)]
 
     def original(arrays: list[Any]) -> Callable[..., list[Any]]:
-        def of_inputs(*chosen: Any) -> list[Any]:
+        def of_inputs(*chosen: jax.Array) -> list[Any]:
             given = dict(zip(inputs, chosen, strict=True))
             return interpreter.bind(eqn, [given.get(i, array) for i, array in enumerate(arrays)])
 
         return of_inputs
 
-    def run(fn: Callable[..., Any], traced: Any, actual: Any) -> tuple[Any, Any]:
+    def run(fn: Function, traced: PyTree, actual: PyTree) -> tuple[Any, Any]:
         """`fn`, traced on `traced` and run on the values `actual`; and its traced result."""
         jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(*traced)
         leaves = jax.tree.leaves(actual, is_leaf=lambda node: isinstance(node, Value))
@@ -42,8 +43,8 @@ def rebuild(rules: Rules[Value], eqn: Equation, values: list[Value]) -> list[Val
     def like_primal(results: list[Value]) -> list[Value]:
         return [result.like(shape) for result, shape in zip(results, shapes, strict=False)]
 
-    def jvp(primals: Any, tangents: Any) -> Any:
-        def both(arrays: list[Any], moves: list[Any]) -> Any:
+    def jvp(primals: list[Value], tangents: list[Value]) -> Any:
+        def both(arrays: list[Any], moves: list[jax.Array]) -> Any:
             results, changes = jax.jvp(original(arrays), [arrays[i] for i in inputs], moves)
             return results, [changes[i] for i in outputs]
 
@@ -60,14 +61,16 @@ def rebuild(rules: Rules[Value], eqn: Equation, values: list[Value]) -> list[Val
             return jax.vjp(original(arrays), *[arrays[i] for i in inputs])
 
         results, (_, pullback) = run(linearise, (avals,), values)
-        return like_primal(results), _Residuals(results[len(shapes) :], pullback)
+        saved, structure = jax.tree.flatten(pullback)
+        return like_primal(results), _Residuals(results[len(shapes) :], tuple(saved), structure)
 
     def backward(residuals: _Residuals, cotangents: list[Value]) -> Any:
-        def pull(pullback: Any, floats: list[Any]) -> Any:
+        def pull(pullback: Function, floats: list[jax.Array]) -> Any:
             given = dict(zip(outputs, floats, strict=True))
             return pullback([given.get(i, _no_tangent(s.array)) for i, s in enumerate(shapes)])
 
-        traced = (residuals.pullback, [eqn.outvars[i].aval for i in outputs])
+        pullback = residuals.structure.unflatten(residuals.avals)
+        traced = (pullback, [eqn.outvars[i].aval for i in outputs])
         results, _ = run(pull, traced, (residuals.values, [cotangents[i] for i in outputs]))
         given = dict(zip(inputs, results, strict=True))
         return tuple(given[i].like(v) if i in given else None for i, v in enumerate(templates))
@@ -83,22 +86,13 @@ def rebuild(rules: Rules[Value], eqn: Equation, values: list[Value]) -> list[Val
     return with_vjp(*values)
 
 
-@jax.tree_util.register_pytree_node_class
-class _Residuals:
-    """The values that a pullback needs, with the pullback as it was traced."""
+class _Residuals(struct.PyTreeNode):
+    """The values that a pullback needs, with its leaves and structure as it was traced."""
 
-    def __init__(self, values: list[Value], pullback: Any) -> None:
-        self.values, self.pullback = values, pullback
-
-    def tree_flatten(self) -> tuple[list[Value], Any]:
-        avals, structure = jax.tree.flatten(self.pullback)
-        return self.values, (tuple(avals), structure)
-
-    @classmethod
-    def tree_unflatten(cls, static: Any, values: Any) -> "_Residuals":
-        avals, structure = static
-        return cls(list(values), jax.tree.unflatten(structure, avals))
+    values: list[Value]
+    avals: tuple[Aval, ...] = struct.field(pytree_node=False)
+    structure: Any = struct.field(pytree_node=False)
 
 
-def _no_tangent(array: Any) -> np.ndarray[Any, Any]:
+def _no_tangent(array: jax.Array) -> np.ndarray[Any, Any]:
     return np.zeros(array.shape, jax.dtypes.float0)

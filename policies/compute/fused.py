@@ -1,21 +1,20 @@
 """Lets a model hand its matmuls to a kernel that a policy can't see into."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend import source_info_util
+from jax.typing import DTypeLike
 
 from policies.compute import modules
 from policies.compute.autocast import FOLLOWED
-from policies.tracing import paths
+from policies.tracing import Function, PyTree, paths
 
 
-def fused(
-    kernel: Callable[..., Any], plain: Callable[..., Any], *, dtypes: Collection[str]
-) -> Callable[..., Any]:
+def fused(kernel: Function, plain: Function, *, dtypes: Collection[str]) -> Function:
     """A function that runs `kernel` where the policy in force allows it, and `plain` elsewhere.
 
     Both take and give the same arrays: activations, not weights. `kernel` gets them in the compute
@@ -30,10 +29,10 @@ def fused(
     """
 
     @functools.wraps(plain)
-    def run(*args: Any) -> Any:
+    def run(*args: object) -> Any:
         traced = jnp.result_type(*filter(paths.is_float, jax.tree.leaves(args)))
         dtype = _kernel_dtype(traced.name)
-        if dtype not in dtypes:
+        if dtype is None or dtype not in dtypes:
             return plain(*args)
         with jax.named_scope(FOLLOWED):
             return _cast(kernel(*_cast(args, dtype)), traced)
@@ -50,5 +49,5 @@ def _kernel_dtype(without_policy: str) -> str | None:
     return str(settings.compute_dtype)
 
 
-def _cast(tree: Any, dtype: Any) -> Any:
+def _cast(tree: PyTree, dtype: DTypeLike) -> Any:
     return jax.tree.map(lambda x: x.astype(dtype) if paths.is_float(x) else x, tree)

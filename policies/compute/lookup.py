@@ -5,7 +5,8 @@ import math
 import jax
 import jax.numpy as jnp
 
-from policies.tracing.interpreter import Equation, bind
+from policies.tracing import Equation
+from policies.tracing.interpreter import bind
 
 _ROWS_FOR_EACH_ID = 4  # from here on, summing among the ids takes less memory than in the table
 

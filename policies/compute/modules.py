@@ -17,8 +17,8 @@ from flax import linen, nnx
 
 from policies.errors import PolicyError
 from policies.scaling import normalization
-from policies.spec.base import Spec
-from policies.tracing import paths
+from policies.spec import Spec
+from policies.tracing import Function, paths
 
 Model = TypeVar("Model", bound=nnx.Module)
 Transform = Callable[[Spec, Callable[..., Any]], Callable[..., Any]]  # runs a call under a policy
@@ -54,7 +54,7 @@ def copy_under(policy: Spec, model: Model, transform: Transform) -> Model:
     return copy
 
 
-def bind(model: Any, policy: Spec, prefix: str, transform: Transform | None = None) -> list[str]:
+def bind(model: object, policy: Spec, prefix: str, transform: Transform | None = None) -> list[str]:
     """Binds every module of `model` in place, and gives their paths."""
     names = []
     for path, module in list(nnx.iter_graph(model, graph=True)):
@@ -66,38 +66,28 @@ def bind(model: Any, policy: Spec, prefix: str, transform: Transform | None = No
     return names
 
 
-def path_of(module: Any) -> str:
-    """Where `module` sits in the model that it was prepared with."""
-    return _binding(module).path
-
-
-def policy_of(module: Any) -> Spec | None:
-    """The policy that `module` was prepared under."""
-    return _binding(module).policy
-
-
 def linen_norms(policy: Spec) -> contextlib.AbstractContextManager[Any]:
     """While entered, Linen's norms get the scale rule that NNX's get when they are bound."""
 
-    def intercept(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+    def intercept(method: Function, args: Any, kwargs: Any, context: Any) -> Any:
         is_norm = context.method_name == "__call__" and _is_norm(context.module)
         return (normalization(method) if is_norm else method)(*args, **kwargs)
 
     return linen.intercept_methods(intercept) if policy.propagates else contextlib.nullcontext()
 
 
-def _is_norm(module: Any) -> bool:
+def _is_norm(module: object) -> bool:
     """By name, so that a user's own RMSNorm counts too."""
     name = type(module).__name__
     return name.endswith("Norm") and name not in ("WeightNorm", "SpectralNorm")
 
 
-def _binding(module: Any) -> Binding:
+def binding_of(module: object) -> Binding:
     return vars(module).get(_ATTRIBUTE, Binding())
 
 
 @functools.cache
-def _following(base: Any) -> type:
+def _following(base: type) -> type:
     methods = {
         name: _method(f) for name in _METHODS if inspect.isfunction(f := getattr(base, name, None))
     }
@@ -106,10 +96,10 @@ def _following(base: Any) -> type:
     return type(base)(base.__name__, (base,), namespace, **options)
 
 
-def _method(original: Any) -> Any:
+def _method(original: Function) -> Any:
     @functools.wraps(original)
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        binding = _binding(self)
+    def method(self: nnx.Module, *args: object, **kwargs: object) -> Any:
+        binding = binding_of(self)
         if binding.policy and binding.transform and tracing.value != binding.policy:
             return binding.transform(binding.policy, method)(self, *args, **kwargs)
         call: Any = functools.partial(original, self)

@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from policies.tracing import interpreter, paths
-from policies.tracing.interpreter import Equation
+from policies.tracing import Equation, Jaxpr, interpreter, paths
 
 # These only move or pick elements of their first operand, so they are exact in any dtype.
 MOVEMENT = frozenset(
@@ -62,7 +61,7 @@ def outer_product(eqn: Equation, left: jax.Array, right: jax.Array) -> jax.Array
     return factors[0] * factors[1]
 
 
-def narrow_outputs(eqn: Equation, body: Any, narrow: set[Any]) -> list[bool]:
+def narrow_outputs(eqn: Equation, body: Jaxpr, narrow: set[Any]) -> list[bool]:
     """Which outputs of a body of `eqn` are narrow, given the `narrow_uses` around it."""
     name, outputs = eqn.primitive.name, interpreter.opened(body).outvars
     if name not in interpreter.CALLS and name not in ("remat2", "scan"):
@@ -73,7 +72,7 @@ def narrow_outputs(eqn: Equation, body: Any, narrow: set[Any]) -> list[bool]:
     ]
 
 
-def narrow_uses(closed: Any, narrow_results: Sequence[bool]) -> set[Any]:
+def narrow_uses(closed: Jaxpr, narrow_results: Sequence[bool]) -> set[Any]:
     """The variables that reach a matmul or an output without passing a float32 operation.
 
     All others only feed sums, exponentials and the like, and are computed in float32. That is

@@ -6,14 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from policies.compute.recipes.base import GRADIENT, LEFT, RIGHT, Recipe
 from policies.errors import PolicyError
-from policies.numerics.quantizer import Axes, Quantized
+from policies.numerics import Axes, Quantized
 from policies.scaling import hints
-from policies.spec.fields import RECIPES, Fp8
-from policies.tracing import interpreter
-from policies.tracing.interpreter import Equation
+from policies.spec import RECIPES, Fp8
+from policies.tracing import Equation, interpreter
 
 
 def matmul(
@@ -33,10 +33,10 @@ def matmul(
         )
     product = (_Dot if name == "dot_general" else _Convolution)(recipe, eqn, left.dtype)
 
-    def past(tensor: int, row: Any) -> Any:
+    def past(tensor: int, row: jax.Array | None) -> Any:
         return 0.0 if row is None else row[tensor, 0]
 
-    def measure(tensor: int, x: jax.Array, row: Any) -> Any:
+    def measure(tensor: int, x: jax.Array, row: jax.Array | None) -> Any:
         if row is None:
             return None
         peak = jnp.max(jnp.abs(x), initial=0).astype(jnp.float32)
@@ -143,7 +143,7 @@ class _Convolution(_Product):
             self._scale(grad, narrow, other) for grad, other in zip(grads, saved[::-1], strict=True)
         ]
 
-    def _run(self, left: jax.Array, right: jax.Array, result: Any = None) -> jax.Array:
+    def _run(self, left: jax.Array, right: jax.Array, result: DTypeLike | None = None) -> jax.Array:
         result = result or (self.dtype if self.recipe.propagates else jnp.float32)
         options = {"precision": None, "preferred_element_type": jnp.dtype(result)}
         return interpreter.bind(self.eqn, [left, right], **options)[0]

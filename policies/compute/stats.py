@@ -5,15 +5,20 @@ of the loss; its "gradient" is what the matmuls measured. That is how figures le
 pass, and why neither evaluation nor rematerialisation can move them.
 """
 
+from __future__ import annotations
+
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from policies.errors import PolicyError
-from policies.tracing import interpreter
-from policies.tracing.interpreter import Equation
+from policies.tracing import Equation, Jaxpr, interpreter
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float
 
 TENSORS = ("left", "right", "gradient")
 FIGURES = ("maximum", "underflow", "saturation")
@@ -24,20 +29,20 @@ class StatsTable:
     """One trace's table.
 
     Attributes:
-      table: [rows, tensors, figures]. On the way in, each tensor's past maximum; 0 if it has none.
+      table: on the way in, each tensor's past maximum; 0 if it has none.
       rates: whether to measure underflow and saturation as well.
       made_for: how many matmuls the loss ran that the past maxima are of.
       matmuls: filled by the trace: how many this loss runs.
       labels: filled by the trace: for each row in use, the matmul's name and its tensors'.
     """
 
-    table: jax.Array
+    table: Float[Array, "rows tensors figures"]
     rates: bool = False
     made_for: jax.Array | int = 0
     matmuls: int = 0
     labels: dict[int, tuple[str, tuple[str, ...]]] = dataclasses.field(default_factory=dict)
 
-    def begin(self, jaxpr: Any) -> "Cursor":
+    def begin(self, jaxpr: Jaxpr) -> Cursor:
         self.matmuls = count_rows(jaxpr)
         # Another loss's past is cleared in a way that leaves the gradient's path open.
         self.table -= jax.lax.stop_gradient(self.table * (self.made_for != self.matmuls))
@@ -47,13 +52,15 @@ class StatsTable:
 class Cursor:
     """The rows of one jaxpr's matmuls. Inside a scan, `first` is one of `all_firsts`."""
 
-    def __init__(self, stats: StatsTable, jaxpr: Any, first: Any = 0, all_firsts: Any = 0) -> None:
+    def __init__(
+        self, stats: StatsTable, jaxpr: Jaxpr, first: ArrayLike = 0, all_firsts: ArrayLike = 0
+    ) -> None:
         self.stats, self._first, self._all_firsts = stats, first, np.asarray(all_firsts)
         eqns = interpreter.opened(jaxpr).eqns
         offsets = np.cumsum([0, *map(_rows, eqns)]).tolist()
         self._offsets = dict(zip(map(id, eqns), offsets, strict=False))
 
-    def enter(self, eqn: Equation, jaxpr: Any, iteration: jax.Array | None) -> "Cursor | None":
+    def enter(self, eqn: Equation, jaxpr: Jaxpr, iteration: jax.Array | None) -> Cursor | None:
         """The cursor for a body of `eqn`; None where a gradient can't carry figures out."""
         if eqn.primitive.name not in _ENTERED:
             return None
@@ -68,7 +75,9 @@ class Cursor:
             all_firsts = all_firsts[..., None] + stride * np.arange(eqn.params["length"])
         return Cursor(self.stats, jaxpr, first, all_firsts)
 
-    def row(self, eqn: Equation, label: str, tensors: tuple[str, ...]) -> jax.Array:
+    def row(
+        self, eqn: Equation, label: str, tensors: tuple[str, ...]
+    ) -> Float[Array, "tensors figures"]:
         offset = self._offsets[id(eqn)]
         for iterations, first in np.ndenumerate(self._all_firsts):
             if first + offset >= len(self.stats.table):
@@ -85,7 +94,7 @@ class Cursor:
 _ENTERED = interpreter.CALLS | {"scan", "cond", "remat2"}
 
 
-def count_rows(jaxpr: Any) -> int:
+def count_rows(jaxpr: Jaxpr) -> int:
     """How many matmuls one run of `jaxpr` may do."""
     return sum(map(_rows, interpreter.opened(jaxpr).eqns))
 

@@ -1,7 +1,6 @@
 """`policy.transform`: traces a function in float32, and runs it under the policy."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,19 +11,19 @@ from policies.compute import modules
 from policies.compute.autocast import Autocast
 from policies.compute.stats import StatsTable
 from policies.compute.value import Value
-from policies.numerics.scaled_array import is_scaled, unscale
+from policies.numerics import is_scaled, unscale
 from policies.scaling import scalify
-from policies.spec.base import Spec
-from policies.tracing import calls, interpreter, paths
+from policies.spec import Spec
+from policies.tracing import Function, calls, interpreter, paths
 
 
-def transform(policy: Spec, fn: Callable[..., Any]) -> Callable[..., Any]:
+def transform(policy: Spec, fn: Function) -> Function:
     if isinstance(fn, nnx.Module):
         return functools.partial(transform(policy, lambda model, *a, **k: model(*a, **k)), fn)
     forward = autocast(policy, fn)
 
     @functools.wraps(fn)
-    def transformed(*args: Any, **kwargs: Any) -> Any:
+    def transformed(*args: object, **kwargs: object) -> Any:
         if modules.tracing.value == policy:
             return fn(*args, **kwargs)
         if policy.propagates:
@@ -34,13 +33,11 @@ def transform(policy: Spec, fn: Callable[..., Any]) -> Callable[..., Any]:
     return transformed
 
 
-def autocast(
-    policy: Spec, fn: Callable[..., Any], stats: StatsTable | None = None
-) -> Callable[..., Any]:
+def autocast(policy: Spec, fn: Function, stats: StatsTable | None = None) -> Function:
     """`fn` in the policy's dtypes, without scale propagation."""
 
     @functools.wraps(fn)
-    def transformed(*args: Any, **kwargs: Any) -> Any:
+    def transformed(*args: object, **kwargs: object) -> Any:
         call = calls.Call(args, kwargs)
         leaves, structure = jax.tree.flatten(unscale(call.inputs))
         names = _weight_names(call, args)
@@ -48,7 +45,7 @@ def autocast(
 
         def show_paths(objects: list[Any]) -> None:
             for model in objects:
-                known.extend(modules.bind(model, policy, modules.path_of(model)))
+                known.extend(modules.bind(model, policy, modules.binding_of(model).path))
 
         avals, values = [], []
         for leaf, name in zip(leaves, names, strict=True):
@@ -63,7 +60,7 @@ def autocast(
         is_state += [True] * (len(traced.jaxpr.out_avals) - len(is_state))
         rules = Autocast(policy, traced.jaxpr, [not kept for kept in is_state], stats)
         results = interpreter.evaluate(rules, traced.jaxpr, values)
-        if not (args and calls.is_object(args[0]) and modules.policy_of(args[0]) == policy):
+        if not (args and calls.is_object(args[0]) and modules.binding_of(args[0]).policy == policy):
             policy.check_patterns([*known, *rules.scopes])
         arrays = [
             result.astype(aval.dtype) if kept else result.rounded()
@@ -81,7 +78,7 @@ def _weight_names(call: calls.Call, args: tuple[Any, ...]) -> list[str | None]:
     """
     names: list[str | None] = []
     for (index, *path), leaf in jax.tree.leaves_with_path(call.params, is_leaf=is_scaled):
-        prefix = modules.path_of(call.objects[int(paths.name_of([index]))])
+        prefix = modules.binding_of(call.objects[int(paths.name_of([index]))]).path
         name = "/".join(filter(None, [prefix, paths.name_of(path)]))
         names.append(name if paths.is_float(leaf) else None)
     names += [None] * len(jax.tree.leaves(call.state, is_leaf=is_scaled))

@@ -18,10 +18,9 @@ from policies.optimizers.groups import has_layers
 from policies.optimizers.kernels import xla
 from policies.optimizers.leaves import as_float32
 from policies.optimizers.parameter import Parameter
-from policies.optimizers.state import params_of, state_of
+from policies.optimizers.state import OptimizerOrState, params_of, state_of
 from policies.optimizers.wrapper import Wrapped
-from policies.tracing import paths, stacks
-from policies.tracing.paths import PyTree
+from policies.tracing import ModelOrParams, PyTree, paths, stacks
 from policies.training.release import Propose
 
 _LARGE = 2**26  # elements
@@ -53,13 +52,13 @@ class Descent(struct.PyTreeNode):
 
 
 def descent(
-    model: Any,
-    optimizer: Any,
-    grads: Any,
+    model: ModelOrParams,
+    optimizer: OptimizerOrState,
+    grads: PyTree,
     *,
     tx: Wrapped | None = None,
     stacked: Sequence[str] = (),
-    **extra: Any,
+    **extra: object,
 ) -> Descent:
     """Measures the step that `grads` would cause, and changes nothing. Call it before `update`.
 
@@ -151,7 +150,7 @@ def _unless_skipped(by_weight: Sums, taken: jax.Array) -> Sums:
     return {name: jnp.where(taken, values, 0) for name, values in by_weight.items()}
 
 
-def _collect(model: Any, by_weight: Sums, patterns: Sequence[str] = ()) -> Descent:
+def _collect(model: ModelOrParams, by_weight: Sums, patterns: Sequence[str] = ()) -> Descent:
     """Adds up the sums of each module, and of each layer of a stack."""
     found = stacks.find(model, list(by_weight), patterns)
     layers: dict[str, jax.Array] = {}
@@ -165,7 +164,7 @@ def _collect(model: Any, by_weight: Sums, patterns: Sequence[str] = ()) -> Desce
     return Descent(jnp.stack(list(layers.values())), tuple(layers))
 
 
-def if_asked(asked: Any, measure: Callable[[], PyTree]) -> PyTree:
+def if_asked(asked: ArrayLike, measure: Callable[[], PyTree]) -> PyTree:
     """`measure()`, or zeros at no cost. A branch, so that the update's bits can't depend on it."""
     traced = jax.jit(measure)
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(traced))

@@ -1,8 +1,6 @@
 """How much of each fp8 tensor underflows or saturates."""
 
 import collections
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +9,8 @@ from flax import struct
 
 from policies.compute.stats import FIGURES, TENSORS, StatsTable
 from policies.errors import PolicyError
-from policies.optimizers.state import state_of
+from policies.optimizers.state import OptimizerOrState, state_of
+from policies.tracing import Function, ModelOrParams, PyTree
 from policies.training.gradients import Differentiation
 
 _CAPACITY = 2**14
@@ -36,12 +35,12 @@ class Fp8Rates(struct.PyTreeNode):
 
 
 def fp8_rates(
-    loss_fn: Callable[..., Any],
-    model: Any,
-    optimizer: Any,
-    *batch: Any,
+    loss_fn: Function,
+    model: ModelOrParams,
+    optimizer: OptimizerOrState,
+    *batch: PyTree,
     has_aux: bool = False,
-    **kwargs: Any,
+    **kwargs: object,
 ) -> Fp8Rates:
     """Runs both passes on `batch` and measures each fp8 tensor. It changes nothing."""
     state = state_of(optimizer)

@@ -9,9 +9,8 @@ import jax
 
 from policies.optimizers import moments
 from policies.optimizers.gradients import Gradients
-from policies.optimizers.state import params_of, state_of
-from policies.tracing import paths, stacks
-from policies.tracing.paths import PyTree
+from policies.optimizers.state import OptimizerOrState, params_of, state_of
+from policies.tracing import ModelOrParams, PyTree, paths, stacks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +41,11 @@ class Memory:
 
 
 def memory(
-    model: Any, optimizer: Any, *, microbatches: int = 1, gradient_release: bool = False
+    model: ModelOrParams,
+    optimizer: OptimizerOrState,
+    *,
+    microbatches: int = 1,
+    gradient_release: bool = False,
 ) -> Memory:
     """Counts the bytes of `(model, optimizer)` or `(params, state)`, which may be abstract.
 
@@ -84,6 +87,6 @@ def memory(
     )
 
 
-def _bytes(array: Any) -> int:
+def _bytes(array: jax.Array) -> int:
     """`nbytes` would count a whole byte for each 4-bit word."""
     return math.ceil(math.prod(array.shape) * jax.dtypes.itemsize_bits(array.dtype) / 8)

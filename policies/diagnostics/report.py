@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,11 +14,10 @@ from policies.errors import EscapedMatmulWarning
 from policies.optimizers import step
 from policies.optimizers.gradients import Gradients
 from policies.optimizers.kernels import Update
-from policies.optimizers.state import params_of, state_of
+from policies.optimizers.state import OptimizerOrState, params_of, state_of
 from policies.optimizers.wrapper import Wrapped
 from policies.scaling.transform import FALLBACK
-from policies.tracing import calls, interpreter, paths
-from policies.tracing.interpreter import Equation
+from policies.tracing import Equation, Function, ModelOrParams, PyTree, calls, interpreter, paths
 from policies.training.gradients import value_and_grad
 
 
@@ -86,14 +85,14 @@ class Report:
 
 
 def report(
-    loss_fn: Callable[..., Any],
-    model: Any,
-    optimizer: Any,
-    *batch: Any,
+    loss_fn: Function,
+    model: ModelOrParams,
+    optimizer: OptimizerOrState,
+    *batch: PyTree,
     has_aux: bool = False,
     microbatches: int = 1,
     tx: Wrapped | None = None,
-    **kwargs: Any,
+    **kwargs: object,
 ) -> Report:
     """Traces `policy.value_and_grad(loss_fn)(model, optimizer, *batch)`, and runs nothing.
 
@@ -107,7 +106,7 @@ def report(
     if tx is not None and not isinstance(tx, Wrapped):  # the loss function's own argument
         call, tx = calls.Call((model, optimizer, *batch), {**kwargs, "tx": tx}), None
 
-    def flat(*inputs: Any) -> Any:
+    def flat(*inputs: PyTree) -> Any:
         _, args, keywords = call.rebuild(*inputs)
         result, grads = loss_and_grads(*args, **keywords)
         updates[:] = _updates(args[0], args[1], grads, tx)
@@ -126,7 +125,9 @@ def report(
     return Report(policy.name, matmuls, held, fallbacks, tuple(updates))
 
 
-def _updates(model: Any, optimizer: Any, grads: Any, tx: Wrapped | None) -> list[Update]:
+def _updates(
+    model: ModelOrParams, optimizer: OptimizerOrState, grads: PyTree, tx: Wrapped | None
+) -> list[Update]:
     tx = optimizer.tx if isinstance(optimizer, nnx.Optimizer) else tx
     if not isinstance(tx, Wrapped):
         return []

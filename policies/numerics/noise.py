@@ -11,7 +11,6 @@ low-discrepancy sequence, under which the errors of like steps cancel.
 
 import math
 import zlib
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -77,7 +76,7 @@ def random_bits(
     shape: tuple[int, ...],
     *,
     role: str = "",
-    part: Any = 0,
+    part: ArrayLike = 0,
     decays: bool = False,
 ) -> jax.Array:
     """uint32 noise of `shape`: the `part`-th such piece along the leading axis of a tensor."""

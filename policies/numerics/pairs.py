@@ -9,6 +9,9 @@ from jax.typing import ArrayLike, DTypeLike
 from policies.errors import PolicyError, unknown
 from policies.numerics.rounding import round_to, widen
 
+__all__ = ["Pair", "fast_two_sum", "grow", "merge", "multiply", "scale", "split", "two_prod"]
+__all__ += ["COMPONENT_DTYPES", "two_sum"]
+
 COMPONENT_DTYPES = ("bfloat16", "float16", "float8_e4m3fn", "float8_e5m2")
 
 

@@ -9,14 +9,12 @@ import jax.numpy as jnp
 import optax
 
 from policies.errors import PolicyError, unknown
-from policies.numerics import pairs
-from policies.numerics.rounding import round_to, widen
+from policies.numerics import pairs, round_to, widen
 from policies.optimizers import moments
 from policies.optimizers.layouts import Layout
-from policies.spec.base import Spec
+from policies.spec import Spec
 from policies.storage import Stored
-from policies.tracing import paths
-from policies.tracing.paths import PyTree
+from policies.tracing import PyTree, paths
 
 _BF16 = jnp.bfloat16
 _round = functools.partial(round_to, dtype=_BF16)
@@ -101,14 +99,22 @@ def collage_adamw(
         params: PyTree = None,
         *,
         collage_intended: bool = False,  # gives the updates before they meet the weights
-        **_: Any,
+        **_: object,
     ) -> tuple[PyTree, CollageAdamWState]:
         _check_params(params)
         rate = learning_rate(state.count) if callable(learning_rate) else learning_rate
         count = optax.safe_increment(state.count)
         mu_correction, nu_correction = _bias_correction(b1, count), _bias_correction(b2, count)
 
-        def step(decays: Any, grad: Any, high: Any, low: Any, mu: Any, nu: Any, nu_low: Any) -> Any:
+        def step(
+            decays: jax.Array,
+            grad: jax.Array,
+            high: jax.Array,
+            low: jax.Array,
+            mu: jax.Array,
+            nu: jax.Array,
+            nu_low: jax.Array,
+        ) -> Any:
             grad = _round(grad)
             mu = _round(_round(_round(b1) * widen(mu)) + _round(_round(1 - b1) * grad))
             fresh = _round(_round(1 - b2) * _round(grad * grad))

@@ -9,10 +9,9 @@ from flax import struct
 
 from policies import scaling
 from policies.errors import PolicyError
-from policies.numerics.rounding import widen
-from policies.spec.base import Spec
-from policies.tracing import paths
-from policies.tracing.paths import PyTree
+from policies.numerics import widen
+from policies.spec import Spec
+from policies.tracing import PyTree, paths
 
 
 class Gradients(struct.PyTreeNode):
@@ -26,7 +25,7 @@ class Gradients(struct.PyTreeNode):
         return policy.scaling != "none" or policy.propagates or bool(policy.delayed_recipes)
 
     @staticmethod
-    def checked(grads: Any, policy: Spec) -> "Gradients":
+    def checked(grads: PyTree, policy: Spec) -> "Gradients":
         """`grads`, once they are known to come from the right backward pass."""
         if isinstance(grads, Gradients):
             return grads
@@ -38,13 +37,13 @@ class Gradients(struct.PyTreeNode):
         return Gradients(grads)
 
 
-def gradient_tree(grads: Any) -> PyTree:
+def gradient_tree(grads: PyTree) -> PyTree:
     """The true gradients from `policy.value_and_grad`, as a float32 tree like the parameters."""
     tree = scaling.unscale(grads.tree if isinstance(grads, Gradients) else grads)
     return jax.tree.map(lambda leaf: widen(leaf) if paths.is_float(leaf) else leaf, tree)
 
 
-def map_gradients(fn: Callable[..., jax.Array], grads: Any, *more: Any) -> Any:
+def map_gradients(fn: Callable[..., jax.Array], grads: PyTree, *more: PyTree) -> Any:
     """`jax.tree.map` over true float32 gradients, giving what `update` takes.
 
     Mapping over the gradients themselves would add or average their scales as well.

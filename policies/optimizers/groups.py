@@ -6,19 +6,19 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import KeyPath
 
 from policies import storage
 from policies.errors import PolicyError
-from policies.numerics.scaled_array import is_scaled
+from policies.numerics import is_scaled
 from policies.optimizers import layouts, moments
 from policies.optimizers.layouts import Layout
 from policies.optimizers.leaves import Fixed, Other, Plain, is_inexact
 from policies.optimizers.moments import Slot
 from policies.optimizers.state import PolicyState
-from policies.spec.base import Spec
+from policies.spec import Spec
 from policies.storage import Stored, is_stored
-from policies.tracing import paths
-from policies.tracing.paths import PyTree
+from policies.tracing import PyTree, paths
 
 
 class Group(NamedTuple):
@@ -149,14 +149,14 @@ def _group(name: str, is_weight: bool, leaf: Any, slots: list[Slot]) -> Group:
     return Group(name, is_weight, [leaf, *state], slots)
 
 
-def _is_tensor(node: Any) -> bool:
+def _is_tensor(node: object) -> bool:
     return is_stored(node) or is_scaled(node)
 
 
 def _join(params: PyTree, state: PolicyState) -> PyTree:
     """A whole `Stored` for each weight. Other leaves stay as they are."""
 
-    def whole(path: Sequence[Any], word: Any, rest: Stored | None) -> Any:
+    def whole(path: KeyPath, word: Any, rest: Stored | None) -> Any:
         if rest is None:
             return word
         found = f"{'scaled ' * is_scaled(word)}{word.dtype}"

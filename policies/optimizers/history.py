@@ -1,15 +1,13 @@
 """Delayed scaling's state: the recent maxima of each fp8 matmul's three tensors."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from flax import struct
 
 from policies.compute.stats import FIGURES, TENSORS, count_rows
 from policies.errors import PolicyError
-from policies.spec.base import Spec
-from policies.tracing import calls
+from policies.spec import Spec
+from policies.tracing import ModelOrParams, PyTree, calls
 
 _DEFAULT_CAPACITY = 1024
 
@@ -43,7 +41,7 @@ def empty(policy: Spec, capacity: int) -> Amax | None:
     return Amax(jnp.zeros((steps, capacity, len(TENSORS))), jnp.int32(0))
 
 
-def capacity(policy: Spec, model: Any = None, example: Any = None) -> int:
+def capacity(policy: Spec, model: ModelOrParams = None, example: PyTree = None) -> int:
     """How many matmuls the history has room for."""
     recipes = policy.delayed_recipes
     if asked := max((recipe.capacity or 0 for recipe in recipes), default=0):

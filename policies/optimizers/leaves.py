@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from policies.numerics.rounding import widen
-from policies.numerics.scaled_array import unscale
+from policies.numerics import unscale, widen
 from policies.storage import Format, Stored, Words
 from policies.tracing import paths
 

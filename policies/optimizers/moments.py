@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 import jax
 
 from policies.storage import is_stored
-from policies.tracing import paths
-from policies.tracing.paths import PyTree
+from policies.tracing import PyTree, paths
 
 _ADAM = {"mu": "first_moment", "nu": "second_moment"}
 
@@ -53,7 +52,7 @@ class Slot(NamedTuple):
         return paths.name_of(self.path[len(self.node) + 1 :])
 
 
-def register(state: type, roles: dict[str, str], layout: Any) -> None:
+def register(state: type, roles: dict[str, str], layout: type) -> None:
     """Declares a state that rounds its own tensors: each field's role, and its `Layout` class."""
     _REGISTERED[state] = roles, layout
 
@@ -73,7 +72,7 @@ def slots(state: PyTree) -> list[Slot]:
     return found
 
 
-def _roles(node: Any) -> dict[str, str]:
+def _roles(node: object) -> dict[str, str]:
     kind = type(node)
     if kind.__module__.startswith("optax"):
         return _ROLES.get(kind.__name__, {})

@@ -8,7 +8,7 @@ from flax import nnx
 from policies.optimizers import sharding
 from policies.optimizers.state import PolicyState, params_of, state_of
 from policies.optimizers.wrapper import Wrapped
-from policies.tracing import paths
+from policies.tracing import PyTree, paths
 
 
 class Optimizer(nnx.Optimizer[Any]):
@@ -39,11 +39,11 @@ class Optimizer(nnx.Optimizer[Any]):
             sharding.map_with_owner(annotate, state_of(self), paths.unbox(params))
         )
 
-    def update(self, model: nnx.Module, grads: Any, /, **extra: Any) -> None:
+    def update(self, model: nnx.Module, grads: PyTree, /, **extra: object) -> None:
         """One step, in place. A non-finite gradient skips it. `extra` goes to the optimizer."""
         self.write(model, *self.tx.apply(grads, self.opt_state, params_of(model, self), **extra))
 
-    def write(self, model: nnx.Module, params: Any, state: PolicyState) -> None:
+    def write(self, model: nnx.Module, params: PyTree, state: PolicyState) -> None:
         """Takes the outcome of a step."""
         nnx.update(model, params)
         variables = jax.tree.leaves(self.opt_state, is_leaf=_is_variable)

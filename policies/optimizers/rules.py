@@ -16,9 +16,7 @@ import numpy as np
 from flax import struct
 from jax.sharding import NamedSharding
 
-from policies.tracing import interpreter
-from policies.tracing.interpreter import Equation
-from policies.tracing.paths import PyTree
+from policies.tracing import Equation, PyTree, interpreter
 
 _ELEMENTWISE = frozenset(
     "abs add and convert_element_type div eq ge gt integer_pow le lt max min mul ne neg not or "

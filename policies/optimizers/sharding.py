@@ -7,10 +7,9 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from policies.numerics.scaled_array import is_scaled
+from policies.numerics import is_scaled
 from policies.storage import is_stored
-from policies.tracing import paths
-from policies.tracing.paths import PyTree
+from policies.tracing import PyTree, paths
 
 
 def map_with_owner(fn: Callable[[Any, Any], Any], state: PyTree, params: PyTree) -> PyTree:

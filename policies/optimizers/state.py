@@ -1,6 +1,6 @@
 """What a wrapped optimizer keeps between steps."""
 
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +9,8 @@ from flax import nnx, struct
 from policies.errors import PolicyError
 from policies.optimizers.history import Amax
 from policies.optimizers.loss_scale import LossScale
-from policies.spec.base import Spec
-from policies.tracing import paths
-from policies.tracing.paths import PyTree
+from policies.spec import Spec
+from policies.tracing import ModelOrParams, PyTree, paths
 
 
 class PolicyState(struct.PyTreeNode):
@@ -50,7 +49,10 @@ class PolicyState(struct.PyTreeNode):
         )
 
 
-def state_of(optimizer: Any, policy: Spec | None = None) -> PolicyState:
+OptimizerOrState: TypeAlias = nnx.Optimizer | PolicyState
+
+
+def state_of(optimizer: OptimizerOrState, policy: Spec | None = None) -> PolicyState:
     """The `PolicyState` in an `nnx.Optimizer`, or the state itself; made by `policy`, if given."""
     state = optimizer.opt_state if isinstance(optimizer, nnx.Optimizer) else optimizer
     if not isinstance(state, PolicyState):
@@ -66,7 +68,7 @@ def state_of(optimizer: Any, policy: Spec | None = None) -> PolicyState:
     return paths.unbox(state)
 
 
-def params_of(model: Any, optimizer: Any) -> PyTree:
+def params_of(model: ModelOrParams, optimizer: OptimizerOrState) -> PyTree:
     """The arrays that `optimizer` trains: those of an NNX model, or the pytree itself."""
     if isinstance(model, nnx.Module) and isinstance(optimizer, nnx.Optimizer):
         model = nnx.state(model, optimizer.wrt)

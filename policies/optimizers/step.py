@@ -17,8 +17,7 @@ from policies.optimizers.leaves import as_float32, is_inexact
 from policies.optimizers.parameter import Parameter
 from policies.optimizers.rules import Rule, Value
 from policies.optimizers.state import PolicyState
-from policies.tracing import paths, stacks
-from policies.tracing.paths import PyTree
+from policies.tracing import PyTree, paths, stacks
 
 
 class Proposal(NamedTuple):

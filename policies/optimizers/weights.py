@@ -9,12 +9,11 @@ from flax import nnx
 
 from policies import storage
 from policies.errors import PolicyError
-from policies.numerics.scaled_array import unscale
+from policies.numerics import unscale
 from policies.optimizers.groups import Groups
-from policies.optimizers.state import params_of, state_of
-from policies.spec.base import Spec
-from policies.tracing import paths
-from policies.tracing.paths import PyTree
+from policies.optimizers.state import OptimizerOrState, params_of, state_of
+from policies.spec import Spec
+from policies.tracing import ModelOrParams, PyTree, paths
 
 
 def cast(policy: Spec, params: PyTree) -> PyTree:
@@ -34,7 +33,7 @@ def _held(format: storage.Format, weight: jax.Array) -> Any:
     return format.store(weight).held()
 
 
-def full_precision(model: Any, optimizer: Any) -> PyTree:
+def full_precision(model: ModelOrParams, optimizer: OptimizerOrState) -> PyTree:
     """The weights as float32, low words included.
 
     Takes `(model, optimizer)` and gives an `nnx.State` of all parameters, frozen ones too;
@@ -49,7 +48,7 @@ def full_precision(model: Any, optimizer: Any) -> PyTree:
     return paths.map_weights(lambda n, w: jnp.array(unscale(by_name.get(n, w)), jnp.float32), model)
 
 
-def optax_state(optimizer: Any) -> PyTree:
+def optax_state(optimizer: OptimizerOrState) -> PyTree:
     """The wrapped optimizer's own state, with its moments as float32."""
     groups = Groups({}, state_of(optimizer).inner)
     return groups.inner_with([group.read() for group in groups])

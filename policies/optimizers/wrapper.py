@@ -1,14 +1,13 @@
 """`policy.wrap`: any Optax optimizer, with its state in a policy's formats."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from policies.errors import PolicyError
-from policies.numerics.scaled_array import unscale
+from policies.numerics import unscale
 from policies.optimizers import history, sharding, step
 from policies.optimizers.gradients import Gradients
 from policies.optimizers.groups import Groups
@@ -16,9 +15,8 @@ from policies.optimizers.kernels import Kernels
 from policies.optimizers.leaves import as_float32, is_inexact
 from policies.optimizers.loss_scale import LossScale
 from policies.optimizers.state import PolicyState, state_of
-from policies.spec.base import Spec
-from policies.tracing import paths
-from policies.tracing.paths import PyTree
+from policies.spec import Spec
+from policies.tracing import PyTree, paths
 
 
 class Wrapped(optax.GradientTransformationExtraArgs):
@@ -29,7 +27,7 @@ class Wrapped(optax.GradientTransformationExtraArgs):
     kernels: Kernels
 
     def apply(
-        self, grads: PyTree, state: PolicyState, params: PyTree, **extra: Any
+        self, grads: PyTree, state: PolicyState, params: PyTree, **extra: object
     ) -> tuple[PyTree, PolicyState]:
         """The new `(params, state)`."""
         state = state_of(state, self.policy)
@@ -63,7 +61,7 @@ def wrap(
         return jax.jit(build, out_shardings=placement)(params)
 
     def update(
-        updates: PyTree, state: PolicyState, params: PyTree = None, **extra: Any
+        updates: PyTree, state: PolicyState, params: PyTree = None, **extra: object
     ) -> tuple[PyTree, PolicyState]:
         if Gradients.needed_by(policy):
             raise PolicyError(

@@ -11,7 +11,8 @@ Balança et al., "Scalify: scale propagation for efficient low-precision LLM tra
 arXiv 2407.17353.
 """
 
-from policies.numerics.scaled_array import ScaledArray, as_scaled, unscale
+from policies.numerics import ScaledArray, unscale
+from policies.numerics.scaled_array import as_scaled
 from policies.scaling.hints import cast, get_data_scale, get_scale, rescale, set_scale
 from policies.scaling.hooks import activation, custom_scale, normalization
 from policies.scaling.rules import coverage

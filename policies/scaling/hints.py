@@ -62,7 +62,9 @@ def _on_each_pass(name: str) -> Primitive:
     """An identity with a setting for each pass. Transposing it swaps the two."""
     primitive = _identity(name)
 
-    def transpose(cotangent: Any, _: Any, *, forward: Any, backward: Any) -> list[Any]:
+    def transpose(
+        cotangent: jax.Array, _: object, *, forward: object, backward: object
+    ) -> list[Any]:
         return [primitive.bind(cotangent, forward=backward, backward=forward)]
 
     ad.deflinear2(primitive, transpose)

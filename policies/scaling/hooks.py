@@ -1,18 +1,15 @@
 """Scale rules for whole functions, where the rules for their parts would guess worse."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from policies.scaling.hints import get_scale, rescale, set_scale
-from policies.tracing import paths
+from policies.tracing import Function, PyTree, paths
 
 
-def custom_scale(
-    fn: Callable[..., Any], rule: Callable[..., Any], *, rescale_gradient: str | None = None
-) -> Callable[..., Any]:
+def custom_scale(fn: Function, rule: Function, *, rescale_gradient: str | None = None) -> Function:
     """`fn`, whose results get the scale `rule(*scales of its floating-point arguments)`.
 
     The value and the gradient stay those of `fn`. With `rescale_gradient`, the arguments'
@@ -26,7 +23,7 @@ def custom_scale(
     """
 
     @functools.wraps(fn)
-    def with_rule(*args: Any, **kwargs: Any) -> Any:
+    def with_rule(*args: PyTree, **kwargs: object) -> Any:
         if rescale_gradient:
             args = tuple(
                 rescale(x, None, gradient=rescale_gradient) if _is_tensor(x) else x for x in args
@@ -39,12 +36,12 @@ def custom_scale(
     return with_rule
 
 
-def activation(fn: Callable[..., Any]) -> Callable[..., Any]:
+def activation(fn: Function) -> Function:
     """For `x * g(x)` with a bounded gate, as GELU and SiLU are: it keeps its input's scale."""
     return custom_scale(fn, lambda scale, *_: scale)
 
 
-def normalization(fn: Callable[..., Any]) -> Callable[..., Any]:
+def normalization(fn: Function) -> Function:
     """For a norm: the scale becomes 1, and the input's gradient is rescaled by its L2 norm.
 
     The norm sees the true value, so its epsilon keeps its meaning.
@@ -52,5 +49,5 @@ def normalization(fn: Callable[..., Any]) -> Callable[..., Any]:
     return custom_scale(fn, lambda *_: 1.0, rescale_gradient="l2")
 
 
-def _is_tensor(leaf: Any) -> bool:
+def _is_tensor(leaf: object) -> bool:
     return paths.is_array(leaf) and paths.is_float(leaf)

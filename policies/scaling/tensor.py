@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from policies.numerics import exponents
 from policies.numerics.exponents import Exponent, times
@@ -56,7 +57,7 @@ class Tensor:
     def tree_unflatten(cls, static: Any, leaves: Any) -> "Tensor":
         return cls(leaves[0], static[0] if leaves[1] is None else leaves[1], *static[1])
 
-    def replace(self, **changes: Any) -> "Tensor":
+    def replace(self, **changes: object) -> "Tensor":
         return Tensor(**{**vars(self), **changes})
 
     @property
@@ -86,7 +87,7 @@ class Tensor:
         exponent = exponents.measure(value, norm)
         return Tensor(value, exponent, self.dtype, squares=self.squares)
 
-    def rounded_to(self, dtype: Any, *, headroom: bool = True) -> "Tensor":
+    def rounded_to(self, dtype: np.dtype | None, *, headroom: bool = True) -> "Tensor":
         """With real data of `dtype`. Float32 needs no scale, so it stays unrounded."""
         if dtype is None or dtype.itemsize >= 4:
             return self.unrounded().replace(dtype=dtype)
@@ -116,7 +117,7 @@ def _value(data: jax.Array, exponent: Exponent, headroom: int) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def _data(value: jax.Array, exponent: Exponent, headroom: int, dtype: Any) -> jax.Array:
+def _data(value: jax.Array, exponent: Exponent, headroom: int, dtype: DTypeLike) -> jax.Array:
     return narrow(times(value, exponent + headroom, inverse=True), dtype)
 
 

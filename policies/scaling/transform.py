@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,13 +11,11 @@ from jax import lax
 from jax.sharding import NamedSharding
 
 from policies.errors import PolicyError
-from policies.numerics import exponents
+from policies.numerics import ScaledArray, exponents, is_scaled
 from policies.numerics.exponents import times
-from policies.numerics.scaled_array import ScaledArray, is_scaled
 from policies.scaling import rules
 from policies.scaling.tensor import FLOAT32, Tensor
-from policies.tracing import calls, interpreter, paths
-from policies.tracing.interpreter import Equation
+from policies.tracing import Aval, Equation, Function, calls, interpreter, paths
 
 # The scope around each use of the fallback, followed by the primitive's name.
 FALLBACK = "scaling_fallback."
@@ -26,7 +23,7 @@ _MASK = -1e4  # a constant at or below this hides an element, and says nothing o
 _SLACK = 12  # how many powers of two a result's peak may lie from the scale that the rules gave it
 
 
-def scalify(fn: Callable[..., Any], *, strict: bool = False) -> Callable[..., Any]:
+def scalify(fn: Function, *, strict: bool = False) -> Function:
     """`fn` on `ScaledArray`s. Each floating-point result is a `ScaledArray`.
 
     `fn` is traced as if its scaled arguments were float32, so its constants keep their range. Put
@@ -39,7 +36,7 @@ def scalify(fn: Callable[..., Any], *, strict: bool = False) -> Callable[..., An
     """
 
     @functools.wraps(fn)
-    def scalified(*args: Any, **kwargs: Any) -> Any:
+    def scalified(*args: object, **kwargs: object) -> Any:
         call = calls.Call(args, kwargs)
         leaves, structure = jax.tree.flatten(call.inputs, is_leaf=is_scaled)
         avals = [calls.as_float32(leaf) if is_scaled(leaf) else leaf for leaf in leaves]
@@ -92,7 +89,7 @@ class Scalify(interpreter.Rules[Any]):
     def materialize(self, value: Any) -> Any:
         return value.materialized() if isinstance(value, Tensor) else value
 
-    def carry(self, value: Any, aval: Any, like: Any) -> Any:
+    def carry(self, value: Any, aval: Aval, like: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
         dtype = (value if like is None else like).dtype or aval.dtype
@@ -108,7 +105,7 @@ class Scalify(interpreter.Rules[Any]):
             headroom=value.headroom,
         )
 
-    def unify(self, value: Any, aval: Any) -> Any:
+    def unify(self, value: Any, aval: Aval) -> Any:
         if not isinstance(value, Tensor):
             return value
         # Unrounded, and of no dtype of its own where the trace names none, so that branches agree.
@@ -148,7 +145,7 @@ def _not_differentiable(eqn: Equation, values: list[Any]) -> list[Any]:
         return array
 
     @guard.defjvp
-    def refuse(*_: Any) -> Any:
+    def refuse(*_: object) -> Any:
         raise PolicyError(
             f"the custom derivative at {interpreter.user_line(eqn)} can't be taken from outside "
             "scalify; put jax.grad inside it, or use policy.value_and_grad"
@@ -220,7 +217,7 @@ def _kept_in_range(value: Tensor) -> Tensor:
     return value.replace(exponent=jnp.where(jnp.abs(peak - guess) > _SLACK, peak, guess))
 
 
-def _as_traced(value: Any, aval: Any) -> jax.Array:
+def _as_traced(value: Any, aval: Aval) -> jax.Array:
     return (
         jnp.asarray(value.value(), aval.dtype) if isinstance(value, Tensor) else jnp.asarray(value)
     )

@@ -90,7 +90,7 @@ class Spec:
         """The storage formats that `optimizer` stands for."""
         return formats_of(self.optimizer, self.param_dtype)
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, **changes: object) -> Self:
         """A copy with other values for some fields."""
         return from_fields(type(self), {**vars(self), **changes})
 
@@ -143,7 +143,7 @@ class Spec:
         return type(self)(**fields)
 
 
-def _as_overrides(overrides: Any) -> tuple[Override, ...]:
+def _as_overrides(overrides: object) -> tuple[Override, ...]:
     if isinstance(overrides, Mapping):
         overrides = [
             {"pattern": pattern, **fields} if isinstance(fields, Mapping) else fields

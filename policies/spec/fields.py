@@ -153,7 +153,7 @@ def formats_of(optimizer: str | Formats, param_dtype: str) -> Formats:
     return Formats(weights=weights, first_moment=first, second_moment=second)
 
 
-def from_fields(kind: type[T], fields: Any) -> T:
+def from_fields(kind: type[T], fields: object) -> T:
     """`kind(**fields)`, with a clear error for a field that is wrong or missing."""
     if isinstance(fields, kind):
         return fields

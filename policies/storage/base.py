@@ -10,7 +10,7 @@ from flax import struct
 from jax.typing import ArrayLike
 
 from policies.errors import PolicyError
-from policies.numerics.scaled_array import ScaledArray, is_scaled
+from policies.numerics import ScaledArray, is_scaled
 
 
 class Words(NamedTuple):
@@ -132,7 +132,7 @@ class Stored(struct.PyTreeNode):
         return self.format.narrow(self.format.rewrite(self.words, value, noise, skip))
 
 
-def select(skip: ArrayLike, old: Any, new: jax.Array) -> jax.Array:
+def select(skip: ArrayLike, old: jax.Array, new: jax.Array) -> jax.Array:
     """`jnp.where`, but nothing at all in a kernel that has already decided not to skip."""
     return new if skip is False else jnp.where(skip, old, new)
 

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from policies.numerics import round_to, widen
 from policies.numerics.noise import unless_extreme
-from policies.numerics.rounding import round_to, widen
 from policies.storage.base import Format, Words
 
 

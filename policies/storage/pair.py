@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from policies.numerics.rounding import round_to, widen
+from policies.numerics import round_to, widen
 from policies.storage.base import Words
 from policies.storage.word import Word
 

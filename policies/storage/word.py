@@ -2,7 +2,7 @@
 
 import jax
 
-from policies.numerics.rounding import widen
+from policies.numerics import widen
 from policies.storage.base import Format, Words
 
 

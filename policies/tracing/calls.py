@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from policies.numerics.scaled_array import is_scaled
+from policies.numerics import is_scaled
 from policies.tracing import paths
+from policies.tracing.paths import Function
 
 State = nnx.State[Any, Any]
 
@@ -35,7 +36,7 @@ class Call:
     def inputs(self) -> tuple[State, State, list[Any]]:
         return self.params, self.state, self.arrays
 
-    def rebuild(self, params: Any, state: Any, arrays: list[Any]) -> tuple[list[Any], Any, Any]:
+    def rebuild(self, params: State, state: State, arrays: list[Any]) -> tuple[list[Any], Any, Any]:
         """Fresh `(NNX objects, args, kwargs)` that hold these values."""
         objects = nnx.merge(self._graphdef, params, state, copy=True)
         remaining = iter(objects)
@@ -52,14 +53,14 @@ class Call:
 
     def trace(
         self,
-        fn: Callable[..., Any],
+        fn: Function,
         inputs: tuple[Any, ...],
         before: Callable[[list[Any]], None] = lambda objects: None,
     ) -> "Traced":
         """Traces `fn` on stand-ins for `self.inputs`. `before` may adjust the fresh NNX objects."""
         outputs: list[Any] = []
 
-        def flat(params: Any, state: Any, arrays: list[Any]) -> Any:
+        def flat(params: State, state: State, arrays: list[Any]) -> Any:
             objects, args, kwargs = self.rebuild(params, state, arrays)
             before(objects)
             output = fn(*args, **kwargs)

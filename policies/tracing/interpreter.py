@@ -14,6 +14,8 @@ from jax.extend import core, source_info_util
 from jax.sharding import NamedSharding
 
 V = TypeVar("V")
+Jaxpr: TypeAlias = core.Jaxpr | core.ClosedJaxpr
+Aval: TypeAlias = jax.core.ShapedArray
 Equation: TypeAlias = Any  # a JaxprEqn; its own annotations hide that its variables have shapes
 
 MATMULS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general", "scaled_dot"})
@@ -41,7 +43,7 @@ class Rules(Generic[V]):
             return call(self, eqn, values)
         return bind(eqn, values)
 
-    def enter(self, eqn: Equation, jaxpr: Any, iteration: jax.Array | None = None) -> Self:
+    def enter(self, eqn: Equation, jaxpr: Jaxpr, iteration: jax.Array | None = None) -> Self:
         """The rules for `jaxpr`, a body of `eqn`; in a scan, for one iteration of it."""
         inner = copy.copy(self)
         inner.name_stack = self.stack_at(eqn)
@@ -58,11 +60,11 @@ class Rules(Generic[V]):
         """`value` as all iterations of a loop read it."""
         return value
 
-    def carry(self, value: V, aval: Any, like: V | None) -> V:
+    def carry(self, value: V, aval: Aval, like: V | None) -> V:
         """`value` in a form that a loop can keep: that of `like`, after the first iteration."""
         return value
 
-    def unify(self, value: V, aval: Any) -> V:
+    def unify(self, value: V, aval: Aval) -> V:
         """`value` in a form that depends on `aval` alone, so that branches agree."""
         return value
 
@@ -84,7 +86,7 @@ class Rules(Generic[V]):
         )
 
 
-def evaluate(rules: Rules[V], closed: Any, values: Sequence[V]) -> list[V]:
+def evaluate(rules: Rules[V], closed: Jaxpr, values: Sequence[V]) -> list[V]:
     """Runs a jaxpr, open or closed, under `rules`."""
     jaxpr = opened(closed)
     consts = map(rules.lift, getattr(closed, "consts", ()))
@@ -104,14 +106,14 @@ def evaluate(rules: Rules[V], closed: Any, values: Sequence[V]) -> list[V]:
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def bind(eqn: Equation, arrays: Sequence[Any], **changes: Any) -> list[Any]:
+def bind(eqn: Equation, arrays: Sequence[Any], **changes: object) -> list[Any]:
     """Runs an equation's primitive on `arrays`, with some parameters changed."""
     primitive = eqn.primitive
     result = primitive.bind(*arrays, **primitive.get_bind_params({**eqn.params, **changes}))
     return list(result) if primitive.multiple_results else [result]
 
 
-def opened(jaxpr: Any) -> Any:
+def opened(jaxpr: Jaxpr) -> Any:
     return getattr(jaxpr, "jaxpr", jaxpr)
 
 
@@ -154,7 +156,7 @@ def call(rules: Rules[V], eqn: Equation, values: list[V]) -> list[V]:
     return constrained(results, "out_shardings")
 
 
-def _run(rules: Rules[V], eqn: Equation, jaxpr: Any, values: Sequence[V]) -> list[V]:
+def _run(rules: Rules[V], eqn: Equation, jaxpr: Jaxpr, values: Sequence[V]) -> list[V]:
     return evaluate(rules.enter(eqn, jaxpr), jaxpr, values)
 
 
@@ -234,7 +236,7 @@ def _select_rows(going: jax.Array, new: list[jax.Array], old: list[jax.Array]) -
 
 
 def _cond(rules: Rules[V], eqn: Equation, values: list[V]) -> list[V]:
-    def branch(jaxpr: Any) -> Callable[..., list[V]]:
+    def branch(jaxpr: Jaxpr) -> Callable[..., list[V]]:
         def run(*operands: V) -> list[V]:
             results = _run(rules, eqn, jaxpr, operands)
             return [rules.unify(r, v.aval) for r, v in zip(results, eqn.outvars, strict=True)]

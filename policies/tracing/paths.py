@@ -4,16 +4,19 @@ import collections
 import fnmatch
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.tree_util import KeyPath
 
-from policies.numerics.scaled_array import is_scaled
+from policies.numerics import is_scaled
 
 PyTree = Any
+ModelOrParams: TypeAlias = nnx.Module | PyTree
+Function: TypeAlias = Callable[..., PyTree]
 
 _BOX = jax.tree_util.GetAttrKey("value")  # NNX Variables and Linen's Partitioned
 _SCALED_FIELDS = (jax.tree_util.GetAttrKey("data"), jax.tree_util.GetAttrKey("scale"))
@@ -22,7 +25,7 @@ _ABSOLUTE = "path:"
 _TRANSFORM = re.compile(r"\w+\(|\)")
 
 
-def name_of(path: Sequence[Any]) -> str:
+def name_of(path: Sequence[object]) -> str:
     """A pytree path as `blocks/0/mlp/kernel`."""
     keys = list(path)
     box = len(keys) - (2 if keys and keys[-1] in _SCALED_FIELDS else 1)
@@ -64,7 +67,7 @@ def owners(
     ]
 
 
-def _is_empty(node: Any) -> bool:
+def _is_empty(node: object) -> bool:
     return node is None or (isinstance(node, tuple) and not node)
 
 
@@ -102,7 +105,7 @@ def map_weights(
     is_variables = isinstance(params, Mapping) and not isinstance(params, nnx.State)
     prefix = "params/" if is_variables and "params" in params else ""
 
-    def visit(path: Sequence[Any], leaf: Any) -> Any:
+    def visit(path: KeyPath, leaf: Any) -> Any:
         name = name_of(path)
         if is_float(leaf) and f"{name}/".startswith(prefix):
             return on_weight(name, leaf)

@@ -1,7 +1,6 @@
 """Stacked parameters: those of scanned layers, with a leading axis of layers."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 from flax import nnx
@@ -9,6 +8,7 @@ from jax import lax
 
 from policies.errors import PolicyError
 from policies.tracing import paths
+from policies.tracing.paths import ModelOrParams
 
 LAYER_AXIS = "layers"
 
@@ -21,7 +21,7 @@ def with_layer(stack: jax.Array, layer: jax.Array, new: jax.Array) -> jax.Array:
     return lax.dynamic_update_slice_in_dim(stack, new, layer, 0)
 
 
-def find(model: Any, names: list[str], patterns: Sequence[str] = ()) -> dict[str, str]:
+def find(model: ModelOrParams, names: list[str], patterns: Sequence[str] = ()) -> dict[str, str]:
     """For each stacked weight, the path of its stack: the outermost module that is all stacked."""
     found = set()
     for pattern in patterns:

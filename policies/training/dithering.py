@@ -10,11 +10,9 @@ from flax import nnx
 from jax import lax
 
 from policies.errors import PolicyError
+from policies.numerics import unscale, widen
 from policies.numerics.noise import random_bits
-from policies.numerics.rounding import widen
-from policies.numerics.scaled_array import unscale
-from policies.tracing import paths
-from policies.tracing.paths import PyTree
+from policies.tracing import PyTree, paths
 
 _HALF_CELL = 2**15  # in float32's last places
 _INFINITY = 0x7F800000

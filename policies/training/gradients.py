@@ -2,12 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.tree_util import KeyPath
 
 from policies import scaling
 from policies.compute.stats import StatsTable
@@ -15,10 +15,9 @@ from policies.compute.transform import autocast
 from policies.errors import PolicyError
 from policies.optimizers.gradients import Gradients
 from policies.optimizers.history import Amax
-from policies.optimizers.state import state_of
-from policies.spec.base import Spec
-from policies.tracing import calls, paths
-from policies.tracing.paths import PyTree
+from policies.optimizers.state import OptimizerOrState, state_of
+from policies.spec import Spec
+from policies.tracing import Function, ModelOrParams, PyTree, calls, paths
 from policies.training.microbatches import accumulate
 
 
@@ -34,16 +33,18 @@ class Passes(NamedTuple):
 
 def value_and_grad(
     policy: Spec,
-    loss_fn: Callable[..., Any],
+    loss_fn: Function,
     has_aux: bool,
     microbatches: int,
-    weight_fn: Callable[..., Any] | None,
-) -> Callable[..., Any]:
+    weight_fn: Function | None,
+) -> Function:
     if not isinstance(microbatches, int) or microbatches < 1:
         raise PolicyError(f"microbatches must be a whole number from 1, not {microbatches!r}")
 
     @functools.wraps(loss_fn)
-    def loss_and_grads(model: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def loss_and_grads(
+        model: ModelOrParams, optimizer: OptimizerOrState, /, *args: object, **kwargs: object
+    ) -> Any:
         history = state_of(optimizer, policy).history
         stats = None if history is None else StatsTable(history.table(), made_for=history.matmuls)
         step = Differentiation(loss_fn, has_aux, model, optimizer, args, kwargs, stats)
@@ -64,10 +65,10 @@ class Differentiation:
 
     def __init__(
         self,
-        loss_fn: Callable[..., Any],
+        loss_fn: Function,
         has_aux: bool,
-        model: Any,
-        optimizer: Any,
+        model: ModelOrParams,
+        optimizer: OptimizerOrState,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         stats: StatsTable | None,
@@ -76,13 +77,13 @@ class Differentiation:
         self.optimizer_state = state = state_of(optimizer)
         self.policy, self.loss_scale = state.policy, state.loss_scale
         self.is_nnx = isinstance(model, nnx.Module) and isinstance(optimizer, nnx.Optimizer)
-        self.params = nnx.state(model, optimizer.wrt) if self.is_nnx else model
+        self.params = nnx.state(model, optimizer.wrt) if self.is_nnx else model  # type: ignore[union-attr]
         args = (model if self.is_nnx else None, *args)
         self.call = calls.Call(args, kwargs)
         count = len(jax.tree.leaves(args, is_leaf=calls.is_argument))
         self.batch, self.keywords = self.call.arrays[:count], self.call.arrays[count:]
 
-    def run(self, microbatches: int = 1, weight_fn: Callable[..., Any] | None = None) -> Passes:
+    def run(self, microbatches: int = 1, weight_fn: Function | None = None) -> Passes:
         if microbatches == 1:
             passes = self.passes(self.params, self.call.state, self.batch)
             return passes._replace(figures=jax.tree.map(lambda table: table[None], passes.figures))
@@ -97,15 +98,8 @@ class Differentiation:
             )
             return 1 if weight_fn is None else weight_fn(*args)
 
-        loss, (aux, figures), grads, changes = accumulate(
-            part,
-            weigh,
-            self.params,
-            self.call.state,
-            self.batch,
-            microbatches,
-            self.optimizer_state,
-        )
+        inputs = (self.params, self.call.state, self.batch, microbatches, self.optimizer_state)
+        loss, (aux, figures), grads, changes = accumulate(part, weigh, *inputs)
         return Passes(loss, aux, grads, changes, figures)
 
     def passes(self, params: PyTree, state: calls.State, batch: list[Any]) -> Passes:
@@ -119,7 +113,7 @@ class Differentiation:
             # Fp8 has too little range to spare for the rules' guess.
             return scaling.cast(scaling.rescale(grad) if dtype.itemsize == 1 else grad, dtype)
 
-        def scaled_passes(*inputs: Any) -> Passes:
+        def scaled_passes(*inputs: PyTree) -> Passes:
             passes = self._plain_passes(*inputs)
             return passes._replace(grads=paths.map_weights(narrowed, passes.grads))
 
@@ -133,7 +127,7 @@ class Differentiation:
         backward = jax.grad(self._objective, argnums=(0, 1), has_aux=True, allow_int=True)
         (grads, figures), (loss, aux, changes) = backward(params, table, state, batch)
 
-        def finish(grad: Any) -> jax.Array:
+        def finish(grad: jax.Array) -> jax.Array:
             if grad.dtype == jax.dtypes.float0:
                 return jnp.zeros(grad.shape)
             return grad if self.loss_scale is None else grad / self.loss_scale.scale
@@ -158,7 +152,7 @@ class Differentiation:
         return scaled, (loss, aux, calls.changed_state(objects, state))
 
 
-def _loss_and_aux(output: Any, has_aux: bool) -> tuple[jax.Array, Any]:
+def _loss_and_aux(output: PyTree, has_aux: bool) -> tuple[jax.Array, Any]:
     if has_aux and not (isinstance(output, tuple | list) and len(output) == 2):
         raise PolicyError("with has_aux=True the loss function must return (loss, aux)")
     loss, aux = output if has_aux else (output, None)
@@ -175,7 +169,7 @@ def unless_poisoned(changes: calls.State, state: calls.State) -> calls.State:
     """A step that is skipped must not leave NaN in a running statistic."""
     before = paths.by_name(state)
 
-    def choose(path: Any, new: jax.Array) -> jax.Array:
+    def choose(path: KeyPath, new: jax.Array) -> jax.Array:
         old = before.get(paths.name_of(path))
         if old is None or not paths.is_float(new) or old.shape != new.shape:
             return new
@@ -184,7 +178,7 @@ def unless_poisoned(changes: calls.State, state: calls.State) -> calls.State:
     return jax.tree.map_with_path(choose, changes)
 
 
-def _overwrite(state: nnx.State[Any, Any], changes: nnx.State[Any, Any]) -> nnx.State[Any, Any]:
+def _overwrite(state: calls.State, changes: calls.State) -> nnx.State[Any, Any]:
     """`state` with its new values. A loop's carry has no room for variables made on the way."""
     new = dict(nnx.to_flat_state(changes))
     return nnx.from_flat_state((path, new.get(path, old)) for path, old in nnx.to_flat_state(state))

@@ -12,9 +12,7 @@ import jax
 from jax import lax
 from jax.extend import core
 
-from policies.tracing import interpreter, paths
-from policies.tracing.interpreter import Equation
-from policies.tracing.paths import PyTree
+from policies.tracing import Equation, Function, Jaxpr, PyTree, interpreter, paths
 from policies.tracing.stacks import layer_of
 
 ByName = dict[str, Any]
@@ -42,15 +40,11 @@ def stream(
     """
     jaxpr, shapes = jax.make_jaxpr(backward, return_shape=True)(params)
     names = list(paths.by_name(params))
-    rules = _Streaming(interpreter.opened(jaxpr), names, accepts)
-    rules.carry_, rules.absorb, rules.weights_in = carry, absorb, weights_in
+    rules = _Streaming(interpreter.opened(jaxpr), names, carry, absorb, accepts, weights_in)
     results = interpreter.evaluate(rules, jaxpr, jax.tree.leaves(params))
     left = {name: grad for name, grad in zip(names, results, strict=False) if grad is not None}
-    return (
-        rules.carry_,
-        left,
-        jax.tree.unflatten(jax.tree.structure(shapes[1]), results[len(names) :]),
-    )
+    more = jax.tree.unflatten(jax.tree.structure(shapes[1]), results[len(names) :])
+    return rules.carry_, left, more
 
 
 class _Plain(interpreter.Rules[Any]):
@@ -61,11 +55,10 @@ class _Plain(interpreter.Rules[Any]):
 
 
 class _Streaming(_Plain):
-    carry_: PyTree
-    absorb: Callable[..., PyTree]
-    weights_in: Callable[..., Mapping[str, jax.Array]]
+    """Runs the backward scan with `carry_` beside its own carry. `stream` has the arguments."""
 
-    def __init__(self, jaxpr: Any, names: list[str], accepts: Callable[[str], bool]) -> None:
+    def __init__(self, jaxpr: Any, names: list[str], carry: PyTree, *hooks: Function) -> None:
+        self.carry_, (self.absorb, accepts, self.weights_in) = carry, hooks
         self._weights = dict(zip(jaxpr.invars, names, strict=True))
         self._gradients = {
             var: name for var, name in _scanned_gradients(jaxpr, names).items() if accepts(name)
@@ -114,7 +107,7 @@ class _Streaming(_Plain):
         return [*own, *ys]
 
 
-def _scanned_gradients(jaxpr: Any, names: list[str]) -> dict[Any, str]:
+def _scanned_gradients(jaxpr: Jaxpr, names: list[str]) -> dict[Any, str]:
     """Scans' stacked outputs whose only use is as a gradient, at most through casts."""
     makers = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
     atoms = [*(atom for eqn in jaxpr.eqns for atom in eqn.invars), *jaxpr.outvars]

@@ -7,14 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
 from policies.errors import PolicyError
+from policies.numerics import unscale, widen
 from policies.numerics.noise import drop_bits, random_bits
-from policies.numerics.rounding import widen
-from policies.numerics.scaled_array import unscale
 from policies.optimizers.state import PolicyState
-from policies.tracing import paths
-from policies.tracing.paths import PyTree
+from policies.tracing import PyTree, paths
 from policies.tracing.stacks import layer_of, with_layer
 from policies.training.layerwise import stream
 
@@ -64,14 +63,16 @@ def accumulate(
             # A part that counts for nothing may have a mean of 0/0.
             return jnp.where(share == 0, 0, share * value)
 
-        def add(name: str, total: jax.Array, grad: jax.Array, layer: Any = 0) -> jax.Array:
+        def add(name: str, total: jax.Array, grad: jax.Array, layer: ArrayLike = 0) -> jax.Array:
             if total.dtype != jnp.bfloat16:
                 return total + shared(grad.astype(total.dtype))
             when = optimizer.count * count + index
             noise = random_bits(optimizer.seed, when, name, total.shape, role="sum", part=layer)
             return drop_bits(widen(total) + shared(widen(grad)), 16, noise).astype(total.dtype)
 
-        def add_layer(totals: Any, layer: jax.Array, grads: dict[str, jax.Array]) -> Any:
+        def add_layer(
+            totals: dict[str, jax.Array], layer: jax.Array, grads: dict[str, jax.Array]
+        ) -> Any:
             new = {n: add(n, layer_of(totals[n], layer), grad, layer) for n, grad in grads.items()}
             return totals | {n: with_layer(totals[n], layer, total) for n, total in new.items()}
 

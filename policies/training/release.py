@@ -15,11 +15,10 @@ from policies.optimizers.groups import Groups
 from policies.optimizers.kernels import xla
 from policies.optimizers.nnx_optimizer import Optimizer
 from policies.optimizers.parameter import Parameter
-from policies.optimizers.state import PolicyState, params_of, state_of
+from policies.optimizers.state import OptimizerOrState, PolicyState, params_of, state_of
 from policies.optimizers.wrapper import Wrapped
-from policies.spec.base import Spec
-from policies.tracing import paths
-from policies.tracing.paths import PyTree
+from policies.spec import Spec
+from policies.tracing import Function, ModelOrParams, PyTree, paths
 from policies.training import layerwise
 from policies.training.gradients import Differentiation, unless_poisoned
 
@@ -55,14 +54,16 @@ class _Progress(NamedTuple):
 
 def release(
     policy: Spec,
-    loss_fn: Callable[..., Any],
+    loss_fn: Function,
     has_aux: bool,
     make_meter: Callable[..., Meter] | None,
 ) -> Callable[..., PyTree]:
     check_policy(policy)
 
     @functools.wraps(loss_fn)
-    def train(model: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def train(
+        model: ModelOrParams, optimizer: OptimizerOrState, /, *args: object, **kwargs: object
+    ) -> Any:
         if not (isinstance(model, nnx.Module) and isinstance(optimizer, Optimizer)):
             raise PolicyError("gradient release takes the model and optimizer from policy.prepare")
         params, state = params_of(model, optimizer), state_of(optimizer, policy)
@@ -106,7 +107,7 @@ def check_policy(policy: Spec) -> None:
 
 
 def _check_optimizer(state: PyTree) -> None:
-    def visit(node: Any) -> bool:
+    def visit(node: object) -> bool:
         if hasattr(node, "_fields") and type(node).__name__ not in _SEPARABLE:
             raise PolicyError(
                 f"gradient release can't update {type(node).__name__} one layer at a time; "

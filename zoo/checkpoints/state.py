@@ -11,8 +11,7 @@ from jax.sharding import Mesh
 import policies
 from policies.tracing import paths
 from zoo import models
-from zoo.config import optimizers
-from zoo.config.run import Run
+from zoo.config import Run, optimizers
 from zoo.models import sharding
 from zoo.runtime import meshes
 

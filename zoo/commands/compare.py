@@ -3,10 +3,6 @@
 Writes summary.json and comparison.png. The same command again goes on where it stopped.
 """
 
-from collections.abc import Mapping
-
-from absl import flags
-
 from zoo.commands import flag, options
 from zoo.comparison import experiment
 from zoo.errors import UserError
@@ -29,7 +25,7 @@ FLAGS = [
 ]
 
 
-def run(values: flags.FlagValues, overrides: Mapping[str, str]) -> int:
+def run(values: flag.Values, overrides: flag.Overrides) -> int:
     base = options.read_config(values, overrides)
     try:
         seeds = [int(seed) for seed in values.seeds or [base.seed]]

@@ -5,17 +5,17 @@ Change the data with --config.data.KEY=VALUE, --config.seq_len and --config.batc
 
 import dataclasses
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import jax
-from absl import flags
 from flax import nnx
 
 import policies
 from zoo import config, data, pretrained
-from zoo.commands import flag, saved
-from zoo.config.run import Run, as_policy
+from zoo.commands import flag, options
+from zoo.config import Run
+from zoo.config.run import as_policy
 from zoo.data import prepared
 from zoo.errors import UserError
 from zoo.pretrained import origins
@@ -23,8 +23,8 @@ from zoo.runtime import terminal
 from zoo.training import metrics
 
 FLAGS = [
-    *saved.MODEL,
-    *saved.POLICY,
+    *options.MODEL,
+    *options.POLICY,
     flag.enum(
         "part",
         None,
@@ -37,9 +37,9 @@ FLAGS = [
 ]
 
 
-def run(values: flags.FlagValues, overrides: Mapping[str, str]) -> None:
-    name = saved.model_name(values)
-    saved.check_overrides(overrides, "data", "seq_len", "batch_size", "policy")
+def run(values: flag.Values, overrides: flag.Overrides) -> None:
+    name = options.model_name(values)
+    options.check_overrides(overrides, "data", "seq_len", "batch_size", "policy")
     origin = origins.read(name)
     asked = config.override({**origin.run.to_dict(), "microbatches": 1}, overrides)
     if "batch_size" not in overrides:  # a run's is for all its devices

@@ -1,11 +1,7 @@
 """Writes a trained model as a folder that `transformers` loads."""
 
-from collections.abc import Mapping
-
-from absl import flags
-
 from zoo import pretrained
-from zoo.commands import flag, folders, saved
+from zoo.commands import flag, folders, options
 from zoo.errors import UserError
 from zoo.models import weights
 from zoo.pretrained import huggingface, narrowing, origins
@@ -13,7 +9,7 @@ from zoo.pretrained.huggingface import configs
 from zoo.runtime import terminal
 
 FLAGS = [
-    *saved.MODEL,
+    *options.MODEL,
     flag.string("output", None, "A new folder."),
     flag.enum(
         "dtype",
@@ -24,9 +20,9 @@ FLAGS = [
 ]
 
 
-def run(values: flags.FlagValues, overrides: Mapping[str, str]) -> None:
-    name = saved.model_name(values)
-    saved.check_overrides(overrides)
+def run(values: flag.Values, overrides: flag.Overrides) -> None:
+    name = options.model_name(values)
+    options.check_overrides(overrides)
     if not values.output:
         raise UserError("--output is missing; give a new folder")
     folders.check_new(values.output)

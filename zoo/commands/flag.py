@@ -1,7 +1,7 @@
 """absl's flags as values, so that a command can list its own. They take absl's arguments."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from absl import flags
@@ -14,3 +14,6 @@ def _deferred(define: Any) -> Callable[..., Callable[..., Any]]:
 string, strings, enum = map(_deferred, (flags.DEFINE_string, flags.DEFINE_list, flags.DEFINE_enum))
 boolean, integer = map(_deferred, (flags.DEFINE_bool, flags.DEFINE_integer))
 number = _deferred(flags.DEFINE_float)
+
+Values = flags.FlagValues
+Overrides = Mapping[str, str]  # the text of each `--config.KEY=VALUE`, by its key

@@ -2,16 +2,14 @@
 
 import contextlib
 import pathlib
-from collections.abc import Mapping
 
 import jax
-from absl import flags
 
 from policies.optimizers import kernels
 from zoo import config
 from zoo.checkpoints.workdir import absolute
 from zoo.commands import flag
-from zoo.config.run import Run
+from zoo.config import Run
 from zoo.errors import UserError
 from zoo.runtime import cluster
 
@@ -24,7 +22,7 @@ CONFIG = [
 ]
 
 
-def read_config(values: flags.FlagValues, overrides: Mapping[str, str]) -> Run:
+def read_config(values: flag.Values, overrides: flag.Overrides) -> Run:
     if not values.config:
         raise UserError(
             f"--config is missing; give a file, or one of {', '.join(config.bundled())}"
@@ -58,7 +56,7 @@ LAUNCH = [
 ]
 
 
-def launched(values: flags.FlagValues) -> contextlib.AbstractContextManager[None]:
+def launched(values: flag.Values) -> contextlib.AbstractContextManager[None]:
     """Sets JAX up as the flags of `define_launch` say."""
     if values.compilation_cache:
         folder = absolute(values.compilation_cache)
@@ -69,6 +67,32 @@ def launched(values: flags.FlagValues) -> contextlib.AbstractContextManager[None
     return cluster.joined(given)
 
 
-def workdir(values: flags.FlagValues, suffix: str) -> str:
+def workdir(values: flag.Values, suffix: str) -> str:
     """`--workdir`, or by default `runs/CONFIG-SUFFIX`."""
     return str(values.workdir or f"runs/{pathlib.Path(values.config).stem}-{suffix}")
+
+
+MODEL = [
+    flag.string("model", None, "A run's workdir or checkpoint, or a Hugging Face name or folder."),
+    flag.string("workdir", None, "The same as --model."),
+    flag.string("tokenizer", "", "In place of the model's own."),
+]
+
+
+POLICY = [flag.string("policy", None, "A run's own by default, or else fp32.")]
+
+
+def model_name(values: flag.Values) -> str:
+    if bool(values.model) == bool(values.workdir):
+        raise UserError(
+            "give one of --model and --workdir: a run, or a Hugging Face name or folder"
+        )
+    return str(values.model or values.workdir)
+
+
+def check_overrides(overrides: flag.Overrides, *allowed: str) -> None:
+    """Refuses config keys that the command would ignore. `allowed` may name whole sections."""
+    for key in overrides:
+        if key.partition(".")[0] not in allowed:
+            usable = f"only {', '.join(allowed)} can be set" if allowed else "see --help"
+            raise UserError(f"--config.{key} means nothing to this command; {usable}")

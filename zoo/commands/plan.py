@@ -5,15 +5,11 @@ It reads no data and contacts nothing.
 
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from absl import flags
-
-import policies
-from policies.errors import unknown
 from zoo.checkpoints import workdir
 from zoo.commands import flag, options
-from zoo.config.run import Run
+from zoo.config import Run
 from zoo.data import tokenizers
 from zoo.errors import UserError
 from zoo.planning import topology
@@ -40,32 +36,21 @@ FLAGS = [
 ]
 
 
-def run(values: flags.FlagValues, overrides: Mapping[str, str]) -> None:
+def run(values: flag.Values, overrides: flag.Overrides) -> None:
     topology.go_offline()
     base = options.read_config(values, overrides)
     if not values.topology:
         raise UserError("--topology is missing; give one such as v5e:16x16, v5p:2x2x1 or h100:8")
     hardware = topology.Topology.parse(values.topology, values.slices)
-    runs = {name: base.updated(_changes(base, name)) for name in values.policies or []}
-    plans = []
+    runs = {name: base.variant(name) for name in values.policies or []}
+    plans, search = [], {"find_microbatch": values.find_microbatch, "kernel": values.update_kernel}
     for name, each in (runs or {base.policy.name: base}).items():
-        plan = make_plan(
-            _completed(each),
-            hardware,
-            find_microbatch=values.find_microbatch,
-            kernel=values.update_kernel,
-        )
+        plan = make_plan(_completed(each), hardware, **search)
         plans.append(dataclasses.replace(plan, policy=name))
         if values.json:
             print(json.dumps(dataclasses.asdict(plans[-1])), flush=True)
     if not values.json:
         _show(plans)
-
-
-def _changes(base: Run, name: str) -> Mapping[str, object]:
-    if name not in (*base.variants, *policies.names()):
-        raise UserError(unknown("policy", name, [*policies.names(), *base.variants]))
-    return base.variants.get(name, {"policy": name})
 
 
 def _completed(run: Run) -> Run:
@@ -118,5 +103,5 @@ def _show(plans: Sequence[Plan]) -> None:
         terminal.say(
             out,
             "This is arithmetic only, without activations. For the compiler's peak: "
-            f"pip install 'precision-zoo[{first.missing_extra}]'",
+            f"pip install '.[{first.missing_extra}]' in the project's folder",
         )

@@ -3,13 +3,10 @@
 Say what to read with --config.data.KEY=VALUE, alone or on top of --config.
 """
 
-from collections.abc import Mapping
-
-from absl import flags
 from rich import progress
 
 from zoo import config
-from zoo.commands import flag, folders, options, saved
+from zoo.commands import flag, folders, options
 from zoo.data import prepared, tokenizers
 from zoo.data.readers import token_files
 from zoo.data.readers.records import Tally
@@ -20,8 +17,8 @@ from zoo.training import init_from
 FLAGS = [*options.CONFIG, flag.string("output", None, "A new folder.")]
 
 
-def run(values: flags.FlagValues, overrides: Mapping[str, str]) -> None:
-    saved.check_overrides(overrides, "data", "init_from")
+def run(values: flag.Values, overrides: flag.Overrides) -> None:
+    options.check_overrides(overrides, "data", "init_from")
     if not values.output:
         raise UserError("--output is missing; give a new folder")
     folders.check_new(values.output)

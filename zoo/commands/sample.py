@@ -1,20 +1,17 @@
 """Continues a prompt with a GPT or a LLaMA."""
 
 import math
-from collections.abc import Mapping
-
-from absl import flags
 
 from zoo import pretrained
-from zoo.commands import flag, saved
+from zoo.commands import flag, options
 from zoo.errors import UserError
 from zoo.models import Decoder, sampling
 from zoo.pretrained import origins
 from zoo.runtime import terminal
 
 FLAGS = [
-    *saved.MODEL,
-    *saved.POLICY,
+    *options.MODEL,
+    *options.POLICY,
     flag.string("prompt", "", "The text to continue."),
     flag.integer("tokens", 100, "The most to add.", 1),
     flag.number("temperature", 0.8, "0 takes the likeliest token.", 0),
@@ -23,9 +20,9 @@ FLAGS = [
 ]
 
 
-def run(values: flags.FlagValues, overrides: Mapping[str, str]) -> None:
-    name = saved.model_name(values)
-    saved.check_overrides(overrides)
+def run(values: flag.Values, overrides: flag.Overrides) -> None:
+    name = options.model_name(values)
+    options.check_overrides(overrides)
     if not math.isfinite(values.temperature):
         raise UserError(f"--temperature={values.temperature} must be a finite number")
     if any("\ud800" <= char <= "\udfff" for char in values.prompt):

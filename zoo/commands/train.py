@@ -2,9 +2,6 @@
 
 import math
 import re
-from collections.abc import Mapping
-
-from absl import flags
 
 import policies
 from zoo.commands import flag, options
@@ -21,7 +18,7 @@ FLAGS = [
 ]
 
 
-def run(values: flags.FlagValues, overrides: Mapping[str, str]) -> int:
+def run(values: flag.Values, overrides: flag.Overrides) -> int:
     run = options.read_config(values, overrides)
     name = run.policy.name if run.policy.name in policies.names() else "custom"
     if not math.isfinite(values.peak_tflops):

@@ -14,7 +14,7 @@ import policies
 from policies.errors import unknown
 from zoo.checkpoints import workdir
 from zoo.comparison import plot
-from zoo.config.run import Run
+from zoo.config import Run
 from zoo.errors import UserError
 from zoo.runtime import hosts, terminal
 from zoo.training import init_from, loop, metrics, resume, stepping
@@ -111,11 +111,10 @@ def compare(
 
 
 def _variant(base: Run, name: str) -> Run:
-    if name not in (*base.variants, *policies.names()):
-        raise UserError(unknown("policy", name, [*policies.names(), *base.variants]))
+    run = base.variant(name)
     if not re.fullmatch(r"\w[\w.+-]*", name):
         raise UserError(f"the variant {name!r} names a folder; use letters, digits, _ and -")
-    return base.updated({**base.variants.get(name, {"policy": name}), "sample_tokens": 0})
+    return run.updated({"sample_tokens": 0})
 
 
 def _stored_start(trainer: Trainer) -> Weights:

@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import policies
+from policies.errors import unknown
 from policies.training import release
 from zoo.config.optimizers import OptimizerConfig
-from zoo.data import tasks
-from zoo.data.config import DataConfig
-from zoo.models.config import ModelConfig
+from zoo.data import DataConfig, tasks
+from zoo.errors import UserError
+from zoo.models import ModelConfig
 from zoo.runtime.meshes import MeshConfig
 from zoo.runtime.settings import Section
 
@@ -112,6 +113,12 @@ class Run(Section):
             else:
                 flat[key] = value
         return flat
+
+    def variant(self, name: str) -> "Run":
+        """A copy under the preset `name`, or with the changes that `variants` has for it."""
+        if name not in (*self.variants, *policies.names()):
+            raise UserError(unknown("policy", name, [*policies.names(), *self.variants]))
+        return self.updated(self.variants.get(name, {"policy": name}))
 
     def updated(self, changes: Mapping[str, Any]) -> "Run":
         """A copy with `changes`, which may give only some keys of a section."""

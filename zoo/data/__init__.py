@@ -5,7 +5,7 @@ from zoo.data.batches import Batch, Data
 from zoo.data.config import DataConfig
 from zoo.data.tasks import Task, register
 from zoo.data.tasks.text import Text
-from zoo.models.config import ModelConfig
+from zoo.models import ModelConfig
 
 __all__ = ["Batch", "Data", "DataConfig", "Task", "Text", "load", "register"]
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from zoo.data.tokenizers import Tokenizer
-from zoo.models.config import ModelConfig
+from zoo.models import ModelConfig
 
 # Small batches are made several at a time: handing one between threads costs more than making it.
 _BLOCK_TOKENS = 2**15

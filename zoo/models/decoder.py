@@ -1,7 +1,9 @@
 """The pre-norm causal transformer that GPT and LLaMA are made from."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,9 @@ from flax import nnx
 from zoo.models import layers
 from zoo.models.config import ModelConfig
 from zoo.models.layers.attention import Attention, Context, KeyValues
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float, Int
 
 
 class Parts(NamedTuple):
@@ -27,7 +32,7 @@ class Cache(NamedTuple):
     length: jax.Array
 
     @classmethod
-    def empty(cls, config: ModelConfig, batch: int, capacity: int) -> "Cache":
+    def empty(cls, config: ModelConfig, batch: int, capacity: int) -> Cache:
         layers.check_length(config, capacity)
         shape = (config.layers, batch, capacity, config.key_heads, config.head_width)
         return cls((jnp.zeros(shape), jnp.zeros(shape)), jnp.int32(0))
@@ -63,7 +68,11 @@ class Decoder(nnx.Module):
         self.head = layers.Head(config, rngs)
 
     def __call__(
-        self, tokens: jax.Array, *, key: jax.Array | None = None, cache: Cache | None = None
+        self,
+        tokens: Int[Array, "batch length"],
+        *,
+        key: Array | None = None,
+        cache: Cache | None = None,
     ) -> Any:
         """Logits [batch, length, vocabulary] for `tokens` [batch, length].
 
@@ -73,11 +82,13 @@ class Decoder(nnx.Module):
         features, cache = self._run(tokens, key, cache)
         return self.logits(features) if cache is None else (self.logits(features), cache)
 
-    def features(self, tokens: jax.Array, *, key: jax.Array | None = None) -> jax.Array:
-        """What the head reads: [batch, length, width]."""
+    def features(
+        self, tokens: Int[Array, "batch length"], *, key: Array | None = None
+    ) -> Float[Array, "batch length embed"]:
+        """What the head reads."""
         return self._run(tokens, key, None)[0]
 
-    def logits(self, features: jax.Array) -> jax.Array:
+    def logits(self, features: Float[Array, "*at embed"]) -> Float[Array, "*at vocabulary"]:
         return self.head(layers.stream(features), self.embed)
 
     def _run(

@@ -1,13 +1,18 @@
 """Cross-entropy that keeps few logits, and keeps those narrow."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 
 from zoo.models import layers, placement
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float, Int
 
 # The most logits that a device holds at once: 512 MiB in bfloat16. Each further block sends the
 # head's gradient over the network once more.
@@ -39,7 +44,7 @@ def _block_length(rows: int, length: int, vocabulary: int) -> int:
 
 
 @jax.custom_vjp
-def cross_entropy(logits: jax.Array, targets: jax.Array) -> jax.Array:
+def cross_entropy(logits: Float[Array, "*at classes"], targets: Int[Array, "*at"]) -> jax.Array:
     """In float32. The backward pass keeps only the logits, as narrow as they came."""
     return _forward(logits, targets)[0]
 

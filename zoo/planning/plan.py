@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from zoo.config.run import Run
+from zoo.config import Run
 from zoo.errors import UserError
 from zoo.planning.topology import Topology
 from zoo.runtime import meshes

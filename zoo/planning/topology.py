@@ -96,7 +96,7 @@ class Topology:
     def devices(self) -> list[Any]:
         """Devices that can be compiled for, and can run nothing."""
         if extra := self.missing_extra:
-            raise UserError(f"compiling for {self.name} needs 'precision-zoo[{extra}]'")
+            raise UserError(f"compiling for {self.name} needs the {extra} extra")
         go_offline()
         try:
             return list(self._describe().devices)
@@ -136,4 +136,4 @@ def _h100_description() -> str:
     for text in chips:
         if b'"NVIDIA H100 80GB HBM3"' in text:  # with its quotes: a MIG slice's name is longer
             return str(text.decode())
-    raise UserError(f"{library} doesn't describe an H100; upgrade 'precision-zoo[cuda]'")
+    raise UserError(f"{library} doesn't describe an H100; upgrade JAX's CUDA plugin")

@@ -8,7 +8,7 @@ from etils import epath
 import policies
 from zoo.checkpoints import store, workdir
 from zoo.checkpoints.state import State, StateSpec
-from zoo.config.run import Run
+from zoo.config import Run
 from zoo.data import tokenizers
 from zoo.errors import UserError
 from zoo.models import weights

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from zoo.config.run import Run
+from zoo.config import Run
 from zoo.data import Batch, Data
 from zoo.data.batches import Numbers
 from zoo.runtime import meshes

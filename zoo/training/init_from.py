@@ -8,11 +8,11 @@ import jax
 
 import policies
 from zoo.checkpoints import store, workdir
-from zoo.config.run import Run
+from zoo.config import Run
 from zoo.data import tokenizers
 from zoo.errors import UserError
-from zoo.models import weights
-from zoo.models.config import TRAINING_KEYS, ModelConfig
+from zoo.models import ModelConfig, weights
+from zoo.models.config import TRAINING_KEYS
 from zoo.pretrained import origins
 from zoo.runtime import hosts
 from zoo.training.step import Trainer

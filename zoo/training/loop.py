@@ -10,7 +10,7 @@ from rich.console import Console
 
 from zoo import data
 from zoo.checkpoints import leases, store, workdir
-from zoo.config.run import Run
+from zoo.config import Run
 from zoo.data import tokenizers
 from zoo.models import sampling
 from zoo.runtime import hosts, meshes, terminal

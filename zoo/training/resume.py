@@ -10,7 +10,7 @@ from etils import epath
 from zoo.checkpoints import store, workdir
 from zoo.checkpoints.state import State
 from zoo.checkpoints.store import DamagedCheckpointError, Manifest
-from zoo.config.run import Run
+from zoo.config import Run
 from zoo.errors import UserError
 from zoo.models.config import TRAINING_KEYS
 from zoo.pretrained import origins

@@ -15,7 +15,7 @@ import policies
 from policies.diagnostics.descent import if_asked
 from zoo import models
 from zoo.checkpoints.state import State, StateSpec, flattened
-from zoo.config.run import Run
+from zoo.config import Run
 from zoo.data import Batch
 from zoo.models import placement
 from zoo.models.weights import into_model

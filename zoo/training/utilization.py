@@ -4,8 +4,7 @@ import math
 
 from jax.sharding import Mesh
 
-from zoo.models import weights
-from zoo.models.config import ModelConfig
+from zoo.models import ModelConfig, weights
 
 # The makers' dense bf16 figures for one JAX device, by `device_kind`.
 PEAK_TFLOPS = {

@@ -1,7 +1,7 @@
 """Ways to scale a quantized matmul, a file each. The `Recipe` interface is experimental."""
 
 from policies.compute.recipes.base import Recipe
-from policies.spec.fields import RECIPES
+from policies.spec import RECIPES
 
 __all__ = ["Recipe", "names", "register"]
 

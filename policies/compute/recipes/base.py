@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from policies.numerics.quantizer import Axes, Quantized, Quantizer
-from policies.numerics.rounding import round_to
-from policies.spec.fields import Fp8
+from policies.numerics import Axes, Quantized, Quantizer, round_to
+from policies.spec import Fp8
 
 LEFT, RIGHT, GRADIENT = range(3)  # a matmul's tensors: its operands, and its result's gradient
 FP8 = ("float8_e4m3fn", "float8_e4m3fn", "float8_e5m2")  # the usual dtype of each

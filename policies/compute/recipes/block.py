@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from policies.compute.recipes.base import FP8, Placement, Recipe
-from policies.numerics.quantizer import Quantized, Quantizer
+from policies.numerics import Quantized, Quantizer
 
 
 class Block(Recipe):

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 
 from policies.compute.recipes.base import FP8, Placement, Recipe
-from policies.numerics.quantizer import Axes, Quantized
+from policies.numerics import Axes, Quantized
 from policies.scaling import hints
 
 

@@ -10,8 +10,7 @@ from policies.errors import KernelWarning, PolicyError, unknown
 from policies.optimizers.kernels import check, cpu, pallas, xla
 from policies.optimizers.kernels.target import Target
 from policies.optimizers.parameter import Parameter
-from policies.tracing import paths
-from policies.tracing.paths import PyTree
+from policies.tracing import PyTree, paths
 
 NAMES = ("auto", "xla", "pallas")
 

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import ArrayLike
 
 from policies.numerics.blocking import BLOCK
 from policies.optimizers import parameter
@@ -73,12 +74,12 @@ def _with_fast_log(tensor: Stored) -> Stored:
 def _kernel(
     arrays: Tiles,
     counts: tuple[int, ...],
-    words: list[Any],
-    scales: list[Any],
-    integers: Any,
-    floats: Any,
-    grad: Any,
-    *kept: Any,
+    words: list[jax.Ref],
+    scales: list[jax.Ref],
+    integers: jax.Ref,
+    floats: jax.Ref,
+    grad: jax.Ref,
+    *kept: jax.Ref,
 ) -> None:
     width = kept[0].shape[1]
     layout = plgpu.Layout.WG_STRIDED((width,), vec_size=width // _THREADS)
@@ -86,7 +87,7 @@ def _kernel(
     stacked = [outer[0] + integers[Tiles.LAYER], *outer[1:]] if outer else []
     columns = pl.ds(column * width, width)
 
-    def load(ref: Any) -> jax.Array:
+    def load(ref: jax.Ref) -> jax.Array:
         return _load(ref, layout=layout, optimized=False)
 
     @pl.when(integers[Tiles.SKIP] == 0)
@@ -96,7 +97,7 @@ def _kernel(
         noise = whole.noise.shifted(*outer, block * BLOCK, column * width + lanes)
         old_scales = [load(ref.at[*stacked, block, columns]) for ref in scales]
 
-        def rows_from(first: Any) -> Iterator[tuple[Any, Parameter, list[Any]]]:
+        def rows_from(first: ArrayLike) -> Iterator[tuple[Any, Parameter, list[Any]]]:
             """Each row's index in the block, the row, and references to its words."""
             # Sliced in two steps, so that each row lies at a constant offset.
             rows = pl.ds(block * BLOCK + first, _ROWS_AT_ONCE)
@@ -108,7 +109,7 @@ def _kernel(
                 row = arrays.tile(part, load(grads.at[offset]), [*map(load, refs)], old_scales)
                 yield index, row, refs
 
-        def propose(turn: Any, maxima: list[jax.Array]) -> list[jax.Array]:
+        def propose(turn: jax.Array, maxima: list[jax.Array]) -> list[jax.Array]:
             for index, row, _ in rows_from(turn * _ROWS_AT_ONCE):
                 _, values = parameter.propose(row)
                 for ref, value in zip(kept, values, strict=True):
@@ -120,7 +121,7 @@ def _kernel(
         new_scales = tiles.scales_for(next(rows_from(0))[1], maxima)
 
         @pl.loop(0, TURNS)
-        def _(turn: Any) -> None:
+        def _(turn: jax.Array) -> None:
             for index, row, refs in rows_from(turn * _ROWS_AT_ONCE):
                 values = [_load(ref.at[index], layout=layout) for ref in kept]
                 new, _ = tiles.written(row, values, new_scales, False)
@@ -131,7 +132,7 @@ def _kernel(
             ref[*stacked, block, columns] = scale.astype(ref.dtype)
 
 
-def _unravel(index: Any, counts: tuple[int, ...]) -> list[Any]:
+def _unravel(index: jax.Array, counts: tuple[int, ...]) -> list[Any]:
     indices = []
     for count in reversed(counts):
         indices.append(lax.rem(index, count))

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from policies.numerics import blocking
-from policies.numerics.scaled_array import is_scaled
+from policies.numerics import blocking, is_scaled
 from policies.optimizers.kernels import xla
 from policies.optimizers.kernels.target import Target
 from policies.optimizers.parameter import Parameter

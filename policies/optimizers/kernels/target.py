@@ -26,7 +26,9 @@ class Target(NamedTuple):
     is_manual: bool = False
 
     @classmethod
-    def of(cls, array: Any, given: NamedSharding | None, seen: NamedSharding | None) -> "Target":
+    def of(
+        cls, array: jax.Array, given: NamedSharding | None, seen: NamedSharding | None
+    ) -> "Target":
         """The array's sharding was `given` by the user, or `seen` by `init` outside a trace."""
         sharding = jax.typeof(array).sharding
         mesh, types = sharding.mesh, set(sharding.mesh.axis_types)

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
 from policies.optimizers import parameter
 from policies.optimizers.parameter import Parameter, Scales
@@ -42,7 +43,7 @@ class Tiles:
             for kind, dtype in ((False, jnp.int32), (True, jnp.float32))
         )
 
-    def with_scalars(self, integers: Any, floats: Any) -> Parameter:
+    def with_scalars(self, integers: jax.Ref, floats: jax.Ref) -> Parameter:
         """Inside the kernel: the parameter, with its scalars read from these references."""
         scalars = [(floats if is_float else integers)[index] for is_float, index in self._places]
         pairs = zip(scalars, self._dtypes, strict=True)
@@ -50,12 +51,18 @@ class Tiles:
         *_, rule, noise = self._scalars.unflatten(scalars)
         return self._whole.replace(rule=rule, noise=noise)
 
-    def tile(self, whole: Parameter, grad: Any, words: Sequence[Any], scales: Sequence[Any]) -> Any:
+    def tile(
+        self,
+        whole: Parameter,
+        grad: jax.Array,
+        words: Sequence[jax.Array],
+        scales: Sequence[jax.Array],
+    ) -> Any:
         """`whole` with these parts of its arrays, widened: kernels compute in 32 bits."""
         grad, words, scales = jax.tree.map(_widened, (grad, words, scales))
         return whole.replace(grad=grad, tensors=self.tensors(words, scales))
 
-    def tensors(self, words: Sequence[Any], scales: Sequence[Any]) -> list[Stored]:
+    def tensors(self, words: Sequence[jax.Array], scales: Sequence[jax.Array]) -> list[Stored]:
         pairs = zip(self._words.unflatten(words), self._scales.unflatten(scales), strict=True)
         return [tensor.replace(scale=scale) for tensor, scale in pairs]
 
@@ -76,7 +83,7 @@ def scales_for(tile: Parameter, maxima: Sequence[jax.Array]) -> Scales:
 
 
 def written(
-    tile: Parameter, values: Sequence[jax.Array], scales: Scales, skip: Any
+    tile: Parameter, values: Sequence[jax.Array], scales: Scales, skip: ArrayLike
 ) -> tuple[list[jax.Array], list[jax.Array]]:
     """The tile's new words and scales, still wide."""
     new = tile.layout.pack(parameter.write(tile, values, scales, skip))

@@ -64,7 +64,9 @@ def update(whole: Parameter, layer: jax.Array, skip: jax.Array, interpret: bool)
     return arrays.tensors(new[: len(arrays.words)], new[len(arrays.words) :])
 
 
-def _kernel(arrays: Tiles, leading: int, integers: Any, floats: Any, grad: Any, *refs: Any) -> None:
+def _kernel(
+    arrays: Tiles, leading: int, integers: jax.Ref, floats: jax.Ref, grad: jax.Ref, *refs: jax.Ref
+) -> None:
     remaining = iter(refs)
     words, scales, new_words, new_scales, wide_scales = (
         [next(remaining) for _ in like]

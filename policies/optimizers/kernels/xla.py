@@ -12,13 +12,12 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from policies.numerics.scaled_array import is_scaled
+from policies.numerics import is_scaled
 from policies.optimizers import parameter
 from policies.optimizers.leaves import as_float32
 from policies.optimizers.parameter import Parameter, Scales
 from policies.storage import ScaledFormat, Stored, block
-from policies.tracing import stacks
-from policies.tracing.paths import PyTree
+from policies.tracing import PyTree, stacks
 
 
 class Started(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import jax
 
-from policies.spec.base import Spec
+from policies.spec import Spec
 from policies.storage import Format, Stored
 
 

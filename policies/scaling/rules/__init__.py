@@ -5,18 +5,6 @@ import collections
 from policies.scaling.rules import elementwise, hints, movement, products, reductions
 from policies.scaling.rules.registry import REGISTRY, fall_back, run_on_values
 
-__all__ = [
-    "REGISTRY",
-    "coverage",
-    "elementwise",
-    "fall_back",
-    "hints",
-    "movement",
-    "products",
-    "reductions",
-    "run_on_values",
-]
-
 
 def coverage() -> str:
     """A Markdown table of every rule."""

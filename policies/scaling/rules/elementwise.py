@@ -15,8 +15,7 @@ from policies.scaling.rules.registry import (
     tensors_in,
 )
 from policies.scaling.tensor import FLOAT32, Tensor
-from policies.tracing import paths
-from policies.tracing.interpreter import Equation
+from policies.tracing import Equation, paths
 
 Maybe = Exponent | None
 

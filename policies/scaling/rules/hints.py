@@ -8,8 +8,7 @@ from policies.errors import PolicyError
 from policies.numerics import exponents
 from policies.scaling.rules.registry import rule
 from policies.scaling.tensor import Tensor
-from policies.tracing import interpreter
-from policies.tracing.interpreter import Equation
+from policies.tracing import Equation, interpreter
 
 
 @rule("set_scale", "The one given", takes_many_scales=True)

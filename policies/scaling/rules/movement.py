@@ -6,8 +6,7 @@ from jax import lax
 
 from policies.scaling.rules.registry import largest, results, rule, run_on_values, tensors_in
 from policies.scaling.tensor import Tensor
-from policies.tracing import interpreter
-from policies.tracing.interpreter import Equation
+from policies.tracing import Equation, interpreter
 
 _SAME = "The operand's; the data is moved as it is"
 

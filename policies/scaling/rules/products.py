@@ -9,8 +9,7 @@ from policies.numerics.exponents import times
 from policies.scaling.rules.reductions import log2
 from policies.scaling.rules.registry import rule, run_on_values, shifted, tensors_in
 from policies.scaling.tensor import FLOAT32, Tensor, common_dtype
-from policies.tracing import interpreter
-from policies.tracing.interpreter import Equation
+from policies.tracing import Equation, interpreter
 
 
 @rule("dot_general conv_general_dilated", "a · b · √K, for K contracted elements")

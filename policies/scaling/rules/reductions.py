@@ -5,7 +5,7 @@ from typing import Any
 
 from policies.scaling.rules.registry import results, rule, run_on_values, shifted
 from policies.scaling.tensor import Tensor
-from policies.tracing.interpreter import Equation
+from policies.tracing import Equation
 
 
 def log2(count: int) -> int:

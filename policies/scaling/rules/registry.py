@@ -10,8 +10,7 @@ from jax import lax
 from policies.numerics import exponents
 from policies.numerics.exponents import Exponent
 from policies.scaling.tensor import FLOAT32, Tensor, common_dtype
-from policies.tracing import interpreter, paths
-from policies.tracing.interpreter import Equation
+from policies.tracing import Equation, interpreter, paths
 
 Run = TypeVar("Run", bound=Callable[[Equation, list[Any]], list[Any]])
 

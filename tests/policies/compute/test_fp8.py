@@ -84,7 +84,7 @@ def transformer():
     return model, nnx.jit(nnx.grad(models.token_loss))(nnx.clone(model), models.TOKENS)
 
 
-@pytest.mark.breadth
+@pytest.mark.slow
 @each_recipe
 def test_a_bare_recipe_reaches_every_matmul_of_a_transformer(recipe, transformer):
     policy = policies.get("collage_plus").replace(fp8=recipe, strict=True)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from policies import PolicyError, mcf
-from policies.numerics.rounding import round_to
+from policies.numerics import round_to
 from tests.excess_precision import COMPILERS, with_excess_precision
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -60,7 +60,7 @@ def float32_run(tx):
 
 
 ROWS = [
-    pytest.param(n, marks=() if n in ("chain", "muon") else pytest.mark.breadth) for n in OPTIMIZERS
+    pytest.param(n, marks=() if n in ("chain", "muon") else pytest.mark.slow) for n in OPTIMIZERS
 ]
 
 

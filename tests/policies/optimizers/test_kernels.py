@@ -89,14 +89,14 @@ def test_the_kernel_takes_the_xla_paths_steps(name):
         assert kernels_in(update, params, state, params) == count
 
 
-@pytest.mark.breadth
+@pytest.mark.slow
 @pytest.mark.parametrize("tx", [optax.adam(1e-3), optax.lion(1e-3), optax.nadamw(1e-3)])
 def test_the_kernel_serves_any_elementwise_optimizer(tx):
     assert updates("collage_6byte", tx, "pallas", normal(0))["matrix"].kernel == "pallas"
     assert_same_training(train("collage_6byte", "pallas", tx), train("collage_6byte", "xla", tx))
 
 
-@pytest.mark.breadth
+@pytest.mark.slow
 @each_block_preset
 def test_the_gpus_kernel_takes_them_too(name, monkeypatch):
     plgpu = pytest.importorskip("jax.experimental.pallas.mosaic_gpu")

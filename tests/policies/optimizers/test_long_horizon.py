@@ -127,7 +127,7 @@ def failures(name):
     return failed, judged
 
 
-@pytest.mark.breadth
+@pytest.mark.slow
 @pytest.mark.parametrize("name", COMPENSATED)
 def test_every_small_update_lands(name):
     failed, judged = failures(name)
@@ -135,7 +135,7 @@ def test_every_small_update_lands(name):
     assert judged > len(CASES) / 2
 
 
-@pytest.mark.breadth
+@pytest.mark.slow
 def test_that_would_find_a_pair_that_rounds_to_nearest(monkeypatch):
     formats = {"weights": "bfloat16_pair", "first_moment": "float32", "second_moment": "float32"}
     nearest = policies.get("bf16").replace(optimizer=formats)

@@ -30,7 +30,7 @@ each_block_preset = pytest.mark.parametrize(
 )
 
 
-@pytest.mark.breadth
+@pytest.mark.slow
 @pytest.mark.parametrize("topology", update_traffic.TOPOLOGIES)
 @each_block_preset
 def test_block_formats_store_no_temporary(name, kept, topology):

@@ -104,7 +104,7 @@ def test_frozen_parameters_and_idle_steps_keep_their_bits(name):
     assert bits(kept[0]) == bits(kept[1]) != bits(kept[2])
 
 
-@pytest.mark.breadth
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1.0, 1e-3])
 @pytest.mark.parametrize("narrow", ["collage_8bit", "collage_6byte"])
 def test_a_seldom_used_row_moves_as_in_float32(size, narrow):
@@ -134,7 +134,7 @@ def test_clipping_sees_the_float32_norm(dtype, leaves, norm):
     assert leaves[0][0] / policies.optax_state(state)[1].trace[0][0] == pytest.approx(norm)
 
 
-@pytest.mark.breadth
+@pytest.mark.slow
 def test_6byte_holds_from_a_rate_of_zero_to_a_rate_of_zero():
     rate = optax.join_schedules(
         [optax.constant_schedule(0), optax.warmup_cosine_decay_schedule(0, 1e-4, 50, 400)], [20]

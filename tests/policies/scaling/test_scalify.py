@@ -199,7 +199,7 @@ def test_a_whole_training_step(build, loss_fn, batch):
         assert relative_error(result, expected) < 1e-4
 
 
-@pytest.mark.breadth
+@pytest.mark.slow
 def test_stock_linen_layers_need_no_fallback():
     module = models.LinenTransformer()
     variables = jax.jit(module.init)(jax.random.key(0), models.TOKENS)

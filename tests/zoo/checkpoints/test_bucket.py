@@ -12,7 +12,7 @@ from tests.zoo.data.helpers import write_tokenizer
 WORDS = ["[PAD]", "[MASK]", "[CLS]", "[SEP]", "pair", "of", "words", "high", "low."]
 
 
-@pytest.mark.breadth
+@pytest.mark.slow
 def test_a_run_lives_in_a_bucket(tmp_path):
     text, folder = runs.write_text(tmp_path / "text.txt"), f"gs://{fake_bucket.NAME}/run"
     tokenizer = write_tokenizer(tmp_path / "tokenizer", WORDS)

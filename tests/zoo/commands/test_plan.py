@@ -24,7 +24,7 @@ def plans(capsys, *flags):
 
 
 @needs_libtpu
-@pytest.mark.breadth
+@pytest.mark.slow
 def test_a_smaller_mesh_is_compiled_for_the_first_chips(capsys):
     (found,) = plans(capsys, *SMALL, "--topology=v5e:2x2", "--config.mesh.data=1")
     assert found["mesh"] == {"data": 1, "fsdp": 1, "tensor": 1}
@@ -34,7 +34,7 @@ def test_a_smaller_mesh_is_compiled_for_the_first_chips(capsys):
 
 
 @needs_libtpu
-@pytest.mark.breadth
+@pytest.mark.slow
 def test_what_a_tpu_refuses_doesnt_fit(capsys):
     huge = ["--config.model.mlp_width=8388608", "--config.batch_size=1", "--config.mesh.data=1"]
     (found,) = plans(capsys, *SMALL, *huge, "--topology=v5e:2x2")
@@ -50,7 +50,7 @@ def test_without_a_compiler_it_gives_arithmetic_and_names_the_extra(capsys, monk
         assert 8 * sum(found["bytes_per_device_by_role"].values()) == size * found["parameters"]
         assert found["peak_bytes_per_device"] is found["fits"] is None
     assert main(["plan", *flags]) == 0
-    assert "pip install 'precision-zoo[cuda]'" in capsys.readouterr().out
+    assert "pip install '.[cuda]'" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def tuned(tmp_path_factory):
     return root / "run"
 
 
-@pytest.mark.breadth
+@pytest.mark.slow
 def test_export_keeps_updates_too_small_for_bfloat16(tuned, tmp_path):
     for dtype in ("float32", "bfloat16"):
         flags = [f"--workdir={tuned}", f"--output={tmp_path}/{dtype}", f"--dtype={dtype}"]
@@ -59,7 +59,7 @@ def test_export_keeps_updates_too_small_for_bfloat16(tuned, tmp_path):
     assert list(tokenizer["model"]["vocab"]) == WORDS
 
 
-@pytest.mark.breadth
+@pytest.mark.slow
 def test_evaluate_repeats_a_runs_last_figure(tuned, capsys):
     figures = json.loads(output_of(capsys, "evaluate", f"--workdir={tuned}", "--json"))
     expected = metrics.read(workdir.absolute(tuned))[-1]["eval_loss"]
@@ -78,7 +78,7 @@ def test_evaluate_and_sample_agree_with_transformers(tmp_path, capsys):
     assert sample.split() == [*text.split(), WORDS[logits[-1].argmax()]]
 
 
-@pytest.mark.breadth
+@pytest.mark.slow
 def test_a_checkpoint_starts_a_run_under_another_policy(tuned):
     changes = {"init_from": str(tuned), "policy": "fp32", "seq_len": "8"}
     changes["data.source"] = str(tuned.parent / "a.txt")
@@ -105,7 +105,7 @@ def test_published_weights_arrive_in_shards(axis, policy, tmp_path):
     np.testing.assert_array_equal(jax.device_get(key), np.stack(fused)[..., 16:32])
 
 
-@pytest.mark.breadth
+@pytest.mark.slow
 def test_bert_becomes_a_classifier(tmp_path, capsys):
     rows = [f"w{4 + n % 2} w{6 + n // 2 % 26} w{6 + n // 52},{'ab'[n % 2]}" for n in range(300)]
     (tmp_path / "a.csv").write_text("\n".join(["text,label", *rows]))

@@ -16,7 +16,7 @@ def weights(folder):
     return flat(trainer.weights(state))
 
 
-@pytest.mark.breadth
+@pytest.mark.slow
 def test_compare_sums_up_and_goes_on_where_it_stopped(tmp_path, capsys):
     text, folder = runs.write_text(tmp_path / "text.txt"), tmp_path / "runs"
     variants = json.dumps({"frozen": {"policy": "mixed_bf16", "optimizer": {"learning_rate": 0}}})

@@ -45,7 +45,7 @@ def plain(length, causal, form=attention.plain):
     ("causal", "key_heads", "mesh"),
     [
         (True, 1, {"data": 1, "tensor": 2}),
-        pytest.param(False, 2, {"data": 2}, marks=pytest.mark.breadth),
+        pytest.param(False, 2, {"data": 2}, marks=pytest.mark.slow),
     ],
 )
 def test_the_tpu_kernel_in_interpret_mode(causal, key_heads, mesh):
@@ -79,7 +79,7 @@ def test_each_block_of_queries_has_its_own_dropout():
     assert np.mean(kept[0] == kept[1]) < 0.2 and np.mean(kept) == pytest.approx(1, abs=0.02)
 
 
-@pytest.mark.breadth
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("preset", "remat", "tolerance"),
     [("fp32", "matmuls", 1e-5), ("collage_plus", "full", 0.02), ("scalify_fp16", "none", 0.005)],

@@ -60,7 +60,7 @@ def test_every_family_has_gradients_under_every_preset(tiny, preset):
     )
 
 
-@pytest.mark.breadth
+@pytest.mark.slow
 def test_every_family_learns(tiny):
     model, batch = tiny
     policy = policies.get(COMPILED[model.config.family])

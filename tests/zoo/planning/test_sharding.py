@@ -49,7 +49,7 @@ def test_a_mesh_that_doesnt_fit_is_refused_with_the_numbers(changes, message):
         on_devices(completed("gpt_collage", **changes), 8)
 
 
-@pytest.mark.breadth
+@pytest.mark.slow
 @pytest.mark.parametrize(("policy", "devices"), [("collage_plus", 256), ("collage_8bit", 64)])
 def test_state_falls_in_proportion_to_the_devices(policy, devices):
     arrays = on_devices(completed("gpt_1b3", policy=policy), devices).shapes.values()
@@ -77,7 +77,7 @@ def test_only_the_batch_is_split_between_slices():
 
 
 @needs_libtpu
-@pytest.mark.breadth
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", ["mixed_bf16", "collage_8bit"])
 def test_a_tpus_step_fuses_attention_and_sends_only_narrow_weights(policy):
     shape = {"model__layers": 1, "model__heads": 2, "model__kv_heads": 1, "model__mlp_width": 256}
@@ -100,7 +100,7 @@ def test_a_tpus_step_fuses_attention_and_sends_only_narrow_weights(policy):
     assert gathered == {"bf16"}
 
 
-@pytest.mark.breadth
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("chips", "release", "call"),
     [
@@ -120,7 +120,7 @@ def test_a_step_compiles_with_the_update_kernel(chips, release, call):
     assert text.count(f'custom_call_target="{call}') >= 7  # a layer's matrices
 
 
-@pytest.mark.breadth
+@pytest.mark.slow
 def test_a_mesh_of_eight_devices_trains_like_one():
     command = [sys.executable, "-m", "benchmarks.sharded_agreement", "fp32", "2x2x2"]
     *_, gradient, losses = subprocess.check_output(command, cwd=ROOT, text=True).split()

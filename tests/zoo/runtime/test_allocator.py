@@ -23,7 +23,7 @@ for _ in range(24):
 """
 
 
-@pytest.mark.breadth
+@pytest.mark.slow
 def test_a_large_buffer_is_not_mapped_again():
     library, version = platform.libc_ver()
     if library != "glibc" or version < "2.35" or len(os.sched_getaffinity(0)) > 16:

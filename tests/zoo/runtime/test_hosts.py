@@ -12,7 +12,7 @@ from tests.zoo import runs
 from tests.zoo.commands_in_turn import Process
 from zoo.checkpoints import store, workdir
 
-pytestmark = pytest.mark.breadth
+pytestmark = pytest.mark.slow
 
 SHARDED = {**runs.CHEAPEST, "mesh__data": 1, "mesh__fsdp": 2, "checkpoint__keep": 0}
 

@@ -27,7 +27,7 @@ BF16 = ml_dtypes.bfloat16
 # Four such steps move a weight by about a tenth of its cell.
 SMALL = {"optimizer__learning_rate": 1e-5, "model__dropout": 0, "model__layers": 1}
 SMALL |= {"model__width": 64, "model__heads": 4}
-breadth = functools.partial(pytest.param, marks=pytest.mark.breadth)
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.fixture(scope="module")
@@ -119,8 +119,8 @@ def test_a_fresh_head_is_not_dithered(root, tmp_path):
         ("fp32", True),
         ("collage_plus", True),
         ("collage_plus", False),
-        breadth("mixed_bf16", True),
-        breadth("collage_6byte", True),
+        slow("mixed_bf16", True),
+        slow("collage_6byte", True),
     ],
 )
 def test_a_small_fine_tune_survives_a_bfloat16_export(root, policy, dither, tmp_path):
@@ -133,7 +133,7 @@ def test_a_small_fine_tune_survives_a_bfloat16_export(root, policy, dither, tmp_
     assert bits(exported(tuned(root, policy, dither), tmp_path / "again")) == bits(found)
 
 
-@pytest.mark.breadth
+@pytest.mark.slow
 def test_a_fine_tune_of_a_fine_tune_survives_it_too(root, tmp_path):
     """Its start is no longer bfloat16, so dither leaves it near the centres of its cells."""
     keys = {"policy": "collage_plus", "init_from": tuned(root, "fp32")}
@@ -144,7 +144,7 @@ def test_a_fine_tune_of_a_fine_tune_survives_it_too(root, tmp_path):
     assert np.vdot(found, exact) / np.vdot(exact, exact) == pytest.approx(1, abs=0.1)
 
 
-@pytest.mark.breadth
+@pytest.mark.slow
 def test_a_dithered_export_is_the_high_words_even_at_ties(root):
     folder = tuned(root, "collage_6byte")
     found, state = narrowing.bfloat16_weights(str(folder)), runs.final_state(folder)
@@ -160,7 +160,7 @@ def test_a_float32_export_keeps_the_offsets(root, tmp_path):
     assert np.mean(flat(exported(tmp_path / "wide", tmp_path / "later")) == narrow) > 0.99
 
 
-@pytest.mark.breadth
+@pytest.mark.slow
 def test_a_resumed_run_records_how_it_began(root, tmp_path, capsys):
     old = shutil.copytree(tuned(root, "collage_plus", False), tmp_path / "old")
     expected = bits(exported(old, tmp_path / "before"))
@@ -175,7 +175,7 @@ def test_a_resumed_run_records_how_it_began(root, tmp_path, capsys):
     assert recorded(new).init_dither and recorded(new).init_from == str(root / "published")
 
 
-@pytest.mark.breadth
+@pytest.mark.slow
 def test_drift_discounts_each_seeds_dither_and_knows_a_run_without(root, tmp_path, capsys):
     def drifts(reference, **changes):
         still = {"policy": "collage_plus", "optimizer": {"learning_rate": 0}}

@@ -59,13 +59,11 @@ def fresh(trainer):
 
 
 SPREAD = ("collage_plus", "scalify_fp16")
-PRESETS = [
-    pytest.param(n, marks=() if n in SPREAD else pytest.mark.breadth) for n in policies.names()
-]
+PRESETS = [pytest.param(n, marks=() if n in SPREAD else pytest.mark.slow) for n in policies.names()]
 
 
 @pytest.mark.parametrize(
-    "policy", [*PRESETS, pytest.param(DELAYED, id="delayed", marks=pytest.mark.breadth)]
+    "policy", [*PRESETS, pytest.param(DELAYED, id="delayed", marks=pytest.mark.slow)]
 )
 def test_every_preset_learns_and_resumes_bit_for_bit(policy, text, tmp_path):
     trainer, dataset = set_up(text, policy=policy, model__family="llama")  # the fewest tensors
@@ -78,7 +76,7 @@ def test_every_preset_learns_and_resumes_bit_for_bit(policy, text, tmp_path):
     assert advance(trainer, dataset, resumed, 4, 12)[1] < first_loss - 0.5
 
 
-@pytest.mark.breadth
+@pytest.mark.slow
 @pytest.mark.parametrize(("policy", "most"), [("collage_light", 8.1), ("collage_plus", 10.1)])
 def test_pairs_stay_narrow_on_disk(policy, most, text, tmp_path):
     trainer, _ = set_up(text, policy=policy, model__width=384)
@@ -119,7 +117,7 @@ def test_a_checksum_takes_words_under_a_byte(dtype):
     assert len(set(checksums.checksums(arrays).values())) == 5
 
 
-@pytest.mark.breadth
+@pytest.mark.slow
 @pytest.mark.parametrize("release", [False, True])
 def test_the_pallas_kernel_gives_the_same_losses(release, text, tmp_path):
     keys = {"policy": "collage_6byte", "gradient_release": release, "log_edq": False}
@@ -205,7 +203,7 @@ def test_init_from_carries_low_words_to_another_policy(text, tmp_path):
     assert bits(start["model/embed/embedding"]) != bits(state["model/embed/embedding"].astype("f"))
 
 
-@pytest.mark.breadth
+@pytest.mark.slow
 def test_microbatches_give_one_batchs_step_and_an_empty_batch_gives_zero(text):
     moments = []
     for microbatches in (1, 2):
@@ -226,7 +224,7 @@ def test_microbatches_give_one_batchs_step_and_an_empty_batch_gives_zero(text):
     assert trainer.memory.by_role["accumulator"] == 4
 
 
-@pytest.mark.breadth
+@pytest.mark.slow
 def test_gradient_release_is_the_same_step_on_a_mesh_and_resumes(text, tmp_path):
     keys = {"policy": "collage_plus", "model__family": "llama", "optimizer__clip_norm": 0}
     keys |= {"mesh__data": 1, "mesh__fsdp": 2, "model__remat": "full"}
@@ -255,7 +253,7 @@ def test_gradient_release_refuses_before_the_run(keys, message, text):
         config.resolve("gpt_collage", runs.overrides(text, gradient_release=True, **keys))
 
 
-@pytest.mark.breadth
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["adamw", "collage_adamw", "lion", "sgd", "muon"])
 def test_only_matrices_decay(name, text):
     trainer, _ = set_up(
@@ -278,7 +276,7 @@ def test_only_matrices_decay(name, text):
     assert bits(scale) == bits(state["model/blocks/mlp_norm/scale"])
 
 
-@pytest.mark.breadth
+@pytest.mark.slow
 def test_the_gpt_needs_no_fallback_and_logs_fp8_rates(text, tmp_path):
     strict = policies.get("collage_scalify").replace(strict=True).to_json()
     trainer, dataset = set_up(text, policy=strict, model__remat="full", model__positions="learned")

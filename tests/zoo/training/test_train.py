@@ -57,7 +57,7 @@ def test_a_workdir_holds_what_is_promised(unbroken):
     assert (saved.policy.name, saved.steps) == ("collage_plus", STEPS)
 
 
-@pytest.mark.breadth
+@pytest.mark.slow
 def test_the_output_is_plain_lines_with_a_table_and_a_sample(copy, text, capsys):
     assert runs.train(copy, text, steps=STEPS + 2, sample_tokens=20, checkpoint__keep=2) == 0
     out = capsys.readouterr().out
@@ -86,7 +86,7 @@ def test_a_run_logs_its_mfu_and_traces_the_steps_asked_for(copy, text, capsys):
     assert b"jit__step" in trace.read_bytes()
 
 
-@pytest.mark.breadth
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar(copy, text):
     out = Console(force_terminal=True, record=True, width=120)
     run = config.resolve("gpt_collage", runs.overrides(text, steps=STEPS + 2))
@@ -103,7 +103,7 @@ def test_users_text_stays_text():
     assert shown.get().startswith("[red]:smile: \\x1b[2J\\x9b") and "[/oops]" in shown.get()
 
 
-@pytest.mark.breadth
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
 def test_a_killed_run_resumes_bit_for_bit(how, unbroken, text, tmp_path, capsys):
     folder = tmp_path / "run"
@@ -134,7 +134,7 @@ def largest_file(folder):
     )
 
 
-@pytest.mark.breadth
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", ["flipped bit", "cut file", "manifest"])
 def test_damage_is_named_and_the_run_falls_back(damage, copy, unbroken, text, capsys):
     newest = copy / "checkpoints" / str(STEPS)
@@ -220,7 +220,7 @@ def test_another_runs_workdir_is_refused_and_untouched(changes, message, unbroke
     assert runs.snapshot(unbroken) == before
 
 
-@pytest.mark.breadth
+@pytest.mark.slow
 def test_a_run_resumes_after_its_init_from_is_gone(copy, text, tmp_path):
     assert runs.train(tmp_path / "tuned", text, steps=STEPS, init_from=copy) == 0
     assert runs.records(tmp_path / "tuned")[0]["eval_loss"] == runs.records(copy)[-1]["eval_loss"]
@@ -233,7 +233,7 @@ def test_a_shape_that_init_from_would_override_is_refused(unbroken, text, tmp_pa
     assert f"model.width=64 isn't the 32 of {unbroken}" in capsys.readouterr().err
 
 
-@pytest.mark.breadth
+@pytest.mark.slow
 def test_a_diverging_run_stops_with_the_cause(text, tmp_path, capsys):
     assert runs.train(tmp_path, text, steps=50, max_skipped=3, optimizer__learning_rate=1e30) == 1
     assert "steps in a row were skipped; lower optimizer.learning_rate" in capsys.readouterr().err

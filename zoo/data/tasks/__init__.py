@@ -4,7 +4,7 @@ from policies.registry import Registry
 from zoo.data.config import DataConfig
 from zoo.data.tasks.base import Task
 from zoo.errors import UserError
-from zoo.models.config import ModelConfig
+from zoo.models import ModelConfig
 
 _TASKS = Registry[Task]("data.task", UserError)
 _TASKS.register_package(__name__, "TASKS")

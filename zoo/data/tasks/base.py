@@ -9,8 +9,7 @@ import numpy as np
 
 from zoo.data.batches import Batch, Data
 from zoo.data.config import DataConfig
-from zoo.models import losses
-from zoo.models.config import ModelConfig
+from zoo.models import ModelConfig, losses
 
 Score = Callable[[jax.Array, jax.Array], Any]  # of logits and their targets
 

@@ -21,7 +21,7 @@ from zoo.data.tasks.base import Score, Task, masks
 from zoo.data.tasks.masked import SpecialTokens
 from zoo.data.tokenizers import Ids, Tokenizer
 from zoo.errors import UserError
-from zoo.models.config import ModelConfig
+from zoo.models import ModelConfig
 from zoo.models.family import needing
 
 _NUMBER = re.compile(r"[+-]?(\d{1,15}([.,]\d*)?|[.,]\d+)([eE][+-]?\d\d?)?")

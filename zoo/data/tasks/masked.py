@@ -10,11 +10,10 @@ from zoo.data.batches import Batch, Examples, Numbers
 from zoo.data.config import DataConfig
 from zoo.data.streams import Stream
 from zoo.data.tasks.base import Score, masks
-from zoo.data.tasks.text import Text
+from zoo.data.tasks.text import Context, Text
 from zoo.data.tokenizers import Tokenizer
 from zoo.errors import UserError
-from zoo.models import losses
-from zoo.models.config import ModelConfig
+from zoo.models import ModelConfig, losses
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,14 +115,8 @@ class Masked(Text):
     def suits(self, config: DataConfig, model: ModelConfig) -> bool:
         return model.is_encoder and not (config.label_field or model.labels)
 
-    def examples(
-        self,
-        tokens: Stream,
-        length: int,
-        config: DataConfig,
-        model: ModelConfig,
-        tokenizer: Tokenizer,
-    ) -> Examples:
+    def examples(self, tokens: Stream, length: int, context: Context) -> Examples:
+        config, model, tokenizer = context
         dynamic, pairs = model.traits.dynamic_masking, model.predicts_next_sentence
         return MaskedTokens(
             tokens, length, SpecialTokens.of(tokenizer), config.mask_rate, dynamic, pairs

@@ -14,7 +14,7 @@ from zoo.data.streams import Stream
 from zoo.data.tasks.base import Task
 from zoo.data.tokenizers import Tokenizer
 from zoo.errors import UserError
-from zoo.models.config import ModelConfig
+from zoo.models import ModelConfig
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +34,9 @@ class NextTokens:
         return self.tokens.fingerprint
 
 
+Context = tuple[DataConfig, ModelConfig, Tokenizer]
+
+
 class Text(Task):
     """A task on one long stream of tokens. A subclass may cut other `examples` from it."""
 
@@ -42,14 +45,7 @@ class Text(Task):
     def suits(self, config: DataConfig, model: ModelConfig) -> bool:
         return not (model.is_encoder or config.label_field)
 
-    def examples(
-        self,
-        tokens: Stream,
-        length: int,
-        config: DataConfig,
-        model: ModelConfig,
-        tokenizer: Tokenizer,
-    ) -> Examples:
+    def examples(self, tokens: Stream, length: int, context: Context) -> Examples:
         """Examples of `length` from one side's `tokens`."""
         return NextTokens(tokens, length)
 
@@ -60,7 +56,7 @@ class Text(Task):
         tokenizer, train, held_out = _streams(config, tokenizer, model, tally)
         if whole:
             held_out = Stream([*train.spans, *held_out.spans], train.vocabulary)
-        sides = [self.examples(x, length, config, model, tokenizer) for x in (train, held_out)]
+        sides = [self.examples(x, length, (config, model, tokenizer)) for x in (train, held_out)]
         data = Data(tokenizer, sides[0], sides[1], length, train.vocabulary, (), (*tally.notes(),))
         if not len(data.held_out) or not (whole or len(data.train)):
             sizes = f"{len(train)} tokens to train on and {len(held_out)} held out, and each needs"

@@ -19,23 +19,3 @@ from zoo.models.layers.common import (
 )
 from zoo.models.layers.loops import in_blocks, scan, stack
 from zoo.models.layers.mlp import MLP, GatedMLP, activate
-
-__all__ = [
-    "INIT_STD",
-    "MLP",
-    "GatedMLP",
-    "Head",
-    "activate",
-    "axes",
-    "axes_of",
-    "check_length",
-    "dropout",
-    "embedding",
-    "in_blocks",
-    "layer_norm",
-    "linear",
-    "rms_norm",
-    "scan",
-    "stack",
-    "stream",
-]

@@ -1,8 +1,10 @@
 """Self-attention: causal or padded, with grouped queries and a key-value cache."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +15,9 @@ from zoo.models import placement
 from zoo.models.config import ModelConfig
 from zoo.models.layers import common, fused_attention, loops
 
+if TYPE_CHECKING:
+    from jaxtyping import Array, Bool, Float, Int
+
 # A layer's keys and values, each [batch, capacity, key heads, head width].
 KeyValues = tuple[jax.Array, jax.Array]
 QUERY_BLOCK = 256
@@ -21,8 +26,8 @@ QUERY_BLOCK = 256
 class Context(NamedTuple):
     """What all layers of one call share."""
 
-    positions: jax.Array  # [length]
-    mask: jax.Array | None = None  # an encoder's: [batch, length], false at padding
+    positions: Int[Array, " length"]
+    mask: Bool[Array, "batch length"] | None = None  # an encoder's; false at padding
 
 
 class Attention(nnx.Module):
@@ -39,7 +44,7 @@ class Attention(nnx.Module):
 
     def __call__(
         self,
-        x: jax.Array,
+        x: Float[Array, "batch length embed"],
         dropout_key: jax.Array | None,
         context: Context,
         cache: KeyValues | None = None,
@@ -99,15 +104,15 @@ def _form(
 
 
 def plain(
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
-    mask: jax.Array | None,
+    query: Float[Array, "batch queries heads head_width"],
+    key: Float[Array, "batch keys key_heads head_width"],
+    value: Float[Array, "batch keys key_heads head_width"],
+    mask: Bool[Array, "batch keys"] | None,
     *,
-    positions: jax.Array | None,
+    positions: Int[Array, " queries"] | None,
     dropout: float = 0.0,
     dropout_key: jax.Array | None = None,
-) -> jax.Array:
+) -> Float[Array, "batch queries heads head_width"]:
     """Attention of scaled queries. With their `positions`, it is causal."""
     if (group := query.shape[2] // key.shape[2]) > 1:
         key, value = (jnp.repeat(y, group, axis=2) for y in (key, value))
@@ -121,14 +126,7 @@ def plain(
 
 
 def blockwise(
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
-    mask: jax.Array | None,
-    *,
-    positions: jax.Array | None,
-    dropout: float = 0.0,
-    dropout_key: jax.Array | None = None,
+    query: jax.Array, *others: Any, positions: Any, dropout_key: Any = None, **options: Any
 ) -> jax.Array:
     """`plain` on a block of queries at a time, whose scores the backward pass computes again."""
 
@@ -137,9 +135,7 @@ def blockwise(
         if dropout_key is not None and index is not None:
             own_key = jax.random.fold_in(jax.random.fold_in(dropout_key, 2), index)
         places = None if positions is None else positions[0]
-        return plain(
-            query, key, value, mask, positions=places, dropout=dropout, dropout_key=own_key
-        )
+        return plain(query, *others, positions=places, dropout_key=own_key, **options)
 
     rows = None if positions is None else positions[None]
     return loops.in_blocks(attend, QUERY_BLOCK, query, rows)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from zoo.errors import UserError
-from zoo.models.config import ModelConfig
+from zoo.models import ModelConfig
 from zoo.models.family import FAMILIES, USUAL_KEYS, Architecture
 
 # Options of any architecture that change what it computes, unless they are empty or false.

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from zoo.models import weights
-from zoo.models.config import ModelConfig
+from zoo.models import ModelConfig, weights
 from zoo.models.family import QKV, Architecture
 from zoo.pretrained.huggingface.configs import architecture_of
 

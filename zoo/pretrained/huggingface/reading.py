@@ -12,8 +12,7 @@ import numpy as np
 import safetensors
 
 from zoo.errors import UserError
-from zoo.models import weights
-from zoo.models.config import ModelConfig
+from zoo.models import ModelConfig, weights
 from zoo.pretrained.huggingface import configs, names
 from zoo.runtime import hub
 

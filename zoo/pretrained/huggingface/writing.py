@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
-from zoo.models.config import ModelConfig
+from zoo.models import ModelConfig
 from zoo.pretrained.huggingface import configs, names
 from zoo.pretrained.huggingface.reading import INDEX
 
