@@ -10,7 +10,6 @@ from jax.typing import DTypeLike
 from policies.errors import PolicyError
 from policies.numerics import exponents
 from policies.numerics.rounding import has_nan, narrow, widen
-from policies.tracing import PyTree
 
 
 class ScaledArray(struct.PyTreeNode):
@@ -49,7 +48,7 @@ def is_scaled(node: object) -> bool:
     return isinstance(node, ScaledArray)
 
 
-def as_scaled(tree: PyTree, dtype: DTypeLike | None = None, *, norm: str = "l2") -> Any:
+def as_scaled(tree: Any, dtype: DTypeLike | None = None, *, norm: str = "l2") -> Any:
     """`tree` with each floating-point array as a `ScaledArray`.
 
     Args:
@@ -82,7 +81,7 @@ def as_scaled(tree: PyTree, dtype: DTypeLike | None = None, *, norm: str = "l2")
     return jax.tree.map(convert, tree, is_leaf=is_scaled)
 
 
-def unscale(tree: PyTree) -> Any:
+def unscale(tree: Any) -> Any:
     """`tree` with each `ScaledArray` as the float32 array that it means."""
 
     def convert(leaf: Any) -> Any:

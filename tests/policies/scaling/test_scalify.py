@@ -16,7 +16,7 @@ from policies.scaling.rules import REGISTRY
 from tests.excess_precision import with_excess_precision
 from tests.helpers import bits, equations, operand_dtypes, relative_error
 from tests.policies import models
-from tests.policies.test_transform import DIFFERENTIABLE, FORWARD_ONLY
+from tests.policies.compute.test_transform import DIFFERENTIABLE, FORWARD_ONLY
 
 ROWS = np.array([3, 0, 3])
 BY_ROW = NamedSharding(Mesh(jax.devices(), ("x",)), PartitionSpec("x"))

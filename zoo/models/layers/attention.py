@@ -109,7 +109,7 @@ def plain(
     value: Float[Array, "batch keys key_heads head_width"],
     mask: Bool[Array, "batch keys"] | None,
     *,
-    positions: Int[Array, " queries"] | None,
+    positions: Int[Array, " queries"] | None,  # type: ignore[name-defined]
     dropout: float = 0.0,
     dropout_key: jax.Array | None = None,
 ) -> Float[Array, "batch queries heads head_width"]:
