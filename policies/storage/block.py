@@ -202,7 +202,8 @@ def find_scales_in_bytes(
     for index, format in found.items():
         spread = _spread(tensors[index].scale, format._code(tensors[index].word))
         terms += [spread, format.scale_for(spread, magnitude(values[index]))]
-    maxima = reduce_together([_block_maximum(term.astype(jnp.uint8)) for term in terms])
+    reductions = [_block_maximum(term.astype(jnp.uint8), keep_axis=False) for term in terms]
+    maxima = [x.reshape(tensors[min(found)].scale.shape) for x in reduce_together(reductions)]
     old, new = (dict(zip(found, maxima[start::2], strict=True)) for start in (0, 1))
     finite = jnp.all(functools.reduce(jnp.maximum, new.values()) < _TOO_LARGE)
     return (
@@ -212,8 +213,11 @@ def find_scales_in_bytes(
     )
 
 
-def _block_maximum(terms: jax.Array) -> Reduction:
+def _block_maximum(terms: jax.Array, keep_axis: bool = True) -> Reduction:
+    """Without `keep_axis`, an axis of one block is reduced as it is, with no reshape."""
     folded, axes = blocks.fold(terms)
+    if axes and not keep_axis and folded.shape[axes[0] - 1] == 1:
+        folded, axes = terms, (axes[0] - 1,)
     return Reduction(folded, np.zeros((), terms.dtype), jnp.maximum, axes)
 
 

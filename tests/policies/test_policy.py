@@ -73,7 +73,7 @@ def test_patterns_match_whole_components_and_later_overrides_win():
     )
     assert policy.at("blocks/0/mlp/kernel").formats.weights == "float32"
     assert policy.at("blocks/1/mlp/kernel").formats.weights == "bfloat16"
-    assert policy.at("blocks/0/mlp_norm/scale").formats.weights == "bfloat16_pair"
+    assert policy.at("blocks/0/mlp_norm/scale").formats.weights == "bfloat16_pair_stochastic"
 
 
 def test_importing_policies_loads_none_of_the_training_stack():

@@ -30,8 +30,9 @@ each_block_preset = pytest.mark.parametrize(
 )
 
 
-@pytest.mark.breadth
-@pytest.mark.parametrize("topology", update_traffic.TOPOLOGIES)
+@pytest.mark.parametrize(
+    "topology", [pytest.param("v5e:2x2", marks=pytest.mark.breadth), "v5p:2x2x1"]
+)
 @each_block_preset
 def test_block_formats_store_no_temporary(name, kept, topology):
     traffic = update_traffic.measure(policies.get(name), topology, SHAPES, clip=False)

@@ -14,7 +14,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 import policies
 from policies import scaling, storage
 from policies.gradients import Gradients
-from policies.optimizers.kernels import check, cpu, pallas, tpu
+from policies.optimizers.kernels import check, cpu, pallas, tpu, xla
 from policies.optimizers.kernels.target import Target
 from policies.storage import block
 from policies.storage.scales import find_scales
@@ -252,6 +252,17 @@ def test_an_optimizer_that_has_been_on_a_mesh_still_serves_one_device():
     params = jax.device_put(policy.cast(weights), jax.devices()[0])
     _, state = jax.jit(tx.apply)(params, tx.init(weights), params)
     assert state.count == 1
+
+
+@each_block_preset
+@pytest.mark.parametrize("fold", [False, True])
+def test_the_tpus_arrangements_take_the_same_steps(name, fold, monkeypatch):
+    expected, start = train(name, "xla"), xla.start
+    monkeypatch.setattr(cpu, "_LEAST", 2**30)
+    monkeypatch.setattr(
+        xla, "start", lambda whole, *_: start(whole, None, "tpu", fold and whole.name != "bias")
+    )
+    assert_same_training(train(name, "xla"), expected)
 
 
 def test_scales_found_in_bytes_are_the_same():

@@ -48,7 +48,8 @@ class Kernels:
             return pallas.start(parameter, layer, target)
         if target.platform == "cpu" and layer is None and cpu.gains(parameter):
             return cpu.start(parameter)
-        return xla.start(parameter, layer, target.platform)
+        fold = target.fuses_no_reshape and not pallas.obstacle(parameter, target)
+        return xla.start(parameter, layer, target.platform, fold)
 
     def describe(self, parameter: Parameter) -> Update:
         reason = self._why_not_pallas(parameter, self._target(parameter))

@@ -62,6 +62,11 @@ class Target(NamedTuple):
         return "JAX 0.11 or later on a GPU" if jax.__version_info__ < (0, 11) else None
 
     @property
+    def fuses_no_reshape(self) -> bool:
+        """Then spreading a block's scale over its elements would write a whole array."""
+        return self.platform == "tpu" and jax.__version_info__ < (0, 12)
+
+    @property
     def may_be_split(self) -> bool:
         """With no mesh in the trace, `jit`'s own `in_shardings` may still split the array."""
         return self.devices == 0 and jax.device_count() > 1

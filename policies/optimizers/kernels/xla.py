@@ -19,6 +19,7 @@ from policies.optimizers.parameter import Parameter, Scales
 from policies.paths import PyTree
 from policies.scaled_array import is_scaled
 from policies.storage import ScaledFormat, Stored, block
+from policies.storage.blocks import BLOCK
 
 
 class Started(NamedTuple):
@@ -28,8 +29,10 @@ class Started(NamedTuple):
     finish: Callable[[jax.Array], list[Stored]]
 
 
-def start(whole: Parameter, layer: jax.Array | None, platform: str) -> Started:
+def start(whole: Parameter, layer: jax.Array | None, platform: str, fold: bool = False) -> Started:
+    """With `fold`, each block gets an axis of its own. Its rows must be whole blocks."""
     part = whole if layer is None else parameter.layer_of(whole, layer)
+    unfolded, part = part.tensors, _folded(part) if fold else part
     if platform == "tpu":
         # A v5e copies arithmetic that has no division into a second pass for the high word.
         shortcuts = tuple(name for name in part.rule.shortcuts if name != "div")
@@ -50,6 +53,10 @@ def start(whole: Parameter, layer: jax.Array | None, platform: str) -> Started:
         # TPU compilers fuse a weight's two words only if they meet the high one first. The barrier
         # sees to that, in whichever order the caller returns them.
         new = _behind_barrier(new, [tensor.scale for tensor in new])
+        if fold:
+            new = jax.tree.map(
+                lambda x, y: x.reshape(y.shape), lax.optimization_barrier(new), unfolded
+            )
         if layer is None:
             return new
         return jax.tree.map(lambda a, b: layerwise.with_layer(a, layer, b), whole.tensors, new)
@@ -61,6 +68,15 @@ def is_finite(grads: PyTree) -> jax.Array:
     """By the sums that clipping by the global norm takes too, so that one read serves both."""
     wide = jax.tree.map(as_float32, grads, is_leaf=is_scaled)
     return jnp.isfinite(optax.tree.norm(wide, squared=True))
+
+
+def _folded(part: Parameter) -> Parameter:
+    """The same, as [..., blocks, 32, columns]. The barrier keeps the reshapes out of the passes."""
+    (*leading, rows, columns), (*outer, row, column) = part.shape, part.noise.strides
+    shape, arrays = (*leading, rows // BLOCK, -1, columns), (part.grad, part.tensors)
+    grad, tensors = lax.optimization_barrier(jax.tree.map(lambda x: x.reshape(shape), arrays))
+    noise = part.noise.replace(strides=(*outer, row * BLOCK % 2**32, row, column))
+    return part.replace(grad=grad, tensors=tensors, noise=noise)
 
 
 def _first_pass(part: Parameter, platform: str) -> tuple[Scales, Scales, jax.Array]:
