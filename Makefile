@@ -7,18 +7,32 @@ UV ?= uv
 # Packages are installed without bytecode, which is written as they are first imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test lint pins
+.PHONY: train test test-all test-reference lint docs pins
 
 train: $(VENV)/base.installed
 	$(BIN)/python train.py --config=configs/gpt_collage.py $(ARGS)
 
+PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
+
 test: $(VENV)/dev.installed
-	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
+	$(PYTEST) -m 'not slow and not download' $(ARGS)
+
+test-all: $(VENV)/dev.installed
+	$(PYTEST) $(ARGS)
+
+# Against transformers, on tiny random models. PyTorch is too large for the other targets to install.
+test-reference: $(VENV)/dev.installed
+	$(BIN)/python -m pip install --quiet --constraint requirements/dev.txt torch==2.13.0 'transformers>=5,<6'
+	$(BIN)/python -m pytest tests/zoo/pretrained/test_transformers.py -m 'not download' $(ARGS)
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+docs: $(VENV)/dev.installed
+	$(BIN)/mkdocs build --strict $(ARGS)
 
 # Needs uv. One list serves every platform and Python version.
 pins:

@@ -1,6 +1,8 @@
 """The examples, and the Python in the README and the docs, run as they stand."""
 
 import dataclasses
+import importlib
+import inspect
 import re
 import runpy
 
@@ -30,16 +32,16 @@ def test_an_example_learns_without_the_zoo(path, capsys):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name
+    "page", [p for p in PAGES if re.search("``` ?py", p.read_text())], ids=lambda p: p.name
 )
 def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {"__name__": __name__}
-    for block in BLOCK.findall(page.read_text()):
+    names, blocks = {"__name__": __name__}, BLOCK.findall(page.read_text())
+    assert len(blocks) == len(re.findall(r"``` ?py", page.read_text())), "a block would not run"
+    for block in blocks:
         for published, tiny in STAND_INS.items():
             block = block.replace(published, str(ROOT / "tests/zoo/models/reference" / tiny))
         exec(compile(block, str(page), "exec"), names)
-    assert len(names) > 2
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -60,5 +62,35 @@ def test_every_preset_format_and_config_key_is_documented():
         keys += [f"{field.name}.{key.name}" for key in inner] if inner else [field.name]
     names = [*policies.names(), *policies.storage.names(), *keys]
     # The tables for models and data give their keys without the section.
-    spelled = {name: re.sub(r"^(model|data)\.", "", name) for name in names}
-    assert [name for name in names if f"`{spelled[name]}`" not in manual] == []
+    sections = {"model": "docs/models.md", "data": "docs/data.md"}
+
+    def is_documented(name):
+        section, _, key = name.partition(".")
+        if section in sections and f"`{key}`" in (ROOT / sections[section]).read_text():
+            return True
+        return f"`{name}`" in manual
+
+    assert [name for name in names if not is_documented(name)] == []
+
+
+def public_functions():
+    modules = "policies policies.mcf policies.scaling policies.storage policies.compute.recipes zoo"
+    modules += " zoo.allocator zoo.commands zoo.config zoo.data zoo.models zoo.pretrained"
+    for module in map(importlib.import_module, modules.split()):
+        yield from (getattr(module, name) for name in module.__all__)
+    yield from (getattr(policies.Policy, name) for name in dir(policies.Policy) if name[0] != "_")
+
+
+def test_public_functions_have_arguments_results_and_an_example():
+    lacking = []
+    for function in filter(inspect.isroutine, public_functions()):
+        signature, text = inspect.signature(function), inspect.getdoc(function) or ""
+        wanted = [f"{name}:" for name in signature.parameters if name != "self"]
+        wanted += ["Returns:"] * (signature.return_annotation is not None) + [">>>"]
+        lacking += [f"{function.__qualname__} {part}" for part in wanted if part not in text]
+    assert lacking == []
+
+
+def test_nothing_names_a_package_that_is_not_published():
+    files = [*PAGES, *(ROOT / "policies").rglob("*.py"), *(ROOT / "zoo").rglob("*.py")]
+    assert [path for path in files if "precision-zoo[" in path.read_text()] == []

@@ -81,7 +81,7 @@ class Quantizer:
           The elements and their scales.
         """
         units, scale = self.normalize(x, axes, peak)
-        if not has_nan(self.dtype):  # then the scale must carry it
+        if self.is_integer or not has_nan(self.dtype):  # then the scale must carry it
             scale = jnp.where(jnp.isfinite(self._peak(units, axes)), scale, jnp.nan)
         if self.rounding == "stochastic":
             if bits is None:

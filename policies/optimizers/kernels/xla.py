@@ -13,12 +13,12 @@ import optax
 from jax import lax
 
 from policies.numerics import is_scaled
+from policies.numerics.blocking import BLOCK
 from policies.optimizers import parameter
 from policies.optimizers.leaves import as_float32
 from policies.optimizers.parameter import Parameter, Scales
 from policies.storage import ScaledFormat, Stored, block
 from policies.tracing import PyTree, stacks
-from policies.numerics.blocking import BLOCK
 
 
 class Started(NamedTuple):

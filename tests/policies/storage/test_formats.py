@@ -32,7 +32,7 @@ ERRORS = {
     "float16_peak_scaled_stochastic": 2**-10,
 }
 RANDOM = [name for name in storage.names() if storage.get(name).is_random]
-SQUARES = [name for name in ERRORS if storage.get(name).roles == ("second_moment",)]
+SQUARES = [name for name in storage.names() if storage.get(name).roles == ("second_moment",)]
 each_format = pytest.mark.parametrize("name", storage.names())
 
 
@@ -85,6 +85,13 @@ def test_bits_stay_when_the_step_is_skipped_or_nothing_changes(name, compile):
         assert bits(skipped) == bits(idle) == bits(stored)
 
 
+@each_format
+def test_a_format_says_truly_whether_it_is_random(name):
+    value = sample(name, (64, 40))
+    rewrite = jax.jit(lambda step: write(storage.get(name).store(value * 0), value, step))
+    assert (bits(rewrite(0)) != bits(rewrite(1))) == storage.get(name).is_random
+
+
 @pytest.mark.parametrize("name", RANDOM)
 @pytest.mark.parametrize("decays", [False, True])
 def test_random_rounding_has_no_bias(name, decays):
@@ -101,9 +108,7 @@ def test_random_rounding_has_no_bias(name, decays):
     )
 
 
-@pytest.mark.parametrize(
-    "name", ["bfloat16_stochastic", "bfloat16_pair_stochastic", "bfloat16_low8", "bfloat16_low3"]
-)
+@pytest.mark.parametrize("name", [n for n in RANDOM if "weights" in storage.get(n).roles])
 def test_steps_far_below_the_last_place_add_up(name):
     def step(stored, index):
         return write(stored, stored.read() - 2.0**-20, index), None
@@ -113,7 +118,9 @@ def test_steps_far_below_the_last_place_add_up(name):
     assert float(1 - end.read().mean()) == pytest.approx(2**-7, rel=0.05)
 
 
-@pytest.mark.parametrize("name", [name for name in ERRORS if name.startswith("bfloat16")])
+@pytest.mark.parametrize(
+    "name", [n for n in storage.names() if storage.get(n).dtypes.word == "bfloat16"]
+)
 def test_non_finite_values_stay_non_finite(name):
     value = jnp.array([jnp.inf, -jnp.inf, jnp.nan, 0, 3e38])
     result = write(storage.get(name).store(jnp.ones(5)), value).read()
@@ -129,7 +136,7 @@ def test_the_8bit_low_word_leaves_the_nearest_high_word():
     assert jnp.all(distance <= jnp.abs(stored.read().astype(jnp.bfloat16) - stored.read()))
 
 
-@pytest.mark.parametrize("name", ["uint8_block", "float16_peak_scaled"])
+@pytest.mark.parametrize("name", SQUARES)
 def test_a_small_second_moment_never_becomes_zero(name):
     value = jnp.array([1.0, 1e-30, 0.0] + [1e-12] * 29)
     result = write(storage.get(name).store(value * 0), value).read()
