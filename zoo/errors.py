@@ -1,5 +1,5 @@
-"""Errors that a user can mend."""
+"""The error for a mistake that the user can fix."""
 
 
 class UserError(ValueError):
-    """Its message names the cause and the remedy. Commands print it as one line."""
+    """A mistake in the input. The message names the cause and the remedy, in one line."""

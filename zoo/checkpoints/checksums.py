@@ -14,7 +14,7 @@ from jax import lax
 
 
 def checksums(arrays: Mapping[str, jax.Array]) -> dict[str, int]:
-    # A program for each shape and dtype: the same few serve a whole state.
+    # This compiles once for each shape and dtype, and a state has only a few of those.
     # One at a time: on JAX 0.10, many collectives in flight can deadlock a process's CPU devices.
     return {name: int(_checksum(array)) for name, array in arrays.items()}
 

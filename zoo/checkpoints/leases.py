@@ -20,7 +20,7 @@ STALE_SECONDS = 30.0
 
 @contextlib.contextmanager
 def on_this_machine(folder: epath.Path, file: epath.Path | None = None) -> Iterator[bool]:
-    """A lock that the system drops when the process dies. Gives whether `folder` has such locks."""
+    """Holds a file lock, which ends if the process dies. Yields whether `folder` has locks."""
     with contextlib.ExitStack() as stack:
         has_locks, file = not workdir.is_remote(folder), file or folder / workdir.LOCAL_LOCK
         if has_locks:
@@ -52,7 +52,7 @@ class Lease:
             return
         has_locks = self._stack.enter_context(on_this_machine(self._root))
         seen = self._read()
-        # With the system's lock in hand, a holder on this machine is known to be dead.
+        # If we hold the file lock, an earlier holder on this machine must be dead.
         if seen and not (has_locks and seen.startswith(f"{socket.gethostname()}/")):
             say(f"Waiting {STALE_SECONDS:.0f} s to see if another run still uses {self._root}")
             if _wait_for(lambda: self._read() != seen) and self._read():
@@ -83,17 +83,17 @@ class Lease:
         count = 0
         while not (self._is_lost or self._done.wait(RENEW_SECONDS)):
             with contextlib.suppress(Exception):  # the run's own writes report a failing store
-                self._is_lost = self._is_anothers()
+                self._is_lost = self._is_taken_over()
                 if not self._is_lost:
                     self._write(count := count + 1)
 
     def _release(self, renewer: threading.Thread) -> None:
         self._done.set()
         renewer.join()
-        if not self._is_anothers():
+        if not self._is_taken_over():
             self._path.unlink(missing_ok=True)
 
-    def _is_anothers(self) -> bool:
+    def _is_taken_over(self) -> bool:
         return not (self._read() or self._holder).startswith(self._holder)
 
     def _read(self) -> str:

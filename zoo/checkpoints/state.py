@@ -15,13 +15,13 @@ from zoo.config import Run, optimizers
 from zoo.models import sharding
 from zoo.runtime import meshes
 
-# All that training changes, by name. Flat, since that is the cheapest thing to hand to `jit` at
+# Every array that training changes, by name. A flat dict is the cheapest thing to pass to `jit` at
 # every step, and it is what a checkpoint holds.
 State = dict[str, jax.Array]
 
 
 class StateSpec:
-    """Each array's name, shape and sharding, and the model and optimizer that they stand for.
+    """The names, shapes and shardings of a `State`, and the model and optimizer behind them.
 
     Making one allocates nothing. `run.model` must be completed. `kernel` runs the update, as in
     `policy.wrap`, and may change when a run resumes.
@@ -58,7 +58,7 @@ class StateSpec:
         )
 
     def objects(self, state: Mapping[str, Any]) -> tuple[Any, policies.Optimizer]:
-        """The model and the optimizer that `state` stands for."""
+        """Rebuilds the NNX model and optimizer around the arrays in `state`."""
         model, optimizer = nnx.clone((self._model, self._optimizer))
         values = jax.tree.unflatten(self._structure, [state[name] for name in self.shapes])
         nnx.update(model, values["model"])

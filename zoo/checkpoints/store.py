@@ -25,12 +25,12 @@ from zoo.runtime import hosts
 
 FORMAT_VERSION = 1
 _COMMIT_FILE = "commit_success.txt"  # Orbax's; in a bucket, it makes a folder a checkpoint
-# How TensorStore begins an error that says nothing about the files.
+# The prefixes of TensorStore errors which mean that the files are out of reach, and not damaged.
 _NO_DAMAGE = ("PERMISSION_DENIED", "UNAUTHENTICATED", "UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED")
 
 
 class DamagedCheckpointError(UserError):
-    """Its files aren't as they were written."""
+    """A checkpoint's files aren't as they were written."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +69,7 @@ def read_manifest(path: epath.Path) -> Manifest:
 def restore(
     path: epath.Path, manifest: Manifest, shapes: Mapping[str, jax.ShapeDtypeStruct]
 ) -> dict[str, jax.Array]:
-    """The checkpoint's arrays, placed as `shapes` say, and checked. Damage is every host's."""
+    """Reads and checks the arrays, sharded as `shapes` say. Damage raises on every host."""
     for name in sorted({*shapes, *manifest.arrays}):
         saved = manifest.arrays.get(name, {})
         wanted = _describe(shapes[name]) if name in shapes else {}
@@ -113,7 +113,7 @@ class Writer:
         self._orbax = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
 
     def save(self, arrays: Mapping[str, jax.Array], **fields: Any) -> None:
-        """Takes the `Manifest`'s other fields. Returns once `arrays` may be donated."""
+        """Starts a save, and returns once `arrays` may be donated. `fields` are `Manifest`'s."""
         self._finish()
         described = {
             name: {**_describe(arrays[name]), "checksum": checksum}
@@ -126,7 +126,7 @@ class Writer:
             manifest=ocp.args.JsonSave({**content, "sha256": _digest(content)}),
         )
         self._step = manifest.step
-        with self._explained():
+        with self._as_user_error():
             self._orbax.save(self._folder / str(manifest.step), args=items)
 
     def close(self) -> None:
@@ -136,13 +136,14 @@ class Writer:
             self._orbax.close()
 
     def _finish(self) -> None:
-        with self._explained():
+        """Waits for the save in progress, and deletes old and unfinished checkpoints."""
+        with self._as_user_error():
             self._orbax.wait_until_finished()
         if not hosts.is_first():
             return
         whole = steps(self._folder)
         for step in whole[: -self._keep] if self._keep else ():
-            # First it stops being a checkpoint, so that a kill can't leave half of one.
+            # Invalidate it before deleting it, so that a kill can't leave half a checkpoint.
             if workdir.is_remote(path := self._folder / str(step)):
                 (path / _COMMIT_FILE).unlink()
             else:
@@ -151,7 +152,7 @@ class Writer:
             path.rmtree()
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _as_user_error(self) -> Iterator[None]:
         try:
             yield
         except (OSError, ValueError) as error:  # TensorStore's are ValueErrors
@@ -173,7 +174,10 @@ def _numbered(folder: epath.Path) -> list[epath.Path]:
 
 
 def _is_finished(path: epath.Path) -> bool:
-    """On a disk its name says so. One that lacks a file is then damaged, and never a leftover."""
+    """Whether a save completed. On a disk, Orbax gives a folder its number only then.
+
+    So a numbered folder there that lacks a file is damaged, and is never deleted as a leftover.
+    """
     return not workdir.is_remote(path) or ocp.utils.is_checkpoint_finalized(path)
 
 
@@ -191,7 +195,7 @@ def _damaged(path: epath.Path, damage: str) -> DamagedCheckpointError:
 
 
 def _reason(error: BaseException) -> str:
-    """The start of the first cause's message, or the system's words for a code deep in it."""
+    """A short reason for an error: its root cause's first line, or the OS error within that."""
     while error.__cause__:
         error = error.__cause__
     line = str(error).strip().partition("\n")[0]

@@ -18,7 +18,7 @@ LOCK, LOCAL_LOCK, TOKENIZER = ".lock", ".local-lock", "tokenizer"
 
 
 def absolute(name: str | os.PathLike[str]) -> epath.Path:
-    """Orbax refuses a relative path."""
+    """A workdir's absolute path or `gs://` URL. Orbax refuses a relative path."""
     text = os.fspath(name)
     if not is_remote(text):
         return epath.Path(os.path.abspath(os.path.expanduser(text)))
@@ -50,7 +50,7 @@ def create(root: epath.Path) -> None:
 
 
 def write_whole(path: epath.Path, content: str | bytes) -> None:
-    """Replaces a file in one move, so that a kill leaves the old one or the new."""
+    """Replaces a file atomically, so that a kill leaves the old one or the new."""
     content = content.encode() if isinstance(content, str) else content
     if is_remote(path):  # an object appears only once it is whole
         path.write_bytes(content)
@@ -67,7 +67,7 @@ def write_json(path: epath.Path, content: Any) -> None:
 
 @contextlib.contextmanager
 def writing(path: epath.Path) -> Iterator[None]:
-    """Names the file, which the system's error for a full disk doesn't."""
+    """Adds the path to an `OSError`, since the error for a full disk doesn't name it."""
     try:
         yield
     except OSError as error:

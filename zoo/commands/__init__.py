@@ -27,7 +27,25 @@ _OVERRIDE = "--config."
 
 
 def main(argv: Sequence[str]) -> int:
-    """Runs a command, and gives its exit status."""
+    """Runs a command in this process, as `python -m zoo` does.
+
+    A mistake that the user can fix is printed to stderr as one line, and isn't raised.
+
+    Args:
+      argv: the command's name and its flags, without the program's name.
+
+    Returns:
+      The exit status. It is 0 for success, 1 for an error, 2 if no command is given, and 128
+        plus the signal's number if a signal stopped the command.
+
+    Examples:
+      >>> from zoo.commands import main
+      >>> status = main(["--help"])
+      usage: python -m zoo COMMAND [--help]
+      ...
+      >>> status
+      0
+    """
     try:
         return _dispatch(list(argv))
     except (UserError, PolicyError, flags.Error, OSError) as error:
@@ -62,6 +80,7 @@ def _dispatch(argv: list[str]) -> int:
 
 
 def _take_overrides(argv: list[str]) -> tuple[list[str], dict[str, str]]:
+    """Separates the `--config.KEY=VALUE` overrides from the arguments that absl parses."""
     rest, overrides = [], {}
     while argv:
         argument = argv.pop(0)

@@ -42,7 +42,7 @@ def run(values: flag.Values, overrides: flag.Overrides) -> None:
     options.check_overrides(overrides, "data", "seq_len", "batch_size", "policy")
     origin = origins.read(name)
     asked = config.override({**origin.run.to_dict(), "microbatches": 1}, overrides)
-    if "batch_size" not in overrides:  # a run's is for all its devices
+    if "batch_size" not in overrides:  # the run's own batch size was for all its devices
         asked = dataclasses.replace(asked, batch_size=min(asked.batch_size, 16))
     instead = values.tokenizer or overrides.get("data.tokenizer", "")
     tokenizer = instead or origin.tokenizer
@@ -52,7 +52,7 @@ def run(values: flag.Values, overrides: flag.Overrides) -> None:
 
     own = origin.run.data
     is_other = (asked.data.source, asked.data.split) != (own.source, own.split)
-    if is_other:  # the run's held-out data has nothing to do with it
+    if is_other:  # the run's held-out source doesn't belong to another dataset
         keys = ("held_out_source", "held_out_split")
         changes.update({key: overrides.get(f"data.{key}", "") for key in keys})
     asked = asked.updated({"data": changes})

@@ -38,7 +38,7 @@ def run(values: flag.Values, overrides: flag.Overrides) -> None:
     if origin.published:
         ids.update(origin.published.token_ids)
 
-    # A published model has no run that could tell how to round it, so it goes to nearest.
+    # `narrowing` needs a run's history. A published model has none, so it is rounded to nearest.
     narrows = values.dtype == "bfloat16" and not origin.published
     found = narrowing.bfloat16_weights(name) if narrows else origins.saved_weights(name)
     if missing := sorted(set(weights.shapes(config)) - set(found)):

@@ -1,4 +1,4 @@
-"""absl's flags as values, so that a command can list its own. They take absl's arguments."""
+"""Deferred absl flag definitions, which a command lists in `FLAGS`. The arguments are absl's."""
 
 import functools
 from collections.abc import Callable, Mapping

@@ -23,7 +23,7 @@ def check_new(name: str) -> pathlib.Path:
 
 @contextlib.contextmanager
 def whole(name: str) -> Iterator[pathlib.Path]:
-    """A hidden folder to fill, which takes the name `name` only if all goes well."""
+    """Yields a hidden folder to fill, and renames it to `name` only if the block succeeds."""
     target = check_new(name)
     partial = target.with_name(f".{target.name}.partial")
     partial.mkdir(parents=True, exist_ok=True)
@@ -40,7 +40,7 @@ def whole(name: str) -> Iterator[pathlib.Path]:
 
 @contextlib.contextmanager
 def _exit_on_sigterm() -> Iterator[None]:
-    """So that `finally` runs."""
+    """Turns SIGTERM into `SystemExit`, so that `finally` blocks run."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -57,7 +57,7 @@ LAUNCH = [
 
 
 def launched(values: flag.Values) -> contextlib.AbstractContextManager[None]:
-    """Sets JAX up as the flags of `define_launch` say."""
+    """Sets up the compilation cache and joins the other processes, as the `LAUNCH` flags say."""
     if values.compilation_cache:
         folder = absolute(values.compilation_cache)
         if folder.exists() and not folder.is_dir():

@@ -54,7 +54,7 @@ def run(values: flag.Values, overrides: flag.Overrides) -> None:
 
 
 def _completed(run: Run) -> Run:
-    """`run` with the numbers that training takes from its data and its first weights."""
+    """`run` with the model's sizes filled in, as training would from its data and `init_from`."""
     if run.init_from and not workdir.absolute(run.init_from).exists():
         raise run.error(
             "init_from",

@@ -45,7 +45,7 @@ class Result:
 def compare(
     base: Run, names: Sequence[str], reference: str | None, seeds: Sequence[int], folder: str
 ) -> int:
-    """Gives the exit status. Finished runs in `folder` are read, and unfinished ones resumed."""
+    """Runs the comparison, and returns the exit status. Runs in `folder` are reused or resumed."""
     names, seeds = list(dict.fromkeys(names)), list(dict.fromkeys(seeds))
     if not names:
         raise UserError(f"--policies is empty; list some of {', '.join(policies.names())}")
@@ -53,7 +53,7 @@ def compare(
     if reference not in names:
         raise UserError(unknown("--reference", reference, names))
     for seed in seeds:
-        base.updated({"seed": seed})
+        base.updated({"seed": seed})  # raises for an invalid seed
     # All are set up before any trains, so that a mistake in the last costs no time.
     order = sorted(names, key=lambda name: name != reference)
     setups = {name: loop.set_up(_variant(base, name)) for name in order}
@@ -81,10 +81,10 @@ def compare(
                 terminal.say(out, f"warning: {place} began without dither; delete it to start anew")
             trainer = outcome.trainer  # it knows how a resumed run began
             records, weights = metrics.read(place), hosts.whole(trainer.weights(outcome.state))
-            del outcome  # its state would lie beside the starts below, and beside the next run's
+            del outcome  # free its state before the first states below and the next run's are made
             if name == reference or trainer.run.is_dithered:
                 start = _stored_start(trainer.with_start(init_dither=False))
-            if trainer.run.is_dithered:  # the offsets are no part of what the run learned
+            if trainer.run.is_dithered:  # take the dither out: the run didn't learn it
                 weights = _without_offsets(weights, _stored_start(trainer), start)
             loss = records[-1].get("eval_loss") if records else None
             loss = np.nan if loss is None else loss

@@ -13,7 +13,7 @@ from matplotlib.ticker import PercentFormatter
 import policies
 from zoo.training.metrics import Record
 
-Runs = Sequence[Sequence[Record]]  # one policy's, a run for each seed
+Runs = Sequence[Sequence[Record]]  # one policy's records, with a list for each seed
 
 _DASHES = ("-", "--", "-.", ":")
 

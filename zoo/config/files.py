@@ -21,17 +21,49 @@ _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 
 def defaults() -> ConfigDict:
-    """Every key with its default, for a config file to change."""
+    """Makes a config with every key at its default, for a config file to change.
+
+    Returns:
+      A new `ConfigDict`, with a nested one for each section.
+
+    Examples:
+      >>> from zoo import config
+      >>> values = config.defaults()
+      >>> values.policy, values.model.width
+      ('collage_plus', 128)
+    """
     return ConfigDict(Run().to_dict(), type_safe=False)
 
 
 def bundled() -> list[str]:
-    """The names of the configs that come with the zoo."""
+    """Lists the configs that come with the zoo.
+
+    Returns:
+      Their names, sorted. `load` and `--config` take any of them.
+
+    Examples:
+      >>> from zoo import config
+      >>> "gpt_collage" in config.bundled()
+      True
+    """
     return sorted(path.stem for path in _BUNDLED.glob("*.py"))
 
 
 def load(name: str) -> ConfigDict:
-    """The config in a Python file with `get_config()`, in a `config.json`, or of this name."""
+    """Reads a config, without checking its keys.
+
+    Args:
+      name: a bundled config's name, the path of a Python file that defines `get_config()`, or the
+        path of a JSON file, such as a run's `config.json`. A Python file is executed.
+
+    Returns:
+      The config's values, which may be changed.
+
+    Examples:
+      >>> from zoo import config
+      >>> config.load("llama_collage").model.family
+      'llama'
+    """
     path = _BUNDLED / f"{name}.py" if name in bundled() else pathlib.Path(name).expanduser()
     if not path.is_file():
         raise UserError(f"no config file {name}; give a path, or one of {', '.join(bundled())}")
@@ -53,12 +85,40 @@ def load(name: str) -> ConfigDict:
 
 
 def resolve(name: str, overrides: Mapping[str, str]) -> Run:
-    """The run that the config `name` describes, with overrides such as `{"model.width": "64"}`."""
+    """Reads a config, applies overrides and checks the result, as `--config` does.
+
+    Args:
+      name: a config's name or path, as for `load`.
+      overrides: new values as text, by dotted key, as in `--config.KEY=VALUE`.
+
+    Returns:
+      The checked run.
+
+    Examples:
+      >>> from zoo import config
+      >>> config.resolve("gpt_collage", {"model.width": "64"}).model.width
+      64
+    """
     return override(load(name).to_dict(), overrides)
 
 
 def override(values: dict[str, Any], overrides: Mapping[str, str]) -> Run:
-    """The run that `values` describe, once `overrides` are written into them."""
+    """Applies overrides to a config's values, and checks the result.
+
+    Args:
+      values: nested dicts of config keys, which are changed in place. A missing key gets its
+        default.
+      overrides: new values as text, by dotted key. Each is parsed as its key's type.
+
+    Returns:
+      The checked run.
+
+    Examples:
+      >>> from zoo import config
+      >>> run = config.override({"steps": 10}, {"optimizer.learning_rate": "1e-3"})
+      >>> run.steps, run.optimizer.learning_rate
+      (10, 0.001)
+    """
     for dotted, text in overrides.items():
         *sections, key = dotted.split(".")
         target = values
@@ -87,6 +147,7 @@ def _parse(dotted: str, text: str) -> Any:
 
 
 def _keys(section: type[Section]) -> dict[str, Any]:
+    """The type of each key in `section` and its subsections, by dotted name."""
     keys = {}
     for field in dataclasses.fields(section):
         keys[section.prefix + field.name] = field.type

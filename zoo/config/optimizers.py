@@ -1,4 +1,4 @@
-"""A run's optimizer and schedule."""
+"""The `optimizer.*` config keys, and the Optax optimizer and schedule that they describe."""
 
 import dataclasses
 from typing import Any
@@ -52,9 +52,10 @@ def schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
 def build(
     config: OptimizerConfig, steps: int, model: nnx.Module, groups: int = 1
 ) -> optax.GradientTransformation:
-    """The optimizer for `model`'s parameters. Only matrices decay.
+    """The optimizer for `model`'s parameters. Weight decay applies to matrices only.
 
-    If it updates them in several `groups`, each is clipped alone, to an equal share of the norm.
+    Gradient release updates the parameters in several `groups`. Each group is then clipped on
+    its own, to an equal share of `clip_norm`.
     """
     rate = schedule(config, steps)
     decays = _by_axes(model, lambda axes: len(axes) > 1)
@@ -110,7 +111,7 @@ def _muon(
 
 
 def _by_axes(model: nnx.Module, fn: Any) -> Any:
-    """`fn` of each parameter's axes in one layer: a stack of vectors is no matrix."""
+    """Maps `fn` over each parameter's axis names, less `layers`: stacked biases are no matrix."""
     return jax.tree.map(
         lambda param: fn([axis for axis in axes_of(param) if axis != "layers"]),
         nnx.state(model, nnx.Param),

@@ -1,4 +1,4 @@
-"""Everything that a run can be told, with its defaults."""
+"""`Run`: all the config keys of a training run, with their defaults and checks."""
 
 import dataclasses
 import json
@@ -29,7 +29,40 @@ class CheckpointConfig(Section):
 
 @dataclasses.dataclass(frozen=True)
 class Run(Section):
-    """docs/training.md describes each key."""
+    """The config of a training run. It is frozen, and checked when it is made.
+
+    docs/training.md describes each key in full.
+
+    Attributes:
+      policy: the precision policy. Given as a preset's name or as its fields; held as a `Policy`.
+      seed: seeds the first weights, the order of the data, dropout and stochastic rounding.
+      steps: how many optimizer steps to take.
+      batch_size: the examples in a step, over all devices.
+      seq_len: the tokens in an example.
+      microbatches: how many parts a batch is split into, for gradient accumulation.
+      gradient_release: whether each layer is updated as soon as its gradient exists.
+      init_from: a trained model to start from, named as for `from_pretrained`.
+      init_dither: whether to dither the bfloat16 weights of `init_from`; see `policies.dither`.
+      log_every: steps between logs.
+      log_edq: whether to log effective descent quality (EDQ) and lost updates.
+      log_fp8: whether to log `policies.fp8_rates`.
+      eval_every: steps between evaluations; 0 for only the first and the last.
+      eval_batches: the most batches in an evaluation.
+      max_skipped: how many steps in a row may be skipped as not finite before the run stops.
+      sample_tokens: how many tokens a decoder generates at the end of the run.
+      model: the `model.*` keys.
+      optimizer: the `optimizer.*` keys.
+      data: the `data.*` keys.
+      mesh: the `mesh.*` keys.
+      checkpoint: the `checkpoint.*` keys.
+      variants: named sets of changes to these keys, for `compare` and `plan`.
+
+    Examples:
+      >>> from zoo.config import Run
+      >>> run = Run(policy="bf16").updated({"model": {"layers": 4}})
+      >>> run.policy.name, run.model.layers, run.model.width
+      ('bf16', 4, 128)
+    """
 
     policy: Any = "collage_plus"  # a Policy once made; given as a preset's name, or as its fields
     seed: int = 0
@@ -55,6 +88,7 @@ class Run(Section):
     variants: Any = dataclasses.field(default_factory=dict)
 
     def check(self) -> None:
+        """Raises a `UserError` for an invalid key, and turns `policy` into a `Policy`."""
         object.__setattr__(self, "policy", as_policy(self.policy))
         self.require_at_least(1, "steps", "batch_size", "seq_len", "microbatches")
         self.require_at_least(1, "log_every", "eval_batches", "max_skipped")
@@ -81,31 +115,32 @@ class Run(Section):
 
     @property
     def task(self) -> tasks.Task:
+        """The task that this run's data and model select."""
         return tasks.of(self.data, self.model)
 
     @property
     def is_dithered(self) -> bool:
-        """Whether the start spreads any bfloat16 weights of `init_from` over their cells."""
+        """Whether the run dithers any bfloat16 weights of `init_from` before its first step."""
         dtypes = [settings.compute_dtype for settings in (self.policy, *self.policy.overrides)]
         return bool(self.init_from) and self.init_dither and "bfloat16" in dtypes
 
     def dithers(self, name: str) -> bool:
-        """`is_dithered`, for one parameter: an override may have it compute in another dtype."""
+        """Whether the parameter `name` is dithered. An override may give it another dtype."""
         return self.is_dithered and self.policy.at(name).compute_dtype == "bfloat16"
 
     @classmethod
     def from_saved(cls, values: Mapping[str, Any]) -> "Run":
-        """The run that a checkpoint or a workdir records. One without the key wasn't dithered."""
+        """The run saved in a checkpoint or a workdir. If it lacks `init_dither`, that is off."""
         return cls.from_dict({"init_dither": False, **values})
 
     def to_dict(self) -> dict[str, Any]:
-        """As JSON holds it, and as `from_dict` takes it."""
+        """The config as nested JSON values, which `from_dict` takes back."""
         name = self.policy.name
         values: dict[str, Any] = json.loads(json.dumps(dataclasses.asdict(self)))
         return {**values, "policy": name} if name in policies.names() else values
 
     def by_key(self) -> dict[str, Any]:
-        """`to_dict`, by keys as users write them: `model.width`."""
+        """The config as a flat dict, by dotted keys such as `model.width`."""
         flat = {}
         for key, value in self.to_dict().items():
             if isinstance(getattr(self, key), Section):

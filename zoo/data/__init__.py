@@ -1,4 +1,4 @@
-"""From a source of text to batches."""
+"""Datasets: from a source of text to batches, and the tasks that score a model on them."""
 
 from zoo.data import tasks
 from zoo.data.batches import Batch, Data
@@ -13,6 +13,27 @@ __all__ = ["Batch", "Data", "DataConfig", "Task", "Text", "load", "register"]
 def load(
     config: DataConfig, length: int, model: ModelConfig | None = None, *, whole: bool = False
 ) -> Data:
-    """The examples that `model` learns from; a GPT's by default."""
+    """Reads and tokenizes a source, and splits it into training and held-out examples.
+
+    Args:
+      config: the source, the tokenizer and the task.
+      length: the tokens in an example.
+      model: the model to train, which selects the task unless `config` names one. A GPT by
+        default.
+      whole: whether to give all of the source as held-out data, to evaluate on it.
+
+    Returns:
+      The examples and their tokenizer.
+
+    Examples:
+      >>> import pathlib, tempfile
+      >>> from zoo import data
+      >>> with tempfile.TemporaryDirectory() as folder:
+      ...     _ = pathlib.Path(folder, "text.txt").write_text("abcd" * 100)
+      ...     dataset = data.load(data.DataConfig(source=folder), length=4)
+      >>> batch = next(dataset.train_batches(size=1, seed=0, start=0))
+      >>> [dataset.tokenizer.decode(batch[name][0].tolist()) for name in ("inputs", "targets")]
+      ['abcd', 'bcda']
+    """
     model = model or ModelConfig()
     return tasks.of(config, model).load(config, length, model, whole)

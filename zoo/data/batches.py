@@ -15,9 +15,9 @@ from zoo.models import ModelConfig
 # Small batches are made several at a time: handing one between threads costs more than making it.
 _BLOCK_TOKENS = 2**15
 
-# "inputs" holds token ids, "targets" ids or classes, and "weights" is 1 where a target counts.
-# For encoders there may be "mask" (0 at padding), "segments" and "next_sentence".
 Batch = dict[str, Any]
+"""Arrays by name: `inputs` (token ids), `targets` (ids or classes) and `weights` (1 where a target
+counts). For encoders there may be `mask` (0 at padding), `segments` and `next_sentence`."""
 Numbers = NDArray[np.integer]
 
 
@@ -25,30 +25,41 @@ class Examples(Protocol):
     def __len__(self) -> int: ...
 
     def batch(self, rows: Numbers, epochs: Numbers, seed: int) -> Batch:
-        """Each example depends on its row, its epoch and the seed, and not on the others."""
+        """The examples numbered `rows`. Each depends only on its row, its epoch and the seed."""
 
     def fingerprint(self) -> str: ...
 
 
 @dataclasses.dataclass(frozen=True)
 class Data:
-    """A run's examples of `length` tokens."""
+    """A run's training and held-out examples, as `load` returns them.
+
+    Attributes:
+      tokenizer: the tokenizer that made the ids.
+      train: the training examples. Like `held_out`, it has a length, `batch(rows, epochs, seed)`
+        and `fingerprint()`.
+      held_out: the examples to evaluate on.
+      length: the tokens in an example.
+      vocabulary: the number of ids. It is the tokenizer's, unless the ids came without one.
+      labels: a classifier's class names.
+      notes: messages for the user, such as how many records were skipped.
+    """
 
     tokenizer: Tokenizer
     train: Examples
     held_out: Examples
     length: int
-    vocabulary: int  # the tokenizer's, unless the ids came without one
+    vocabulary: int
     labels: tuple[str, ...] = ()
-    notes: tuple[str, ...] = ()  # what the user should know, such as records skipped
+    notes: tuple[str, ...] = ()
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Differs when the training tokens do."""
+        """A hash of the training tokens."""
         return self.train.fingerprint()
 
     def summary(self) -> dict[str, str]:
-        """What two copies of the same data have in common."""
+        """Counts and hashes, by which hosts check that they have the same data."""
         return {
             "the number of training examples": f"{len(self.train):,}",
             "the training tokens' hash": self.fingerprint[:16],
@@ -57,7 +68,7 @@ class Data:
         }
 
     def complete(self, model: ModelConfig) -> ModelConfig:
-        """`model` with all that it leaves to the data."""
+        """`model` with its vocabulary, length, padding id and labels filled in from the data."""
         padding = self.tokenizer.padding or 0
         completed = model.completed(self.vocabulary, self.length, padding)
         if completed.traits.skips_padding and completed.padding_id != padding:
@@ -67,9 +78,16 @@ class Data:
     def train_batches(
         self, size: int, seed: int, start: int, share: Numbers | None = None
     ) -> Iterator[Batch]:
-        """Endless batches, from the example numbered `start`. Each epoch has its own order.
+        """Endless shuffled batches. Each epoch has its own order.
 
-        With `share`, only those rows of each batch are read.
+        Args:
+          size: the examples in a batch.
+          seed: seeds the order, and any masking.
+          start: how many examples to skip, which a resumed run has seen already.
+          share: the rows of each batch that this host reads; all by default.
+
+        Returns:
+          An iterator of batches of NumPy arrays.
         """
         count, own = len(self.train), np.arange(size) if share is None else share
         batches = max(min(_BLOCK_TOKENS // (len(own) * self.length), 16), 1)
@@ -95,7 +113,7 @@ class Data:
         )
 
     def eval_batches(self, size: int, most: int, share: Numbers | None = None) -> Iterator[Batch]:
-        """At most `most` batches, evenly spread. Rows of weight 0 fill the last one."""
+        """At most `most` batches, spread evenly over `held_out`. Rows of weight 0 pad the last."""
         examples = self.held_out
         count = min(len(examples), size * most)
         for first in range(0, count, size):

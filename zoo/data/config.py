@@ -1,4 +1,4 @@
-"""Where a run's data comes from."""
+"""The `data.*` config keys."""
 
 import dataclasses
 
@@ -7,24 +7,44 @@ from zoo.runtime.settings import Section
 
 @dataclasses.dataclass(frozen=True)
 class DataConfig(Section):
+    """Where a run's data comes from: the `data.*` keys. docs/data.md describes the formats.
+
+    Attributes:
+      source: a file, a folder, a glob, `tfds:NAME`, or `stdlib` for Python's own source files.
+      task: the name of a `Task`; empty for the one that suits the model and the fields.
+      tokenizer: `bytes`, a `tokenizer.json`, a folder or a Hugging Face name.
+      held_out: the fraction of `source` to hold out for evaluation.
+      held_out_source: a separate source to evaluate on, in place of that fraction.
+      text_field: the column or JSON key that holds the text.
+      pair_field: the one that holds a classifier's second text.
+      label_field: the one that holds the label. Setting it makes an encoder a classifier.
+      quoted: whether quotation marks in CSV and TSV enclose a field.
+      token_dtype: the type of the ids in a `.bin` file that has no index.
+      data_dir: the folder of TensorFlow Datasets (TFDS); empty for its default.
+      split: the TFDS split to train on.
+      held_out_split: the TFDS split to evaluate on.
+      mask_rate: the fraction of tokens that masked-token prediction chooses.
+    """
+
     prefix = "data."
 
     source: str = "stdlib"
-    task: str = ""  # "": the one that suits the model and the fields
+    task: str = ""
     tokenizer: str = "bytes"
     held_out: float = 0.1
-    held_out_source: str = ""  # "": a share of source
+    held_out_source: str = ""
     text_field: str = "text"
-    pair_field: str = ""  # a classifier's second text
-    label_field: str = ""  # set, it makes an encoder a classifier
-    quoted: bool = True  # whether quotation marks in CSV and TSV enclose a field
-    token_dtype: str = "uint16"  # of a .bin file with no index
-    data_dir: str = ""  # TFDS's; "": its default
+    pair_field: str = ""
+    label_field: str = ""
+    quoted: bool = True
+    token_dtype: str = "uint16"
+    data_dir: str = ""
     split: str = "train"
     held_out_split: str = ""
     mask_rate: float = 0.15
 
     def check(self) -> None:
+        """Raises a `UserError` for an invalid key."""
         self.require_one_of("token_dtype", ["uint16", "uint32"])
         for key in ("held_out", "mask_rate"):
             if not 0 < getattr(self, key) < 1:
@@ -39,7 +59,7 @@ class DataConfig(Section):
 
     @property
     def held_out_config(self) -> "DataConfig | None":
-        """What to read as held-out data, if that is no share of `source`."""
+        """The config that reads a separate held-out source or split; None if there is none."""
         if not (self.held_out_source or self.held_out_split):
             return None
         return dataclasses.replace(

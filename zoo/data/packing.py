@@ -1,4 +1,4 @@
-"""Tokenizes documents into shards, end to end with a mark after each, in constant memory."""
+"""Tokenizes documents into shards, in constant memory. An end-of-document token follows each."""
 
 import dataclasses
 import hashlib
@@ -14,9 +14,10 @@ from zoo.data.streams import Shard, Span, Stream
 from zoo.data.tokenizers import Ids, Tokenizer
 
 SHARD_TOKENS = 2**29  # a shard ends with the document that takes it past this
-FEW_DOCUMENTS = 200  # too few for a draw by hash to come near the share that was asked for
+FEW_DOCUMENTS = 200  # with fewer, a split by hash is too far from the requested share
 _BATCH = 2**20  # characters
-# Some tokenizers put a space before a text. A later piece follows this word, whose ids are dropped.
+# Some tokenizers put a space before a text. To avoid that in the middle of a document, a later
+# piece is tokenized after this word, whose ids are then dropped.
 _LEAD = "a"
 
 
@@ -31,7 +32,7 @@ class _Piece(NamedTuple):
 class _Output:
     file: IO[bytes]
     length: int = 0
-    side: bool = False
+    held_out: bool = False
 
 
 def dtype_for(vocabulary: int) -> np.dtype[Any]:
@@ -46,9 +47,9 @@ def pack(
     tally: Tally,
     on_progress: Callable[[], None] = lambda: None,
 ) -> tuple[Stream, Stream]:
-    """The training and the held-out tokens, in files from `new_file`.
+    """Writes the tokens to files from `new_file`, and returns the training and held-out streams.
 
-    Unless the source has said which side a document is on, a hash of its text does. Of only a
+    A hash of a document's text picks its split, unless the source has picked one. With only a
     few documents, the last `share` of the tokens is held out instead.
     """
     documents = iter(documents)
@@ -64,7 +65,7 @@ def pack(
         for piece, ids in _encoded(pieces, tokenizer, on_progress):
             if piece.first:
                 if piece.held_out not in current or current[piece.held_out].length >= SHARD_TOKENS:
-                    outputs.append(_Output(new_file(), side=piece.held_out))
+                    outputs.append(_Output(new_file(), held_out=piece.held_out))
                     current[piece.held_out] = outputs[-1]
                 output = current[piece.held_out]
                 start, digest = output.length, hashlib.sha256()
@@ -86,16 +87,16 @@ def pack(
     tally.documents += count
 
     if count < FEW_DOCUMENTS and first.held_out is None:
-        sides = _cut_at_end([(key, Span(shards[i], a, b)) for key, i, a, b in few], share)
+        splits = _cut_at_end([(key, Span(shards[i], a, b)) for key, i, a, b in few], share)
     else:
-        sides = ([], [])
+        splits = ([], [])
         for output, shard in zip(outputs, shards, strict=True):
-            sides[output.side].append(Span(shard, 0, output.length))
-    return Stream(sides[0], tokenizer.vocabulary), Stream(sides[1], tokenizer.vocabulary)
+            splits[output.held_out].append(Span(shard, 0, output.length))
+    return Stream(splits[0], tokenizer.vocabulary), Stream(splits[1], tokenizer.vocabulary)
 
 
 def _cut_at_end(documents: list[tuple[bytes, Span]], share: float) -> tuple[list[Span], list[Span]]:
-    """Holds out the end of the distinct documents. A copy is cut where its original is."""
+    """Holds out the last `share` of the distinct documents. Duplicates are all cut alike."""
     lengths = {key: span.stop - span.start for key, span in documents}
     offsets = dict(zip(lengths, itertools.accumulate(lengths.values(), initial=0), strict=False))
     boundary = round(sum(lengths.values()) * (1 - share))
@@ -109,13 +110,13 @@ def _cut_at_end(documents: list[tuple[bytes, Span]], share: float) -> tuple[list
 
 def _pieces(documents: Iterable[Record], share: float) -> Iterator[_Piece]:
     for record in documents:
-        side = sources.falls_in(record, share) if record.held_out is None else record.held_out
+        held_out = sources.falls_in(record, share) if record.held_out is None else record.held_out
         texts = itertools.chain(records.pieces([record.text]), record.rest)
         text, first = next(texts, ""), True
         for following in texts:
-            yield _Piece(text, side, first, last=False)
+            yield _Piece(text, held_out, first, last=False)
             text, first = following, False
-        yield _Piece(text, side, first, last=True)
+        yield _Piece(text, held_out, first, last=True)
 
 
 def _encoded(

@@ -20,7 +20,7 @@ from zoo.runtime import hub
 
 FORMAT_VERSION = 1
 MANIFEST, TOKENIZER = "prepared.json", "tokenizer"
-_SIDES = ("train", "held_out")
+_SPLITS = ("train", "held_out")
 
 
 def exists(source: str) -> bool:
@@ -43,7 +43,7 @@ def write(
     documents = sources.read(config, tally)
     streams = packing.pack(documents, tokenizer, config.held_out, new_file, tally, on_progress)
     shards = sorted(folder.glob("tokens-*.bin"))
-    for path in shards:  # so that a power cut can't leave a whole manifest with hollow shards
+    for path in shards:  # so that a power cut can't leave a manifest with unwritten shards
         with path.open("rb") as file:
             os.fsync(file.fileno())
     if tokenizer.name != tokenizers.BYTES:
@@ -57,10 +57,10 @@ def write(
         "documents": tally.documents,
         "shards": {path.name: path.stat().st_size // dtype.itemsize for path in shards},
         **{
-            side: [[pathlib.Path(span.shard.name).name, *span[1:]] for span in stream.spans]
-            for side, stream in zip(_SIDES, streams, strict=True)
+            split: [[pathlib.Path(span.shard.name).name, *span[1:]] for span in stream.spans]
+            for split, stream in zip(_SPLITS, streams, strict=True)
         },
-        "fingerprints": dict(zip(_SIDES, (each.fingerprint for each in streams), strict=True)),
+        "fingerprints": dict(zip(_SPLITS, (each.fingerprint for each in streams), strict=True)),
     }
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
     return streams
@@ -81,12 +81,12 @@ def read(source: str) -> tuple[Tokenizer, Stream, Stream]:
         shards = {name: _shard(folder, name, dtype, n) for name, n in manifest["shards"].items()}
         train, held_out = (
             Stream(
-                [_span(shards[name], a, b) for name, a, b in manifest[side]], tokenizer.vocabulary
+                [_span(shards[name], a, b) for name, a, b in manifest[split]], tokenizer.vocabulary
             )
-            for side in _SIDES
+            for split in _SPLITS
         )
-        for side, stream in zip(_SIDES, (train, held_out), strict=True):
-            if "fingerprints" in manifest and manifest["fingerprints"][side] != stream.fingerprint:
+        for split, stream in zip(_SPLITS, (train, held_out), strict=True):
+            if "fingerprints" in manifest and manifest["fingerprints"][split] != stream.fingerprint:
                 raise UserError(
                     f"{source} doesn't hold the tokens that were prepared; copy or prepare it again"
                 )

@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 from zoo.errors import UserError
 
 _BLOCK = 2**20  # tokens
-_SMALL = 2**26  # bytes; a stream up to this size may stay in memory, and is always read whole
+_SMALL = 2**26  # bytes; a stream up to this size may stay in memory, and is hashed in full
 
 
 class Shard:
-    """A file of ids. The mapping outlives `file`, and the file's name too."""
+    """A memory-mapped file of ids. It stays readable after `file` is closed or deleted."""
 
     def __init__(self, file: IO[bytes], dtype: Any, name: str) -> None:
         self.name, size, dtype = name, os.fstat(file.fileno()).st_size, np.dtype(dtype)
@@ -41,12 +41,12 @@ class Span(NamedTuple):
 
 
 class Stream:
-    """Spans read as one. Every id that comes out is checked against `vocabulary`."""
+    """Spans of shards, read as one sequence. Each id read is checked against `vocabulary`."""
 
     def __init__(self, spans: Iterable[Span], vocabulary: int) -> None:
         self.spans: list[Span] = []
         for span in spans:
-            if self.spans and self.spans[-1][::2] == span[:2]:
+            if self.spans and self.spans[-1][::2] == span[:2]:  # it continues the last span
                 self.spans[-1] = self.spans[-1]._replace(stop=span.stop)
             elif span.stop > span.start:
                 self.spans.append(span)

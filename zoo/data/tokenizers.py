@@ -35,7 +35,10 @@ _VOCABULARY_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "tokenizer.mod
 
 
 class Tokenizer:
-    """`settings` is what `tokenizer_config.json` holds. Special tokens that it lacks are None."""
+    """A Hugging Face tokenizer, with the ids of its special tokens: None for one that it lacks.
+
+    `settings` is what `tokenizer_config.json` holds.
+    """
 
     def __init__(self, name: str, inner: Any, settings: Mapping[str, Any]) -> None:
         inner.no_truncation()
@@ -55,12 +58,12 @@ class Tokenizer:
 
     @functools.cached_property
     def digest(self) -> str:
-        """The same for tokenizers whose ids mean the same."""
+        """A hash of the vocabulary, which is equal for tokenizers whose ids mean the same."""
         listed = json.dumps(sorted(self._inner.get_vocab().items()))
         return hashlib.sha256(listed.encode()).hexdigest()
 
     def encode(self, text: str) -> Ids:
-        """The ids of `text`, with no marks around it."""
+        """The ids of `text`, with no special tokens added."""
         return self.encode_all([text])[0]
 
     def encode_all(self, texts: Sequence[str]) -> list[Ids]:
@@ -68,18 +71,18 @@ class Tokenizer:
         return [np.array(each.ids, np.uint32) for each in encoded]
 
     def encode_prompt(self, text: str) -> list[int]:
-        """The ids of `text`, after the mark that the model expects first, if there is one."""
+        """The ids of `text`, after the special token that the model expects first, if any."""
         encoded = self._inner.encode(text)
         ids = list(encoded.ids)
-        if text and encoded.special_tokens_mask[-1:] == [1]:  # a closing mark would end the text
-            ids.pop()
+        if text and encoded.special_tokens_mask[-1:] == [1]:
+            ids.pop()  # a special token at the end would say that the text is over
         return ids or [self.end_of_document]
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._inner.decode([t for t in tokens if t < self.vocabulary]))
 
     def save(self, folder: pathlib.Path, family: Family | None = None) -> None:
-        """As `transformers` reads it. For an encoder's `family`, texts get its special."""
+        """Saves it for `transformers`, set to add special tokens if `family` is an encoder."""
         inner: Any = tokenizers.Tokenizer.from_str(self._inner.to_str())
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", **self._settings}
         if family and family.is_encoder and inner.post_processor is None:
@@ -107,7 +110,7 @@ class Tokenizer:
 
 
 class ByteTokenizer(Tokenizer):
-    """UTF-8 bytes, with the four bytes that UTF-8 never uses as special."""
+    """UTF-8 bytes. Four bytes that UTF-8 never uses are its special tokens."""
 
     def __init__(self) -> None:
         plain = {f"<0x{byte:02X}>": byte for byte in range(min(_SPECIAL_BYTES.values()))}
@@ -148,20 +151,20 @@ def load(name: str) -> Tokenizer:
     if template := hub.find(place, "chat_template.jinja"):
         settings["chat_template"] = template.read_text("utf-8")
     try:
-        inner = tokenizers.Tokenizer.from_file(str(whole)) if whole else _older(place, settings)
+        inner = tokenizers.Tokenizer.from_file(str(whole)) if whole else _legacy(place, settings)
     except UserError:
         raise
     except Exception as error:  # the library raises nothing narrower
         raise UserError(f"the tokenizer {name} can't be read ({error}); fetch it again") from None
     tokenizer = Tokenizer(str(path.resolve()) if path.exists() else name, inner, settings)
-    # Our own, as an export holds it. Bytes that aren't whole characters decode better this way.
+    # This is our byte tokenizer, as exported. The original decodes partial characters better.
     if tokenizer.vocabulary == 256 and tokenizer.digest == ByteTokenizer().digest:
         return ByteTokenizer()
     return tokenizer
 
 
 def _from_bucket(name: str) -> Tokenizer:
-    """The copy in a remote workdir."""
+    """Loads the copy of a tokenizer that a workdir in a bucket holds."""
     if not (name.startswith("gs://") and (epath.Path(name) / "tokenizer.json").exists()):
         raise UserError(f"{name} is no gs:// folder with a tokenizer.json; set data.tokenizer")
     with tempfile.TemporaryDirectory() as folder:
@@ -173,7 +176,7 @@ def _from_bucket(name: str) -> Tokenizer:
     return tokenizer
 
 
-def _older(place: str, settings: Mapping[str, Any]) -> Any:
+def _legacy(place: str, settings: Mapping[str, Any]) -> Any:
     """BERT's or GPT-2's tokenizer, from the files that came before `tokenizer.json`."""
     if words := hub.find(place, "vocab.txt"):
         built = tokenizers.BertWordPieceTokenizer(

@@ -27,13 +27,42 @@ __all__ = [
 ]
 
 Model = Decoder | BERT
+"""The type of any model that `build` makes."""
 FAMILIES.register_package("zoo.models.families", "FAMILIES")
 
 
 def build(config: ModelConfig, rngs: nnx.Rngs) -> Model:
-    """A model with fresh float32 weights."""
+    """Makes a model with freshly initialized float32 weights.
+
+    Args:
+      config: the model's family and shape. It must be complete: see `ModelConfig.completed`.
+      rngs: the random streams for the weights.
+
+    Returns:
+      The family's `nnx.Module`.
+
+    Examples:
+      >>> from flax import nnx
+      >>> from zoo import models
+      >>> config = models.ModelConfig(layers=1, width=16).completed(vocabulary=32, length=8)
+      >>> model = models.build(config, nnx.Rngs(0))
+      >>> type(model).__name__, model.embed.embedding.shape
+      ('GPT', (32, 16))
+    """
     return config.traits.model(config, rngs)
 
 
 def register(family: Family) -> None:
+    """Adds a model family, so that `model.family=NAME` selects it.
+
+    Args:
+      family: the family. No other may have its name.
+
+    Examples:
+      >>> from zoo import models
+      >>> family = models.Family(name="mine", model=models.GPT, activation="relu", norm_eps=1e-5)
+      >>> models.register(family)  # doctest: +SKIP
+      >>> models.ModelConfig(family="mine").activation_name  # doctest: +SKIP
+      'relu'
+    """
     FAMILIES.register(family)

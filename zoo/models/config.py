@@ -1,4 +1,4 @@
-"""A model's shape."""
+"""The `model.*` config keys: a model's family and shape."""
 
 import dataclasses
 from typing import Any
@@ -11,31 +11,65 @@ ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "silu")
 
 @dataclasses.dataclass(frozen=True)
 class ModelConfig(Section):
+    """A model's family and shape: the `model.*` keys. It is frozen, and checked when it is made.
+
+    Attributes:
+      family: the name of a `Family`, such as `gpt`, `llama`, `bert` or `roberta`.
+      layers: the number of transformer blocks.
+      width: the size of the residual stream.
+      heads: the number of attention heads.
+      kv_heads: key-value heads, for LLaMA's grouped-query attention; 0 for as many as `heads`.
+      mlp_width: the MLP's hidden size; 0 for four times `width`, or 8/3 of it for LLaMA.
+      vocabulary: the number of token ids; 0 for the tokenizer's.
+      max_length: the longest sequence; 0 for the run's `seq_len`.
+      positions: the position embedding, `learned` or `rotary`.
+      rotary_base: the base of the rotary frequencies.
+      activation: `gelu`, `gelu_tanh`, `relu` or `silu`; empty for the family's.
+      norm_eps: the norms' epsilon; 0 for the family's.
+      tied_head: whether the output layer shares the token embedding's weights.
+      segments: an encoder's token types; 0 for the family's, two in BERT and one in RoBERTa.
+      padding_id: the id that RoBERTa counts positions from; -1 for the tokenizer's padding.
+      next_sentence: whether BERT has its next-sentence head and objective.
+      labels: class names. With any, an encoder is a classifier.
+      dropout: the dropout rate of the embeddings and the residual branches.
+      attention_dropout: the dropout rate of the attention weights.
+      attention: the implementation, `auto`, `blockwise` or `plain`.
+      remat: what a layer saves for the backward pass. `none` saves everything, `matmuls` its
+        input and its dense layers' outputs, and `full` only its input.
+
+    Examples:
+      >>> from zoo.models import ModelConfig
+      >>> config = ModelConfig(width=64).completed(vocabulary=256, length=128)
+      >>> config.head_width, config.mlp_width, config.vocabulary
+      (16, 256, 256)
+    """
+
     prefix = "model."
 
     family: str = "gpt"
     layers: int = 2
     width: int = 128
     heads: int = 4
-    kv_heads: int = 0  # LLaMA's; 0: as many as heads
-    mlp_width: int = 0  # 0: four times the width, or 8/3 of it for LLaMA
-    vocabulary: int = 0  # 0: the tokenizer's
-    max_length: int = 0  # 0: the run's seq_len
+    kv_heads: int = 0
+    mlp_width: int = 0
+    vocabulary: int = 0
+    max_length: int = 0
     positions: str = "rotary"
     rotary_base: float = 10_000.0
-    activation: str = ""  # "": the family's
-    norm_eps: float = 0.0  # 0: the family's
+    activation: str = ""
+    norm_eps: float = 0.0
     tied_head: bool = True
-    segments: int = 0  # an encoder's token types; 0: two for BERT, one for RoBERTa
-    padding_id: int = -1  # RoBERTa counts positions from it; -1: the tokenizer's
-    next_sentence: bool = True  # BERT's second head and objective
-    labels: Any = ()  # an encoder's classes by name; with any, it is a classifier
+    segments: int = 0
+    padding_id: int = -1
+    next_sentence: bool = True
+    labels: Any = ()
     dropout: float = 0.0
     attention_dropout: float = 0.0
     attention: str = "auto"
     remat: str = "none"
 
     def check(self) -> None:
+        """Raises a `UserError` for an invalid key, or one that the family doesn't take."""
         self.require_one_of("family", FAMILIES)
         self.require_one_of("positions", ["learned", "rotary"])
         self.require_one_of("attention", ["auto", "blockwise", "plain"])
@@ -73,31 +107,37 @@ class ModelConfig(Section):
 
     @property
     def traits(self) -> Family:
-        """The record of the family."""
+        """The `Family` that `family` names."""
         return FAMILIES[self.family]
 
     @property
     def head_width(self) -> int:
+        """The size of one attention head."""
         return self.width // self.heads
 
     @property
     def key_heads(self) -> int:
+        """`kv_heads`, or by default `heads`."""
         return self.kv_heads or self.heads
 
     @property
     def activation_name(self) -> str:
+        """`activation`, or by default the family's."""
         return self.activation or self.traits.activation
 
     @property
     def epsilon(self) -> float:
+        """`norm_eps`, or by default the family's."""
         return self.norm_eps or self.traits.norm_eps
 
     @property
     def is_encoder(self) -> bool:
+        """Whether attention is bidirectional."""
         return self.traits.is_encoder
 
     @property
     def segment_count(self) -> int:
+        """`segments`, or by default the family's."""
         return self.segments or self.traits.segments
 
     @property
@@ -107,14 +147,25 @@ class ModelConfig(Section):
 
     @property
     def predicts_next_sentence(self) -> bool:
+        """Whether the model has a next-sentence head."""
         return self.traits.next_sentence and self.next_sentence and not self.labels
 
     @property
     def has_dropout(self) -> bool:
+        """Whether either dropout rate is above 0."""
         return bool(self.dropout or self.attention_dropout)
 
     def completed(self, vocabulary: int, length: int, padding_id: int = 1) -> "ModelConfig":
-        """This config with the numbers that it leaves to the tokenizer and the run."""
+        """A copy that `build` can use, with the sizes that were left unset filled in.
+
+        Args:
+          vocabulary: the tokenizer's number of ids.
+          length: the run's sequence length.
+          padding_id: the tokenizer's padding token.
+
+        Returns:
+          The config with `mlp_width`, `vocabulary`, `max_length` and RoBERTa's `padding_id` set.
+        """
         if 0 < self.vocabulary < vocabulary:
             raise self.error("vocabulary", f"must be at least the tokenizer's {vocabulary}")
         # A gated MLP has three matrices, so two thirds of the width give as many parameters.

@@ -18,7 +18,14 @@ if TYPE_CHECKING:
 
 
 class Parts(NamedTuple):
-    """What a family chooses."""
+    """The layers in which one `Decoder` differs from another.
+
+    Attributes:
+      norm: makes a normalization layer, as `norm(config, rngs)`.
+      mlp: makes a block's feed-forward layer, as `mlp(config, rngs, out_std=...)`. `out_std` is
+        the standard deviation to initialize its output projection with.
+      attention_bias: whether attention's projections have biases.
+    """
 
     norm: Callable[[ModelConfig, nnx.Rngs], nnx.Module]
     mlp: Callable[..., nnx.Module]
@@ -26,13 +33,19 @@ class Parts(NamedTuple):
 
 
 class Cache(NamedTuple):
-    """The keys and values of the first `length` tokens. Whatever lies past them is never read."""
+    """A decoder's key-value cache, for generating text.
 
-    layers: KeyValues  # with a leading axis of layers
+    Attributes:
+      layers: the keys and the values, each `[layers, batch, capacity, key heads, head width]`.
+      length: how many tokens are cached. Entries past them are masked out.
+    """
+
+    layers: KeyValues
     length: jax.Array
 
     @classmethod
     def empty(cls, config: ModelConfig, batch: int, capacity: int) -> Cache:
+        """A cache with room for `capacity` tokens in each of `batch` sequences."""
         layers.check_length(config, capacity)
         shape = (config.layers, batch, capacity, config.key_heads, config.head_width)
         return cls((jnp.zeros(shape), jnp.zeros(shape)), jnp.int32(0))
@@ -56,6 +69,26 @@ class Block(nnx.Module):
 
 
 class Decoder(nnx.Module):
+    """A pre-norm causal transformer. A new decoder family gives it other `Parts`.
+
+    The blocks are one module, `blocks`, whose parameters have a leading axis of layers.
+
+    Args:
+      config: the model's shape, completed.
+      parts: the norm, the MLP, and whether attention has biases.
+      rngs: the random streams for the weights.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> from flax import nnx
+      >>> from zoo.models import Decoder, ModelConfig, Parts, layers
+      >>> config = ModelConfig(layers=1, width=16).completed(vocabulary=32, length=8)
+      >>> parts = Parts(layers.rms_norm, layers.MLP, attention_bias=False)
+      >>> model = Decoder(config, parts, nnx.Rngs(0))
+      >>> model(jnp.zeros((2, 8), int)).shape
+      (2, 8, 32)
+    """
+
     def __init__(self, config: ModelConfig, parts: Parts, rngs: nnx.Rngs) -> None:
         self.config = config
         self.embed = layers.embedding("vocabulary", config.vocabulary, config.width, rngs)
@@ -74,10 +107,15 @@ class Decoder(nnx.Module):
         key: Array | None = None,
         cache: Cache | None = None,
     ) -> Any:
-        """Logits [batch, length, vocabulary] for `tokens` [batch, length].
+        """Computes the logits of each next token.
 
-        `key` turns dropout on. With a `cache` that has room for them, `tokens` follow those
-        that it holds, and the result is `(logits, cache)`.
+        Args:
+          tokens: the ids, `[batch, length]`.
+          key: a PRNG key, which turns dropout on.
+          cache: the tokens before `tokens`. It must have room for these too.
+
+        Returns:
+          Logits `[batch, length, vocabulary]`, or with a cache `(logits, new_cache)`.
         """
         features, cache = self._run(tokens, key, cache)
         return self.logits(features) if cache is None else (self.logits(features), cache)
@@ -85,10 +123,11 @@ class Decoder(nnx.Module):
     def features(
         self, tokens: Int[Array, "batch length"], *, key: Array | None = None
     ) -> Float[Array, "batch length embed"]:
-        """What the head reads."""
+        """The final hidden states, which `logits` takes. `key` turns dropout on."""
         return self._run(tokens, key, None)[0]
 
     def logits(self, features: Float[Array, "*at embed"]) -> Float[Array, "*at vocabulary"]:
+        """Applies the output layer to `features`. A loss may do so a few positions at a time."""
         return self.head(layers.stream(features), self.embed)
 
     def _run(

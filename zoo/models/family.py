@@ -1,4 +1,4 @@
-"""The record that describes a model type. Each file in `families/` has one."""
+"""`Family` and `Architecture`, the records that describe a model type, and their registry."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -7,7 +7,7 @@ from typing import Any
 from policies.registry import Registry
 from zoo.errors import UserError
 
-QKV = "blocks/attention/{query,key,value}"  # in `modules`, the three as one tensor
+QKV = "blocks/attention/{query,key,value}"  # the key in `modules` for a fused QKV projection
 # Our config's fields, each with the key that most models in `transformers` use, and its default.
 USUAL_KEYS: dict[str, tuple[str, Any]] = {
     "layers": ("num_hidden_layers", None),
@@ -24,21 +24,23 @@ USUAL_KEYS: dict[str, tuple[str, Any]] = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """How `transformers` describes a model of a family.
+    """How a family maps to one model type in `transformers`, for loading and exporting it.
 
     Attributes:
-      model_type: as in its `config.json`.
-      positions: our `model.positions` for it.
-      classes: those that can be read. The first is the language model.
-      keys: where its config differs from `USUAL_KEYS`.
-      fixed: for each of its options, the one value that we compute, and its default.
-      dropouts: its keys for each of our rates.
-      prefix: of the base model's tensors.
-      modules: our modules and theirs. `~` stands for the prefix, and `#` for a layer's number.
-      aliases: other names that its modules go by; None for one that nothing reads.
-      rotary_key: where it keeps `model.rotary_base`.
-      transposed: whether its blocks' dense layers hold [out, in], as PyTorch's do.
-      qkv_by_head: whether a fused tensor has each head's query, key and value side by side.
+      model_type: the `model_type` in its `config.json`.
+      positions: the value of `model.positions` that it corresponds to.
+      classes: the `transformers` classes that can be loaded. The first is the language model.
+      keys: `{our field: (its config key, its default)}`, where that differs from `USUAL_KEYS`.
+        A default of None makes the key required.
+      fixed: `{its config key: (the only value that we support, its default)}`.
+      dropouts: `{its config key: our field}`, for the dropout rates that an export writes.
+      prefix: the start of the base model's tensor names, such as `transformer`.
+      modules: `{our module's path: its module's name}`. In its names, `~` stands for the prefix
+        and a dot, and `#` for a layer's number, as in `{"blocks/mlp/up": "~h.#.mlp.c_fc"}`.
+      aliases: `{another name for one of its modules: the usual name}`. None ignores the module.
+      rotary_key: its config key for `model.rotary_base`.
+      transposed: whether its blocks' dense layers hold `[out, in]`, as PyTorch's do.
+      qkv_by_head: whether its fused QKV tensor has each head's query, key and value side by side.
     """
 
     model_type: str
@@ -57,24 +59,41 @@ class Architecture:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Family:
-    """A model type, which `model.family=NAME` selects.
+    """A model type: how to build it, its defaults, and its names in `transformers`.
+
+    Once it is given to `register`, `model.family=NAME` selects it. A file in
+    `zoo/models/families/` is registered automatically, through its list `FAMILIES`.
 
     Attributes:
-      name: as the config gives it.
-      model: makes the `nnx.Module` from a `ModelConfig` and `nnx.Rngs`. It has `config`,
+      name: the value of `model.family` that selects it.
+      model: makes the `nnx.Module`, as `model(config, rngs)`. The module must have `config`,
         `features` and `logits`, as `Decoder` does.
       activation: the default of `model.activation`.
       norm_eps: the default of `model.norm_eps`.
-      architectures: its counterparts in `transformers`.
+      architectures: its counterparts in `transformers`. Without one, it can't be exported.
       positions: the values of `model.positions` that it takes.
       gated_mlp: whether its MLP has three matrices, and so is narrower by default.
       grouped_queries: whether it takes `model.kv_heads`.
-      is_encoder: whether attention sees both ways. The fields below are for encoders.
+      is_encoder: whether attention is bidirectional. The fields below are for encoders.
       segments: the default of `model.segments`.
       next_sentence: whether it can have a next-sentence head.
       skips_padding: whether positions are counted from the padding id, and skip padding.
-      dynamic_masking: whether each epoch masks other tokens.
+      dynamic_masking: whether each epoch masks different tokens.
       pair_separators: how many separator tokens lie between two texts.
+
+    Examples:
+      A GPT with RMSNorm:
+
+      >>> from zoo.models import Decoder, Family, Parts, layers
+      >>> parts = Parts(layers.rms_norm, layers.MLP, attention_bias=True)
+      >>> family = Family(
+      ...     name="rms_gpt",
+      ...     model=lambda config, rngs: Decoder(config, parts, rngs),
+      ...     activation="gelu",
+      ...     norm_eps=1e-6,
+      ... )
+      >>> family.is_encoder
+      False
     """
 
     name: str

@@ -1,4 +1,4 @@
-"""Cross-entropy that keeps few logits, and keeps those narrow."""
+"""Cross-entropy in little memory: a block of logits at a time, saved in their own dtype."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ MOST_LOGITS = 2**28
 
 
 def mean(losses: jax.Array, weights: jax.Array) -> jax.Array:
-    """0 if no target counts."""
+    """The weighted mean of `losses`; 0 if all weights are 0."""
     return jnp.sum(losses * weights) / jnp.maximum(weights.sum(), 1)
 
 
@@ -45,7 +45,7 @@ def _block_length(rows: int, length: int, vocabulary: int) -> int:
 
 @jax.custom_vjp
 def cross_entropy(logits: Float[Array, "*at classes"], targets: Int[Array, "*at"]) -> jax.Array:
-    """In float32. The backward pass keeps only the logits, as narrow as they came."""
+    """Softmax cross-entropy in float32. The backward pass saves the logits in their own dtype."""
     return _forward(logits, targets)[0]
 
 
@@ -58,13 +58,13 @@ def _forward(logits: jax.Array, targets: jax.Array) -> tuple[jax.Array, Any]:
 
 def _backward(residuals: Any, gradient: jax.Array) -> tuple[jax.Array, None]:
     logits, targets, normaliser = residuals
-    chances = jnp.exp(logits.astype(jnp.float32) - normaliser[..., None])
-    errors = jnp.where(_is_target(logits, targets), chances - 1, chances)
+    probabilities = jnp.exp(logits.astype(jnp.float32) - normaliser[..., None])
+    errors = jnp.where(_is_target(logits, targets), probabilities - 1, probabilities)
     return (errors * gradient[..., None]).astype(logits.dtype), None
 
 
 def _is_target(logits: jax.Array, targets: jax.Array) -> jax.Array:
-    """A comparison fuses and splits over devices, where a lookup's gradient would do neither."""
+    """A one-hot mask. Unlike a gather's gradient, it fuses and can be sharded."""
     return targets[..., None] == jnp.arange(logits.shape[-1])
 
 

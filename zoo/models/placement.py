@@ -1,4 +1,4 @@
-"""The devices that a model is being traced for. Outside a trainer there are none."""
+"""Sharding of activations, on the mesh that a trainer traces a model for, if there is one."""
 
 import dataclasses
 import math
@@ -38,7 +38,7 @@ current = jax.make_user_context(None)
 
 
 def constrain(x: jax.Array, *axes: str) -> jax.Array:
-    """Pins an activation and its gradient, so that the compiler moves weights to them."""
+    """Pins the sharding of an activation and its gradient, so that XLA moves weights instead."""
     placement = current.value
     if placement is None or placement.mesh.size == 1:
         return x

@@ -1,4 +1,4 @@
-"""Where each parameter, and its optimizer state, lies on the mesh."""
+"""Sharding of the parameters and their optimizer state."""
 
 import math
 from collections.abc import Sequence
@@ -21,15 +21,15 @@ RULES = {"embed": "fsdp", "heads": "tensor", "mlp": "tensor", "vocabulary": "ten
 
 def state_shardings(mesh: Mesh, model: Model, state: policies.PolicyState) -> tuple[Any, Any]:
     """Shardings for a model's parameters and for its optimizer's state."""
-    params = _placed(mesh, model)
+    params = _sharded_shapes(mesh, model)
     return jax.tree.map(lambda p: p.sharding, params), policies.state_shardings(state, params)
 
 
 def param_shardings(mesh: Mesh, model: Model) -> Any:
-    return jax.tree.map(lambda param: param.sharding, _placed(mesh, model))
+    return jax.tree.map(lambda param: param.sharding, _sharded_shapes(mesh, model))
 
 
-def _placed(mesh: Mesh, model: Model) -> Any:
+def _sharded_shapes(mesh: Mesh, model: Model) -> Any:
     """The shapes of a model's parameters, with their shardings."""
     if model.config.heads % mesh.shape["tensor"]:
         raise model.config.error(
@@ -44,11 +44,11 @@ def _placed(mesh: Mesh, model: Model) -> Any:
                     f"mesh.{over}={mesh.shape[over]} doesn't divide the {axis} axis of "
                     f"{paths.name_of(path)}, which is {length} long; change the mesh or the model"
                 )
-        # A bias has no embed axis. Whole on each of hundreds of devices, it would start to count.
+        # A bias has no embed axis, so fsdp splits its last: on hundreds of devices, copies add up.
         last = (*filter(None, spec[-1:]), "fsdp")
         if "fsdp" not in spec and param.shape[-1] % math.prod(map(mesh.shape.get, last)) == 0:
             spec[-1] = last
-        # A scaled weight has a scalar beside its data.
+        # A `ScaledArray` has a scalar scale beside its data. The scale is replicated.
         shardings = (replicated(mesh), NamedSharding(mesh, PartitionSpec(*spec)))
         return jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=shardings[x.ndim > 0]),

@@ -33,7 +33,7 @@ def into_model(config: ModelConfig, weights: Mapping[str, Any]) -> models.Model:
 def transfer(
     weights: Mapping[str, Any], source: ModelConfig, target: ModelConfig, seed: int
 ) -> tuple[Weights, list[str]]:
-    """`weights` for a model that may have other heads, and the modules that start afresh."""
+    """Adapts `weights` to `target`'s heads. Also returns the modules that are newly initialized."""
     stale = ("classifier/",) if source.labels != target.labels else ()
     wanted = shapes(target)
     kept = {n: w for n, w in weights.items() if n in wanted and not n.startswith(stale)}

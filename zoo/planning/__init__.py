@@ -1,1 +1,1 @@
-"""Compiling a run's step for hardware that isn't there."""
+"""Compiling a run's step ahead of time, for hardware that this machine doesn't have."""

@@ -1,4 +1,4 @@
-"""What a run's step needs on each device."""
+"""The memory that a run's step needs on each device, and the largest microbatch that fits."""
 
 import dataclasses
 import math
@@ -79,9 +79,9 @@ def make_plan(
 
 
 def trainer_on(run: Run, topology: Topology, kernel: str = "auto") -> Trainer:
-    """A trainer on the topology's first devices; without a compiler, on a mesh of none."""
+    """A trainer on the topology's first devices, or on an abstract mesh without their compiler."""
     if topology.chip == "h100" and run.model.attention == "auto":
-        # cuDNN compiles nothing without a driver. This form takes somewhat more memory.
+        # cuDNN compiles nothing without a driver. Blockwise attention takes somewhat more memory.
         run = dataclasses.replace(run, model=dataclasses.replace(run.model, attention="blockwise"))
     microbatch, given = run.batch_size // run.microbatches, dataclasses.astuple(run.mesh)
     count = topology.device_count if -1 in given else min(math.prod(given), topology.device_count)

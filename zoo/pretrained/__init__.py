@@ -1,4 +1,4 @@
-"""Trained models by name: a run of ours, or Hugging Face's, in both directions."""
+"""Loading trained models by name, from our runs or from Hugging Face, and exporting them."""
 
 from zoo.pretrained.loading import from_pretrained, tokenizer
 

@@ -1,4 +1,4 @@
-"""A trained model by name: on the Hugging Face Hub, in such a folder, or in one of our runs."""
+"""Loads a trained model or its tokenizer, from the Hugging Face Hub, a folder or a run."""
 
 import dataclasses
 import os
@@ -16,14 +16,30 @@ from zoo.pretrained import origins
 def from_pretrained(
     name: str | os.PathLike[str], policy: Any = "fp32", *, labels: Sequence[str] = (), seed: int = 0
 ) -> models.Model:
-    """The model called `name`, ready to call under `policy`.
+    """Loads a trained model, ready to call under a precision policy.
 
     Args:
       name: a Hugging Face name or folder, a run's workdir, or one of its checkpoints.
       policy: a `Policy` or a preset's name. To train, load under `fp32` and call
-        `policy.prepare`, so that the low words keep what rounding takes.
-      labels: makes an encoder a classifier of these classes, with a new head unless it has them.
-      seed: for that new head.
+        `policy.prepare`, so that the low words keep the bits that rounding would drop.
+      labels: class names, which make an encoder a classifier. It gets a new head, unless it has
+        one for these classes.
+      seed: seeds that new head.
+
+    Returns:
+      The model, with `policy` applied.
+
+    Examples:
+      >>> import zoo
+      >>> model = zoo.from_pretrained("openai-community/gpt2", "bf16")  # doctest: +SKIP
+      >>> model.config.layers  # doctest: +SKIP
+      12
+
+      A name that stands for no model is an error:
+
+      >>> zoo.from_pretrained("./no-such-run")
+      Traceback (most recent call last):
+      zoo.errors.UserError: ./no-such-run holds no checkpoint; ...
     """
     policy, name = as_policy(policy), os.fspath(name)
     source = origins.read(name).run.model
@@ -38,7 +54,22 @@ def from_pretrained(
 
 
 def tokenizer(name: str, instead: str = "") -> tokenizers.Tokenizer:
-    """The tokenizer of the model called `name`, or the one called `instead`."""
+    """Loads the tokenizer of a trained model, and checks that its ids fit the model.
+
+    Args:
+      name: the model, named as for `from_pretrained`.
+      instead: a tokenizer to use in place of the model's own: `bytes`, a `tokenizer.json`, a
+        folder or a Hugging Face name.
+
+    Returns:
+      The tokenizer, which has `encode` and `decode`.
+
+    Examples:
+      >>> from zoo import pretrained
+      >>> tokenizer = pretrained.tokenizer("openai-community/gpt2")  # doctest: +SKIP
+      >>> tokenizer.encode("Hello world").tolist()  # doctest: +SKIP
+      [15496, 995]
+    """
     origin = origins.read(name)
     if not (instead or origin.tokenizer):
         raise UserError(f"{name} comes with no tokenizer; name one with --tokenizer")

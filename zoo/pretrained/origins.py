@@ -18,7 +18,7 @@ from zoo.runtime import meshes
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
-    """All about a trained model but its weights. A published one's run has the defaults."""
+    """A trained model's config and tokenizer. For a Hugging Face model, `run` has the defaults."""
 
     run: Run
     tokenizer: str  # "" if it comes with none
@@ -34,7 +34,7 @@ def read(name: str) -> Origin:
     path = locate(name)
     run = saved_run(store.read_manifest(path))
     if run.data.tokenizer == tokenizers.BYTES:
-        # With another vocabulary than the bytes', the ids may have come without any text.
+        # Any other vocabulary size suggests a run on ready-made ids, with no tokenizer.
         is_text = run.model.vocabulary == 256
         return Origin(run, tokenizers.BYTES if is_text else "")
     copy = path.parent.parent / workdir.TOKENIZER
@@ -61,7 +61,7 @@ def locate(name: str) -> epath.Path:
 
 
 def load(name: str, mesh: jax.sharding.Mesh | None = None) -> tuple[StateSpec, State]:
-    """A checkpoint or a workdir's newest, under the policy that wrote it."""
+    """Restores a checkpoint, or a workdir's newest, under the policy that wrote it."""
     path = locate(name)
     manifest = store.read_manifest(path)
     mesh = mesh or meshes.make_mesh(meshes.MeshConfig(), 1, jax.local_devices()[:1])

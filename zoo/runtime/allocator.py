@@ -1,4 +1,4 @@
-"""Has the C library keep a step's scratch memory, which a CPU otherwise maps anew at every step."""
+"""Tunes glibc's `malloc` to reuse a step's scratch memory, and not map it anew at every step."""
 
 import ctypes
 import os
@@ -10,7 +10,16 @@ _MOST_CORES = 16  # more threads than this would queue for one arena
 
 
 def keep_freed_memory() -> None:
-    """Call it before JAX starts its threads. It leaves alone a glibc that the user has tuned."""
+    """Makes `malloc` keep freed buffers for reuse, which speeds up training on a CPU.
+
+    Call it before JAX starts its threads; `python -m zoo` does. It affects the whole process. It
+    does nothing without glibc, on more than 16 cores, or if the user has tuned glibc with
+    `MALLOC_*` or `GLIBC_TUNABLES`.
+
+    Examples:
+      >>> from zoo.allocator import keep_freed_memory
+      >>> keep_freed_memory()  # doctest: +SKIP
+    """
     tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     if tuned or platform.libc_ver()[0] != "glibc" or len(os.sched_getaffinity(0)) > _MOST_CORES:
         return

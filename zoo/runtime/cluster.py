@@ -26,7 +26,7 @@ class Address:
 
 
 def arguments(given: Address, environment: Mapping[str, str], platforms: str) -> dict[str, Any]:
-    """For `jax.distributed.initialize`; empty for a process on its own. Contacts nothing."""
+    """The arguments of `jax.distributed.initialize`; none for a lone process. Contacts nothing."""
     if given != Address():
         return _from_flags(given)
     if "tpu" in platforms.split(","):  # JAX sets this where it finds TPU chips
@@ -45,7 +45,7 @@ def arguments(given: Address, environment: Mapping[str, str], platforms: str) ->
 
 @contextlib.contextmanager
 def joined(given: Address) -> Iterator[None]:
-    """Must come before any other use of JAX's devices."""
+    """Joins the run's other processes. Enter it before any other use of JAX's devices."""
     if not (found := arguments(given, os.environ, jax.config.jax_platforms or "")):
         yield
         return
@@ -53,8 +53,8 @@ def joined(given: Address) -> Iterator[None]:
     jax.distributed.initialize(**found)
     try:
         if jax.default_backend() == "cpu":
-            # There only process 0 finds its programs in the cache, and a loaded program deadlocks
-            # with a newly compiled one.
+            # On CPUs only process 0 finds its programs in the cache, and a cached program
+            # deadlocks with a newly compiled one.
             jax.config.update("jax_enable_compilation_cache", False)
         hosts.gather(None)  # connects the devices while the hosts are still in step
         yield
@@ -79,7 +79,7 @@ def _from_flags(given: Address) -> dict[str, Any]:
         raise UserError(f"--coordinator_address={address} must be HOST:PORT, of process 0")
     if not 0 <= index < count:
         raise UserError(f"--process_id={index} must be less than --num_processes={count}")
-    # JAX would listen on every interface.
+    # Given a loopback address, bind to that alone: by default JAX listens on every interface.
     is_loopback = re.fullmatch(r"localhost|127(\.\d+){3}|\[::1\]", host)
     return {
         **dataclasses.asdict(given),

@@ -1,4 +1,4 @@
-"""How a run's processes agree. All of them must make the same calls, in the same order.
+"""Messages between a run's hosts. All of them must make the same calls, in the same order.
 
 In a run of one process, nothing here communicates.
 """
@@ -18,12 +18,12 @@ _BLOCK = 1024  # bytes; messages are padded to few sizes, since each size is com
 
 
 def is_first() -> bool:
-    """Whether this is the host that writes all but its part of the checkpoints."""
+    """Whether this is host 0, which writes all files but the other hosts' checkpoint shards."""
     return jax.process_index() == 0
 
 
 def gather(value: Any) -> list[Any]:
-    """Each host's `value`, as JSON carries it."""
+    """Every host's `value`, in order. It is sent as JSON."""
     if jax.process_count() == 1:
         return [value]
     content = json.dumps(value).encode()
@@ -50,7 +50,7 @@ def require_same(values: Mapping[str, Any], remedy: str) -> None:
 
 @contextlib.contextmanager
 def together(kind: type[UserError] = UserError) -> Iterator[None]:
-    """Makes one host's failure in the block every host's, so that none waits for it forever.
+    """Raises on every host if the block fails on any, so that none is left waiting forever.
 
     Errors of `kind` stay of that kind. The block itself must not communicate.
     """

@@ -16,7 +16,7 @@ def is_hub_name(name: str) -> bool:
 
 
 def find(name: str, file: str) -> pathlib.Path | None:
-    """Where `file` of the folder or repository `name` lies, once downloaded; None if absent."""
+    """The local path of `file` in the folder or Hub repository `name`; None if it has none."""
     folder = pathlib.Path(name).expanduser()
     if folder.is_dir():
         return folder / file if (folder / file).is_file() else None

@@ -33,7 +33,7 @@ class Interrupts:
 
 
 class Vote:
-    """Tells all hosts, at the same step, that any of them has had a signal."""
+    """Makes all hosts stop at the same step when any of them gets a signal."""
 
     def __init__(self, mesh: Mesh) -> None:
         self._mesh, self._one_each = mesh, NamedSharding(mesh, PartitionSpec(mesh.axis_names))
@@ -47,6 +47,6 @@ class Vote:
         ballots = jax.make_array_from_callback(
             (self._mesh.size,), self._one_each, lambda _: np.array([own], np.int32)
         )
-        # The vote before this one is read, so that the devices have a step queued meanwhile.
+        # Read the previous vote: waiting for this one would leave the devices with no step queued.
         result, self._last = self._last, self._count(ballots)
         return int(result)

@@ -1,4 +1,4 @@
-"""The device mesh."""
+"""The `mesh.*` config keys, and the device mesh that they describe."""
 
 import collections
 import dataclasses
@@ -71,12 +71,12 @@ def abstract_mesh(config: MeshConfig, microbatch: int, devices: int) -> Any:
 def _arrange(shape: Sequence[int], devices: Sequence[Any]) -> Any:
     try:
         return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
-    except AssertionError:  # some of a slice's chips, which form no box
+    except AssertionError:  # the devices are part of a slice, and don't form a cuboid
         return np.reshape(devices, shape)
 
 
 def _across_slices(sizes: Mapping[str, int], slices: list[int]) -> tuple[int, int, int]:
-    """How many slices each axis spans. `tensor` talks too much for the network between them."""
+    """How many slices each axis spans. `tensor` spans one: the network between them is too slow."""
     if len(set(slices)) > 1:
         raise UserError(f"the mesh takes {slices} devices of its slices; give it whole slices")
     data = math.gcd(sizes["data"], len(slices))

@@ -27,10 +27,11 @@ class Section:
         self.check()
 
     def check(self) -> None:
-        """Refuses values that make no sense."""
+        """Raises a `UserError` for an invalid value. Each section overrides it."""
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        """Makes the section and its subsections from nested dicts. Refuses an unknown key."""
         kinds = {field.name: field.type for field in dataclasses.fields(cls)}
         fields = {}
         for key, value in values.items():
@@ -46,6 +47,7 @@ class Section:
         return cls(**fields)
 
     def error(self, key: str, problem: str) -> UserError:
+        """An error to raise, which reads "KEY=VALUE problem"."""
         return UserError(f"{self.prefix}{key}={getattr(self, key)!r} {problem}")
 
     def require_at_least(self, least: float, *keys: str) -> None:

@@ -1,4 +1,4 @@
-"""Printing that treats users' text as text."""
+"""Printing to the terminal, with no markup or control codes taken from users' text."""
 
 import unicodedata
 from collections.abc import Iterable, Sequence

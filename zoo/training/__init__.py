@@ -1,1 +1,1 @@
-"""The step, the loop, and what they keep."""
+"""Training: the compiled step, the loop around it, resuming, and metrics."""

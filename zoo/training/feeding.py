@@ -14,20 +14,22 @@ from zoo.runtime import meshes
 
 def train_batches(dataset: Data, run: Run, mesh: Mesh, start: int) -> Iterator[Batch]:
     size = run.batch_size
-    return _joined(dataset.train_batches(size, run.seed, start, _rows(mesh, size)), mesh, size)
+    return _global(dataset.train_batches(size, run.seed, start, _rows(mesh, size)), mesh, size)
 
 
 def eval_batches(dataset: Data, run: Run, mesh: Mesh) -> Iterator[Batch]:
     size, most = run.batch_size // run.microbatches, run.eval_batches * run.microbatches
-    return _joined(dataset.eval_batches(size, most, _rows(mesh, size)), mesh, size)
+    return _global(dataset.eval_batches(size, most, _rows(mesh, size)), mesh, size)
 
 
 def _rows(mesh: Mesh, size: int) -> Numbers:
+    """The rows of a batch that this host's devices hold."""
     parts = meshes.batch_sharding(mesh).addressable_devices_indices_map((size,))
     return np.unique([np.arange(size)[index] for index in parts.values()])
 
 
-def _joined(shares: Iterator[Batch], mesh: Mesh, size: int) -> Iterator[Batch]:
+def _global(shares: Iterator[Batch], mesh: Mesh, size: int) -> Iterator[Batch]:
+    """Makes global arrays from each host's share of the batches."""
     if not mesh.is_multi_process:
         return shares
     placement = meshes.batch_sharding(mesh)

@@ -17,8 +17,8 @@ from zoo.pretrained import origins
 from zoo.runtime import hosts
 from zoo.training.step import Trainer
 
-_HEAD_KEYS = ("next_sentence", "labels")  # a run may have other heads than its origin
-# The properties that give a key's value where the key leaves it to the family.
+_HEAD_KEYS = ("next_sentence", "labels")  # these may differ from the trained model's
+# For each key that may be left to a default, the `ModelConfig` property with its actual value.
 _RESOLVED = {
     "kv_heads": "key_heads",
     "activation": "activation_name",
@@ -36,7 +36,7 @@ def with_model(run: Run, folder: str = "") -> Run:
     except UserError:
         if not (folder and store.steps(workdir.absolute(folder) / workdir.CHECKPOINTS)):
             raise
-        origin = origins.read(folder)  # a run with a checkpoint of its own no longer needs it
+        origin = origins.read(folder)  # a run with its own checkpoint no longer needs `init_from`
     shape = _shape(run, origin.run.model)
     return _with_tokenizer(run, origin).updated({"model": shape})
 
@@ -48,9 +48,9 @@ def with_tokenizer(run: Run) -> Run:
 def first_weights(
     trainer: Trainer, say: Callable[[str], None] = lambda _: None
 ) -> weights.Weights | None:
-    """The float32 weights that `init_from` names, with any head that they lack, on the mesh.
+    """The float32 weights of `init_from`, sharded on the mesh; None if that isn't set.
 
-    Those from `init_from` are dithered, if the run asks for that.
+    A head that they lack is newly initialized. The others are dithered, if the run asks for that.
     """
     run = trainer.run
     if not run.init_from:
@@ -61,7 +61,7 @@ def first_weights(
         say(f"warning: {run.init_from} has no tokenizer, so any text is read as bytes")
     if origin.published:
         with hosts.together():
-            found = origin.published.unread_weights()
+            found = origin.published.lazy_weights()
     else:
         found = origins.saved_weights(run.init_from, trainer.mesh)
     first, fresh = weights.transfer(found, origin.run.model, run.model, run.seed)
@@ -77,7 +77,7 @@ def first_weights(
 
 
 def _shape(run: Run, source: ModelConfig) -> dict[str, Any]:
-    """The keys that the origin settles. Refuses one that the run has set to something else."""
+    """The `model.*` keys taken from `source`. Refuses one that the run has set differently."""
     shape = {k: v for k, v in dataclasses.asdict(source).items() if k not in TRAINING_KEYS}
     for key in shape:
         asked, theirs = getattr(run.model, key), getattr(source, _RESOLVED.get(key, key))

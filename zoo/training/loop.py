@@ -18,12 +18,12 @@ from zoo.training import display, init_from, resume
 from zoo.training.step import Trainer
 from zoo.training.stepping import Instruments, Outcome, Steps
 
-# These may differ between hosts, since the tokens that they lead to are compared.
+# These paths may differ between hosts: the tokens read from them are compared instead.
 _LOCAL_PATHS = ("data.source", "data.held_out_source", "data.data_dir", "data.tokenizer")
 
 
 def set_up(run: Run, folder: str = "", kernel: str = "auto") -> tuple[Trainer, data.Data]:
-    """Checks all that can be checked before a run, and writes nothing."""
+    """Loads the data and makes the trainer, with every check that it can. Writes nothing."""
     settings = {key: value for key, value in run.by_key().items() if key not in _LOCAL_PATHS}
     hosts.require_same(settings, "start all with the same config")
     with hosts.together():
@@ -58,6 +58,7 @@ def train_with(
     out: Console,
     instruments: Instruments | None = None,
 ) -> Outcome:
+    """As `train`, with a trainer and data from `set_up`."""
     root, run = workdir.absolute(folder), trainer.run
     say = functools.partial(terminal.say, out)
     with contextlib.ExitStack() as stack:

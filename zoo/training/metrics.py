@@ -31,7 +31,7 @@ def read(root: epath.Path) -> list[Record]:
 
 
 class Log:
-    """Opening it drops what came after `step`, since the run will take those steps again."""
+    """A run's metric files. Opening it drops records after `step`, which the run will redo."""
 
     def __init__(self, root: epath.Path, step: int) -> None:
         self._root, self._path = root, root / workdir.METRICS
@@ -63,9 +63,9 @@ class Log:
             self.flush()
 
     def flush(self) -> None:
-        """Comes before each checkpoint, so that a resumed run finds every step up to it."""
+        """Writes everything out. Call it before a checkpoint, so that a resume finds each step."""
         with workdir.writing(self._root):
-            if self._unsent:  # an object can't be appended to
+            if self._unsent:  # a file in a bucket can't be appended to
                 self._path.write_bytes(self._path.read_bytes() + "".join(self._unsent).encode())
                 self._unsent = []
             elif not workdir.is_remote(self._path):

@@ -1,4 +1,4 @@
-"""Going on from a run's own newest whole checkpoint, and what may change on the way."""
+"""Resuming a run from its newest intact checkpoint, and the config keys that may change then."""
 
 import dataclasses
 import json
@@ -22,22 +22,24 @@ _FIXED = ("seed", "seq_len", "data.task", "optimizer.name", "optimizer.variant")
 # These act only before the first step, so a resumed run records them as they were then.
 _AT_START = ("init_from", "init_dither")
 _BOOKKEEPING = ("log_", "eval_every", "sample_tokens", "checkpoint.", "mesh.")
-_DERIVED = ("model.max_length", "model.mlp_width")  # these follow other keys, so are named last
+_DERIVED = ("model.max_length", "model.mlp_width")  # derived from others, so reported last
 
 
 @dataclasses.dataclass(frozen=True)
 class Start:
+    """The state and the data position that a run starts or resumes from."""
+
     state: State
     step: int = 0
     examples: int = 0
     damaged: tuple[epath.Path, ...] = ()  # newer checkpoints that were passed over
-    keys: dict[str, Any] = dataclasses.field(default_factory=dict)  # as the run really began
+    keys: dict[str, Any] = dataclasses.field(default_factory=dict)  # the saved `_AT_START` keys
 
 
 def newest(
     trainer: Trainer, root: epath.Path, fingerprint: str, say: Callable[[str], None]
 ) -> Start | None:
-    """Reads the checkpoints of the workdir `root`, if it has any, and changes nothing there."""
+    """Restores the newest intact checkpoint in the workdir `root`, if any. Writes nothing."""
     folder, errors = root / workdir.CHECKPOINTS, {}
     steps = store.steps(folder)
     hosts.require_same({"the checkpoints that they see": steps}, "give all one shared --workdir")
@@ -75,7 +77,7 @@ def check_unchanged(run: Run, root: epath.Path) -> None:
     if not path.exists():
         return
     saved = Run.from_saved(json.loads(path.read_text()))
-    # A run from before the key existed meets its default, and must still be accepted.
+    # A run saved before `init_dither` existed differs from its default, and must still pass.
     free = _BOOKKEEPING if saved.is_dithered else (*_BOOKKEEPING, "init_dither")
     for key, (before, now) in _changes(saved, run).items():
         if not key.startswith(free):

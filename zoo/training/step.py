@@ -23,7 +23,7 @@ from zoo.runtime import meshes
 
 
 class Trainer(StateSpec):
-    """`start`, `step`, `evaluate` and `fp8_rates` are each compiled at their first call."""
+    """A run's jitted functions: `start`, `step`, `evaluate` and `fp8_rates`."""
 
     def __init__(self, run: Run, mesh: Mesh, kernel: str = "auto") -> None:
         super().__init__(run, mesh, kernel)
@@ -44,7 +44,7 @@ class Trainer(StateSpec):
         return self.with_start(seed=seed)
 
     def with_start(self, **keys: Any) -> "Trainer":
-        """The same programs, for a run that differs only in keys that decide its first state."""
+        """A copy that shares the compiled programs. `keys`, such as `seed`, set its start."""
         other = copy.copy(self)
         other.run = dataclasses.replace(self.run, **keys)
         return other
@@ -60,7 +60,7 @@ class Trainer(StateSpec):
         return float(total / max(weight, 1))
 
     def _on_mesh(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        """`fn`, in which the model knows its devices."""
+        """Wraps `fn`, so that the model is traced with this mesh as its current placement."""
         # Delayed scaling keeps a history for each matmul, so their number can't vary with the mesh.
         delayed = self.run.policy.delayed_recipes
 

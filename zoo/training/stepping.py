@@ -1,4 +1,4 @@
-"""A run's steps. They wait on the device only where they log, evaluate or save."""
+"""The loop over a run's steps. It waits for the devices only to log, evaluate or save."""
 
 import contextlib
 import dataclasses
@@ -40,14 +40,14 @@ class Outcome:
 
 @dataclasses.dataclass(frozen=True)
 class Instruments:
-    """What to measure. It has no bearing on what is trained."""
+    """Options for profiling and MFU. They don't affect training."""
 
     profile_steps: range = range(0)
     peak_tflops: float = 0  # of one device; 0: its maker's figure, if we know it
 
 
 class Steps:
-    """What it opens is closed with `stack`."""
+    """The training loop. The log, writer and progress bar that it opens close with `stack`."""
 
     def __init__(
         self,
@@ -96,7 +96,7 @@ class Steps:
             )
             batch = next(batches)
             inputs = (state, batch, np.bool_(logs))
-            if train_step is None:  # compiled first, so that the speed is the steps' alone
+            if train_step is None:  # compile first, so that the timing leaves compilation out
                 train_step, began = self.trainer.step.lower(*inputs).compile(), time.perf_counter()
             profiler.before(step, state)
             state, loss, descent = train_step(*inputs)

@@ -25,7 +25,7 @@ _ONCE_A_SEQUENCE = ("pooler/", "classifier/", "next_sentence/")
 
 
 def flops_per_token(model: ModelConfig, length: int) -> int:
-    """Forward and backward, with all of attention's square and without recomputation."""
+    """Forward and backward FLOPs. Attention counts as if unmasked; recomputation doesn't count."""
     multiplied = sum(
         math.prod(shape)
         for name, shape in weights.shapes(model).items()

@@ -1,4 +1,4 @@
-"""Finding users' files, and opening them as text however they were saved."""
+"""Finding users' files, and reading them as text, whatever their compression or byte order."""
 
 import codecs
 import contextlib
@@ -15,13 +15,13 @@ from zoo.data.readers import records
 from zoo.data.readers.records import Tally
 from zoo.errors import UserError
 
-_MARKS = (
+_BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-_LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini"}
+_IGNORED = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini"}
 
 
 def find(source: str) -> list[pathlib.Path]:
@@ -46,7 +46,7 @@ def suffix(path: pathlib.Path) -> str:
 
 
 def chunks(path: pathlib.Path, tally: Tally) -> Iterator[str]:
-    """A file's text, a part at a time, with a last newline."""
+    """A file's text, a chunk at a time. A missing last newline is added."""
     line, last = 1, "\n"
     with _opened(path, tally) as file:
         while chunk := file.read(records.PIECE):
@@ -64,12 +64,12 @@ def lines(path: pathlib.Path, tally: Tally) -> Iterator[str]:
             if len(line) > records.MAX_RECORD:
                 raise records.too_long(f"{path}, line {number}")
             _check(line, path, number)
-            yield line.removeprefix("\ufeff")  # files that were joined keep their marks
+            yield line.removeprefix("\ufeff")  # concatenated files keep their byte-order marks
 
 
 def _walk(root: str) -> Iterator[pathlib.Path]:
     def visible(names: list[str]) -> list[str]:
-        return sorted(n for n in names if not n.startswith(".") and n.lower() not in _LITTER)
+        return sorted(n for n in names if not n.startswith(".") and n.lower() not in _IGNORED)
 
     def refuse(error: OSError) -> None:  # os.walk would skip a folder that it can't read
         raise error
@@ -86,6 +86,8 @@ def _walk(root: str) -> Iterator[pathlib.Path]:
 
 
 class _Counted(io.FileIO):
+    """A file that adds the bytes read to a `Tally`, for the progress bar."""
+
     def __init__(self, path: pathlib.Path, tally: Tally) -> None:
         super().__init__(path)
         self._tally = tally
@@ -103,7 +105,7 @@ def _opened(path: pathlib.Path, tally: Tally) -> Iterator[TextIO]:
         with io.BufferedReader(_Counted(path, tally), 2**16) as raw:
             stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
             start = stream.peek(4)
-            encoding = next((name for mark, name in _MARKS if start.startswith(mark)), "utf-8-sig")
+            encoding = next((name for bom, name in _BOMS if start.startswith(bom)), "utf-8-sig")
             # Bad bytes come through as surrogates, so that `_check` can name their line.
             yield io.TextIOWrapper(stream, encoding, errors="surrogateescape")
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:

@@ -114,12 +114,15 @@ def _table(path: pathlib.Path, config: DataConfig, tally: Tally) -> Iterator[Rec
 def _header(
     line: str, path: pathlib.Path, config: DataConfig, *, required: bool
 ) -> tuple[str, list[str]] | None:
-    """The delimiter that gives `line` the most cells, and those; if `required`, with our fields."""
-    wanted = {records.plain(name) for name in records.wanted_fields(config).values()}
+    """Splits `line` by the delimiter that gives the most cells, and returns both.
+
+    If `required`, the cells must include the config's fields, or the result is None.
+    """
+    wanted = {records.normalized(name) for name in records.wanted_fields(config).values()}
     options = []
     for delimiter in itertools.chain("\t" * (files.suffix(path) == ".tsv"), _DELIMITERS):
         cells = [c.strip() for c in next(csv.reader([line], **_dialect(delimiter, config)), [])]
-        if not required or wanted <= set(map(records.plain, cells)):
+        if not required or wanted <= set(map(records.normalized, cells)):
             options.append((delimiter, cells))
     return max(options, key=lambda option: len(option[1]), default=None)
 

@@ -1,4 +1,4 @@
-"""What every reader gives, and what it counts on the way."""
+"""`Record`, which every reader yields, and the helpers that the readers share."""
 
 import dataclasses
 import re
@@ -22,12 +22,12 @@ class Record(NamedTuple):
     rest: Iterable[str] = ()  # a long text's other pieces, to be read before the next record
     pair: str = ""
     label: str = ""
-    held_out: bool | None = None  # None: not for the source to say
+    held_out: bool | None = None  # None: the source doesn't choose the split
 
 
 @dataclasses.dataclass
 class Tally:
-    """`done` and `total` are in bytes of files, or in records for TFDS."""
+    """Counts kept while reading. `done` and `total` are bytes of files, or records for TFDS."""
 
     done: int = 0
     total: int = 0
@@ -65,15 +65,15 @@ def wanted_fields(config: DataConfig) -> dict[str, str]:
     return {role: name for role, name in names.items() if name}
 
 
-def plain(name: str) -> str:
-    """A field's name without the differences that people don't mean."""
+def normalized(name: str) -> str:
+    """A field's name for loose matching: in lower case, with spaces and hyphens as underscores."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
 
 
 def find_field(role: str, name: str, present: Sequence[str], place: str) -> int:
     """Where `name` is among `present`, in another letter case if need be."""
     found = [i for i, other in enumerate(present) if other == name]
-    found = found or [i for i, other in enumerate(present) if plain(other) == plain(name)]
+    found = found or [i for i, other in enumerate(present) if normalized(other) == normalized(name)]
     if len(found) > 1:
         raise UserError(f"{place}: {len(found)} fields are called {name!r}; rename all but one")
     if not found:

@@ -1,4 +1,4 @@
-"""A source's records, each marked as held out or not."""
+"""Reads the records of any source, and decides which are held out."""
 
 import hashlib
 import itertools
@@ -22,9 +22,9 @@ def is_local(source: str) -> bool:
 
 
 def read(config: DataConfig, tally: Tally) -> Iterator[Record]:
-    """The records with text in them. A separate held-out source comes first.
+    """The records that have text. Those of a separate held-out source come first.
 
-    What that source has too is dropped from the training data.
+    A training record that is in the held-out source too is dropped.
     """
     records = _read(config, tally)
     if not (other := config.held_out_config):
@@ -48,7 +48,7 @@ def read(config: DataConfig, tally: Tally) -> Iterator[Record]:
 
 
 def digest(record: Record) -> int:
-    """64 bits that depend on the text alone, so that copies of it land on the same side."""
+    """A 64-bit hash of the text alone, so that duplicates land in the same split."""
     content = f"{record.text.strip()}\0{record.pair.strip()}".encode()
     return int.from_bytes(hashlib.sha256(content).digest()[:8])
 
@@ -87,7 +87,7 @@ def _with_text(records: Iterator[Record], config: DataConfig, tally: Tally) -> I
 
 
 def _stdlib(held_out: float, tally: Tally) -> Iterator[Record]:
-    """The running Python's library. A file's name says which side it is on."""
+    """The running Python's standard library. A hash of each file's name picks its split."""
     root = pathlib.Path(sysconfig.get_path("stdlib"))
     paths: list[pathlib.Path] = []
     for folder, subfolders, names in os.walk(root):

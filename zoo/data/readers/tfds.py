@@ -55,7 +55,7 @@ def read(config: DataConfig, tally: Tally) -> Iterator[Record]:
 
 
 def _folder(config: DataConfig) -> epath.Path:
-    """The newest prepared version. `tfds.builder` would ask a cloud bucket about a missing one."""
+    """The newest prepared version's folder. `tfds.builder` would go online if there is none."""
     name = config.source.removeprefix(PREFIX)
     if not (parsed := _NAME.fullmatch(name)):
         raise UserError(f"data.source={config.source} must look like tfds:NAME[/CONFIG][:1.0.0]")

@@ -45,15 +45,15 @@ def read(config: DataConfig, vocabulary: int) -> tuple[Stream, Stream]:
     paths = [path for path in paths if not any(path.samefile(each) for each in held_out)]
     if not paths:
         raise UserError(f"all of data.source={config.source} is held out too; hold out other data")
-    sides: tuple[list[Span], list[Span]] = ([], [])
+    splits: tuple[list[Span], list[Span]] = ([], [])
     for path in paths:
         shard, cut = _open(path, config)
-        sides[0].append(Span(shard, 0, len(shard.ids) if held_out else cut))
-        sides[1].append(Span(shard, sides[0][-1].stop, len(shard.ids)))
+        splits[0].append(Span(shard, 0, len(shard.ids) if held_out else cut))
+        splits[1].append(Span(shard, splits[0][-1].stop, len(shard.ids)))
     for path in held_out:
         shard, _ = _open(path, config)
-        sides[1].append(Span(shard, 0, len(shard.ids)))
-    return Stream(sides[0], vocabulary), Stream(sides[1], vocabulary)
+        splits[1].append(Span(shard, 0, len(shard.ids)))
+    return Stream(splits[0], vocabulary), Stream(splits[1], vocabulary)
 
 
 def _open(path: pathlib.Path, config: DataConfig) -> tuple[Shard, int]:
@@ -90,7 +90,7 @@ def _open_indexed(path: pathlib.Path, index: pathlib.Path, share: float) -> tupl
         raise UserError(f"{path} doesn't have the {size:,} bytes that {index} lists; copy it again")
     with path.open("rb") as file:
         shard = Shard(file, dtype, str(path))
-    # Back to the start of the document that the share begins in, unless that is the first.
+    # Move the cut back to the start of its document, unless that is the first document.
     cut = round(len(shard.ids) * (1 - share))
     sequence = np.searchsorted(pointers, cut * dtype.itemsize, side="right") - 1
     first = documents[np.searchsorted(documents, sequence, side="right") - 1]

@@ -1,4 +1,4 @@
-"""What a model learns from its data. Each file here is found by itself, and has a list `TASKS`."""
+"""The training tasks. A file here is registered automatically, through its list `TASKS`."""
 
 from policies.registry import Registry
 from zoo.data.config import DataConfig
@@ -11,6 +11,21 @@ _TASKS.register_package(__name__, "TASKS")
 
 
 def register(task: Task) -> None:
+    """Adds a task, so that `data.task=NAME` selects it.
+
+    Args:
+      task: an instance of a `Task`. No other may have its name.
+
+    Examples:
+      >>> from zoo import data
+      >>> class LastToken(data.Text):
+      ...     name = "last_token"
+      ...
+      ...     def loss(self, model, batch, key=None):
+      ...         weights = batch["weights"].at[:, :-1].set(0)
+      ...         return super().loss(model, {**batch, "weights": weights}, key)
+      >>> data.register(LastToken())  # doctest: +SKIP
+    """
     _TASKS.register(task)
 
 

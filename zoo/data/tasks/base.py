@@ -11,24 +11,32 @@ from zoo.data.batches import Batch, Data
 from zoo.data.config import DataConfig
 from zoo.models import ModelConfig, losses
 
-Score = Callable[[jax.Array, jax.Array], Any]  # of logits and their targets
+Score = Callable[[jax.Array, jax.Array], Any]  # takes logits and their targets
 
 
 class Task:
-    """What a model learns: how records become batches, and those a loss and metrics.
+    """A training objective: how a source becomes batches, and a batch a loss and metrics.
 
-    A subclass sets `name` and writes `load`. The other defaults serve a batch of `inputs`,
-    `targets` and `weights` with one of each for every token. `data.task=NAME` selects it.
+    A subclass sets `name` and implements `load`. The other methods have defaults, which expect a
+    batch of `inputs`, `targets` and `weights`, each `[batch, length]`. Once an instance is given
+    to `register`, `data.task=NAME` selects it. For a task on plain text, subclass `Text`.
+
+    Training calls `loss` and `weight`, the `evaluate` command calls `sums` and `figures`, and
+    `plan` calls `batch_shapes`. Both `loss` and `sums` run the model through `scores`, so a task
+    with other heads need only override that.
+
+    Attributes:
+      name: the value of `data.task` that selects it.
     """
 
     name: ClassVar[str]
 
     def suits(self, config: DataConfig, model: ModelConfig) -> bool:
-        """Whether it can train this model. A run that names no task gets the first that can."""
+        """Whether the task fits this data and model. A run that names none gets the first fit."""
         return config.task == self.name
 
     def load(self, config: DataConfig, length: int, model: ModelConfig, whole: bool) -> Data:
-        """Reads the source. With `whole`, all of it is given as held out."""
+        """Reads the source as examples of `length` tokens. With `whole`, all are held out."""
         raise NotImplementedError
 
     def batch_shapes(self, model: ModelConfig, rows: int, length: int) -> Batch:
@@ -37,12 +45,22 @@ class Task:
         return {"inputs": tokens, "targets": tokens, "weights": tokens.update(dtype=np.float32)}
 
     def scores(self, score: Score, model: Any, batch: Batch, key: Any) -> dict[str, Any]:
-        """`score` for each target, by the name of the head; the main one's is ""."""
+        """Runs the model, and scores each of its heads.
+
+        Args:
+          score: a function of logits and targets, such as cross-entropy.
+          model: the model.
+          batch: the batch.
+          key: a PRNG key for dropout, or None.
+
+        Returns:
+          The result of `score` for each target, by the head's name. The main head's is empty.
+        """
         features = model.features(batch["inputs"], key=key, **masks(batch))
         return {"": losses.by_position(score, model, features, batch["targets"])}
 
     def weight(self, batch: Batch, key: jax.Array | None = None) -> jax.Array:
-        """How many targets count."""
+        """How many targets count in the loss. Microbatches are weighted by it."""
         return batch["weights"].sum()
 
     def loss(self, model: Any, batch: Batch, key: jax.Array | None = None) -> jax.Array:
@@ -51,7 +69,7 @@ class Task:
         return losses.mean(sum(others, first), batch["weights"])
 
     def sums(self, model: Any, batch: Batch) -> dict[str, jax.Array]:
-        """The main head's loss and each head's accuracy, summed; and `targets`, their count."""
+        """Metrics summed over the batch: `loss`, each head's accuracy, and the `targets` count."""
 
         def score(logits: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
             return losses.cross_entropy(logits, targets), logits.argmax(-1) == targets
@@ -63,10 +81,10 @@ class Task:
         return {**totals, "targets": self.weight(batch)}
 
     def figures(self, means: dict[str, float]) -> dict[str, float]:
-        """What `evaluate` shows, from the means of `sums`."""
+        """The metrics that `evaluate` shows, given `sums` averaged over all targets."""
         return {"loss": means["loss"], "perplexity": losses.perplexity(means["loss"]), **means}
 
 
 def masks(batch: Batch) -> Batch:
-    """What a model takes beside the tokens."""
+    """The batch's padding mask and segment ids, if it has them, as a model's keyword arguments."""
     return {name: batch[name] for name in ("mask", "segments") if name in batch}

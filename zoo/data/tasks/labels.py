@@ -78,7 +78,7 @@ class Labels(Task):
                 f"{len(held_out)} held out; use more, or set data.held_out or data.held_out_source"
             )
         notes = tally.notes() + [f"Texts cut to seq_len={length}: {cut:,}"] * bool(cut)
-        # So that a stray label, or a row of totals, shows as the class that it has become.
+        # List the classes, so that the user notices one made by a stray label or a row of totals.
         counts = np.bincount((held_out if whole else train).table[:, 3], minlength=len(labels))
         shown = [f"{label} ({count:,})" for label, count in zip(labels[:20], counts, strict=False)]
         notes.append(f"{len(labels)} classes: {', '.join(shown)}{', ...' * (len(labels) > 20)}")
@@ -116,7 +116,7 @@ def _read(
         seconds = tokenizer.encode_all([record.pair for record in group])
         for record, first, second in zip(group, firsts, seconds, strict=True):
             cut += len(first) + len(second) > room
-            # The longer text gives way.
+            # The longer text is truncated first.
             first = first[: max(room - len(second), -(-room // 2))]
             head = [special.start, *first.tolist(), *between]
             row = [*head, *second[: room - len(first)].tolist(), special.separator]
@@ -136,7 +136,7 @@ def _read(
 
 
 def _label(record: Record, seen: dict[str, tuple[str, int]]) -> int:
-    """The label's number in the order of first sight."""
+    """Checks a record's label, and returns its index in order of first appearance."""
     name = unicodedata.normalize("NFKC", record.label).strip()
     if not name:
         raise UserError(f"{record.place}: no label; add one, or leave the record out")
@@ -157,7 +157,10 @@ def _label(record: Record, seen: dict[str, tuple[str, int]]) -> int:
 
 
 def _classes(found: list[str], known: Sequence[str]) -> tuple[tuple[str, ...], list[int]]:
-    """The classes, and each label's. A model's own are kept if the labels name or number them."""
+    """The class names, and the index of each label in `found`.
+
+    The model's `known` classes are kept if all labels are their names, or all their indices.
+    """
     for spellings in ([name.casefold() for name in known], list(map(str, range(len(known))))):
         if all(name.casefold() in spellings for name in found):
             return tuple(known), [spellings.index(name.casefold()) for name in found]

@@ -74,15 +74,17 @@ class MaskedTokens:
             texts, ((0, 0), (1, 1)), constant_values=(special.start, special.separator)
         )
 
-        order, fate, stranger = np.stack([rng.random((3, self.length)) for rng in draws], axis=1)
+        order, action, replacement = np.stack(
+            [rng.random((3, self.length)) for rng in draws], axis=1
+        )
         ids = np.unique(dataclasses.astuple(special))
-        plain = ~np.isin(targets, ids)
-        counts = np.maximum(np.rint(self.rate * plain.sum(1, keepdims=True)), 1)
-        chosen = plain & (np.where(plain, order, 2).argsort(1).argsort(1) < counts)
-        others = (stranger * (self.tokens.vocabulary - len(ids))).astype(np.int32)
+        maskable = ~np.isin(targets, ids)
+        counts = np.maximum(np.rint(self.rate * maskable.sum(1, keepdims=True)), 1)
+        chosen = maskable & (np.where(maskable, order, 2).argsort(1).argsort(1) < counts)
+        others = (replacement * (self.tokens.vocabulary - len(ids))).astype(np.int32)
         for taken in ids:
-            others += others >= taken
-        changed = np.where(fate < 0.8, special.mask, np.where(fate < 0.9, others, targets))
+            others += others >= taken  # a random token is never a special token
+        changed = np.where(action < 0.8, special.mask, np.where(action < 0.9, others, targets))
         inputs = np.where(chosen, changed, targets)
         return {
             "inputs": inputs,
@@ -131,7 +133,7 @@ class Masked(Text):
         features = model.features(batch["inputs"], key=key, **masks(batch))
         heads = {"": losses.by_position(score, model, features, batch["targets"])}
         if "next_sentence" in batch:
-            # Once for each target of its row, so that microbatches add up to the whole batch.
+            # Counted once for each masked token of its row, so that microbatches sum to the batch.
             by_row = score(model.sentence_logits(features), batch["next_sentence"])
             heads["next_sentence"] = jax.tree.map(lambda x: x[:, None], by_row)
         return heads

@@ -19,6 +19,8 @@ from zoo.models import ModelConfig
 
 @dataclasses.dataclass(frozen=True)
 class NextTokens:
+    """Consecutive windows of a stream, whose targets are the inputs shifted by one."""
+
     tokens: Stream
     length: int
 
@@ -38,26 +40,43 @@ Context = tuple[DataConfig, ModelConfig, Tokenizer]
 
 
 class Text(Task):
-    """A task on one long stream of tokens. A subclass may cut other `examples` from it."""
+    """Next-token prediction, and the base of any task on one long stream of tokens.
+
+    It reads, tokenizes and splits the source. A subclass sets its own `name`, and overrides
+    `examples` to cut other examples from the stream, or `loss` to score them differently.
+    """
 
     name = "text"
 
     def suits(self, config: DataConfig, model: ModelConfig) -> bool:
+        """Whether the model is a decoder and the data has no labels."""
         return not (model.is_encoder or config.label_field)
 
     def examples(self, tokens: Stream, length: int, context: Context) -> Examples:
-        """Examples of `length` from one side's `tokens`."""
+        """Cuts one split's tokens into examples.
+
+        Args:
+          tokens: the training or the held-out stream. `tokens.windows(starts, length)` reads it.
+          length: the tokens in an example.
+          context: the run's `(DataConfig, ModelConfig, tokenizer)`.
+
+        Returns:
+          An object with a length, `batch(rows, epochs, seed)` and `fingerprint()`.
+        """
         return NextTokens(tokens, length)
 
     def load(self, config: DataConfig, length: int, model: ModelConfig, whole: bool) -> Data:
+        """Reads text, a prepared folder or `.bin` files, and calls `examples` on each split."""
         tokenizer, tally = tokenizers.load(config.tokenizer), Tally()
         if config.pair_field:
             raise config.error("pair_field", "is for classifiers; set data.label_field too")
         tokenizer, train, held_out = _streams(config, tokenizer, model, tally)
         if whole:
             held_out = Stream([*train.spans, *held_out.spans], train.vocabulary)
-        sides = [self.examples(x, length, (config, model, tokenizer)) for x in (train, held_out)]
-        data = Data(tokenizer, sides[0], sides[1], length, train.vocabulary, (), (*tally.notes(),))
+        splits = [self.examples(x, length, (config, model, tokenizer)) for x in (train, held_out)]
+        data = Data(
+            tokenizer, splits[0], splits[1], length, train.vocabulary, (), (*tally.notes(),)
+        )
         if not len(data.held_out) or not (whole or len(data.train)):
             sizes = f"{len(train)} tokens to train on and {len(held_out)} held out, and each needs"
             sizes = f"{len(held_out)} tokens, and needs" if whole else sizes
@@ -65,7 +84,7 @@ class Text(Task):
                 f"data.source={config.source} gives {sizes} over seq_len={length}; "
                 "use more text or a shorter seq_len"
             )
-        # Reading them checks their ids, before anything is written.
+        # Hashing the streams checks their ids, before the run writes anything.
         _ = data.fingerprint, held_out.fingerprint
         return data
 

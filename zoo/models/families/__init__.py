@@ -1,1 +1,1 @@
-"""The model types. Each file here is found by itself, and has a list `FAMILIES`."""
+"""The model families. A file here is registered automatically, through its list `FAMILIES`."""

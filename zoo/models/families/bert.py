@@ -43,6 +43,13 @@ class MaskedHead(layers.Head):
 
 
 class BERT(nnx.Module):
+    """A post-norm encoder: a classifier if `config.labels` is set, and else a masked-token model.
+
+    Args:
+      config: the model's shape, completed.
+      rngs: the random streams for the weights.
+    """
+
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         self.config, width = config, config.width
         self.embed = layers.embedding("vocabulary", config.vocabulary, width, rngs)
@@ -70,14 +77,17 @@ class BERT(nnx.Module):
         key: jax.Array | None = None,
         next_sentence: bool = False,
     ) -> Any:
-        """Logits [batch, length, vocabulary], or a classifier's [batch, classes].
+        """Computes the logits of each token, or of each class.
 
         Args:
-          tokens: [batch, length].
-          mask: [batch, length], 0 at padding.
-          segments: [batch, length], each token's type; 0 by default.
-          key: turns dropout on.
-          next_sentence: adds logits [batch, 2] to the result. Class 0 is "the second follows".
+          tokens: the ids, `[batch, length]`.
+          mask: `[batch, length]`, 0 at padding.
+          segments: `[batch, length]`, each token's type; 0 by default.
+          key: a PRNG key, which turns dropout on.
+          next_sentence: whether to return `sentence_logits` too, as the second of a pair.
+
+        Returns:
+          Logits `[batch, length, vocabulary]`, or a classifier's `[batch, classes]`.
         """
         config = self.config
         if next_sentence and not config.predicts_next_sentence:
@@ -96,7 +106,7 @@ class BERT(nnx.Module):
         segments: jax.Array | None = None,
         key: jax.Array | None = None,
     ) -> jax.Array:
-        """What the heads read: [batch, length, width]."""
+        """The final hidden states, `[batch, length, width]`. The arguments are `__call__`'s."""
         config = self.config
         layers.check_length(config, tokens.shape[1])
         x = self.embed(tokens)
@@ -110,9 +120,11 @@ class BERT(nnx.Module):
         return layers.scan(self.blocks, config, x, key, context)[0]
 
     def logits(self, features: jax.Array) -> jax.Array:
+        """Applies the masked-token head to `features`."""
         return self.head(layers.stream(features), self.embed)
 
     def sentence_logits(self, features: jax.Array) -> jax.Array:
+        """Next-sentence logits, `[batch, 2]`. Class 0 means that the second text follows."""
         return self.next_sentence(self._pool(features))
 
     def _position_rows(self, tokens: jax.Array) -> jax.Array:

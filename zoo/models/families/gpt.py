@@ -9,6 +9,8 @@ from zoo.models.family import QKV, Architecture, Family
 
 
 class GPT(Decoder):
+    """A `Decoder` with LayerNorm, biases and a plain MLP, as in GPT-2 and GPT-NeoX."""
+
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         super().__init__(config, Parts(layers.layer_norm, layers.MLP, attention_bias=True), rngs)
 

@@ -9,6 +9,8 @@ from zoo.models.family import Architecture, Family
 
 
 class LLaMA(Decoder):
+    """A `Decoder` with RMSNorm, a gated MLP and no biases."""
+
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         super().__init__(
             config, Parts(layers.rms_norm, layers.GatedMLP, attention_bias=False), rngs

@@ -10,6 +10,8 @@ from zoo.models.family import Family
 
 
 class RoBERTa(BERT):
+    """A `BERT` whose positions start after the padding id, and skip padding tokens."""
+
     def _position_rows(self, tokens: jax.Array) -> jax.Array:
         real = tokens != self.config.padding_id
         return jnp.cumsum(real, axis=1) * real + self.config.padding_id

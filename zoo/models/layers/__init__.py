@@ -1,7 +1,7 @@
 """Layers that the families share.
 
 Every parameter names its axes: layers, vocabulary, position, embed, heads and mlp, and in encoders
-segment, hidden and classes. Sharding, weight decay and figures by layer all go by those names.
+segment, hidden and classes. Sharding, weight decay and per-layer metrics go by those names.
 """
 
 from zoo.models.layers.common import (

@@ -63,7 +63,9 @@ class Attention(nnx.Module):
                 _write(cache[1], value, positions),
             )
 
-        attend = _form(config, query.shape, context, dropout_key, cached=cache is not None)
+        attend = _implementation(
+            config, query.shape, context, dropout_key, cached=cache is not None
+        )
         attended = attend(query * shape[-1] ** -0.5, key, value, context.mask).reshape(x.shape)
         return self.out(placement.constrain(attended, "batch", "length", "heads")), cache
 
@@ -80,7 +82,7 @@ def rotate(x: jax.Array, positions: jax.Array, base: float = 10_000.0) -> jax.Ar
     )
 
 
-def _form(
+def _implementation(
     config: ModelConfig,
     shape: tuple[int, ...],
     context: Context,
@@ -88,7 +90,7 @@ def _form(
     *,
     cached: bool,
 ) -> Callable[..., jax.Array]:
-    """The leanest form of attention that the config, the devices and the policy allow."""
+    """The attention that needs least memory, of those that the config, devices and policy allow."""
     where, causal = placement.current.value, not config.is_encoder
     options: dict[str, Any] = {"positions": context.positions if causal else None}
     if drops := dropout_key is not None and config.attention_dropout > 0:
@@ -113,7 +115,7 @@ def plain(
     dropout: float = 0.0,
     dropout_key: jax.Array | None = None,
 ) -> Float[Array, "batch queries heads head_width"]:
-    """Attention of scaled queries. With their `positions`, it is causal."""
+    """Attention that stores all its scores. Queries come scaled; `positions` make it causal."""
     if (group := query.shape[2] // key.shape[2]) > 1:
         key, value = (jnp.repeat(y, group, axis=2) for y in (key, value))
     scores = jnp.einsum("bqhd,bkhd->bhqk", query, key).astype(jnp.float32)

@@ -15,7 +15,7 @@ INIT_STD = 0.02
 
 
 def axes(*names: str) -> dict[str, Any]:
-    """A parameter's metadata. The trainer maps the names to a mesh, so a model needs none."""
+    """Metadata that names a parameter's axes. The trainer maps them to a mesh; a model has none."""
     return {"out_sharding": names, "eager_sharding": False}
 
 
@@ -25,11 +25,14 @@ def axes_of(param: nnx.Variable[Any]) -> tuple[str, ...]:
 
 class Dense(nnx.Linear):
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
-        return _on_rows(super().__call__, inputs)
+        return _on_flat_tokens(super().__call__, inputs)
 
 
-def _on_rows(product: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
-    """With two axes of tokens, a CPU makes a transposed copy for each weight's gradient."""
+def _on_flat_tokens(product: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """Runs `product` with the batch and length axes merged.
+
+    With both axes, a CPU makes a transposed copy for each weight's gradient.
+    """
     return product(x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], -1)
 
 
@@ -74,13 +77,13 @@ def rms_norm(config: ModelConfig, rngs: nnx.Rngs) -> nnx.RMSNorm:
 
 
 def check_length(config: ModelConfig, length: int) -> None:
-    """A lookup past the end of the position table would give NaN."""
+    """Refuses a sequence longer than the position table: a lookup past its end gives NaN."""
     if config.positions == "learned" and length > config.max_length:
         raise UserError(f"the model has {config.max_length} positions, not {length}; give fewer")
 
 
 def dropout(x: jax.Array, rate: float, key: jax.Array | None, site: int) -> jax.Array:
-    """Does nothing without a key. `site` tells apart the places that share one."""
+    """Dropout, if there is a `key`. Calls that share a key each pass their own `site` number."""
     if key is None or not rate:
         return x
     keep = jax.random.bernoulli(jax.random.fold_in(key, site), 1 - rate, x.shape)
@@ -88,17 +91,17 @@ def dropout(x: jax.Array, rate: float, key: jax.Array | None, site: int) -> jax.
 
 
 def stream(x: jax.Array) -> jax.Array:
-    """Places the residual stream: split by row, and whole on each device of the tensor axis."""
+    """Shards the residual stream: split along the batch, and replicated over the tensor axis."""
     return constrain(x, "batch", "length", "embed")
 
 
 class Head(nnx.Module):
-    """Logits over the vocabulary. A module even when tied, so that an override can name it."""
+    """The output layer. It is a module even when tied, so that a policy's override can name it."""
 
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         sizes = {"embed": config.width, "vocabulary": config.vocabulary}
         self.dense = None if config.tied_head else linear(sizes, rngs, bias=False)
 
     def __call__(self, x: jax.Array, embed: nnx.Embed) -> jax.Array:
-        logits = _on_rows(embed.attend, x) if self.dense is None else self.dense(x)
+        logits = _on_flat_tokens(embed.attend, x) if self.dense is None else self.dense(x)
         return constrain(logits, "batch", "length", "vocabulary")

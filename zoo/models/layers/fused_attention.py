@@ -17,7 +17,7 @@ _AMPERE = 8.0
 
 
 class Kernel(NamedTuple):
-    run: Callable[..., jax.Array]  # of queries, keys, values, and a padding mask or None
+    run: Callable[..., jax.Array]  # takes queries, keys, values, and a padding mask or None
     dtypes: tuple[str, ...]
 
 
@@ -41,7 +41,7 @@ def choose(
 def on_each_device(
     placement: Placement, attend: Callable[..., jax.Array]
 ) -> Callable[..., jax.Array]:
-    """`attend` on each device's rows and heads: the compiler can't split a kernel itself."""
+    """`attend` under `shard_map`, by batch and heads: the compiler can't partition a kernel."""
 
     def run(query: jax.Array, key: jax.Array, value: jax.Array, mask: Any) -> jax.Array:
         if key.shape[2] % placement.ways("heads"):

@@ -10,7 +10,7 @@ from flax import nnx
 from zoo.models.config import ModelConfig
 from zoo.models.layers.common import axes_of, stream
 
-# What a layer keeps for the backward pass, beside its input.
+# The `jax.checkpoint` policy for each `model.remat`: what a layer saves beside its input.
 _KEPT = {"matmuls": jax.checkpoint_policies.dots_with_no_batch_dims_saveable, "full": None}
 
 
@@ -49,7 +49,7 @@ def scan(
 
 
 def in_blocks(fn: Callable[..., Any], size: int, *arrays: Any) -> Any:
-    """`fn(index, *blocks)` on `size` tokens at a time, keeping only its inputs for the gradient.
+    """Maps `fn(index, *blocks)` over `size` tokens at a time, recomputing it in the backward pass.
 
     Arrays and results are [batch, length, ...]. If one block holds them all, `index` is None.
     """

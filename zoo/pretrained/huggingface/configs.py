@@ -8,7 +8,7 @@ from zoo.models import ModelConfig
 from zoo.models.family import FAMILIES, USUAL_KEYS, Architecture
 
 # Options of any architecture that change what it computes, unless they are empty or false.
-_OFF = (
+_UNSUPPORTED = (
     "add_cross_attention auto_map pruned_heads quantization_config rope_interleaved rope_scaling "
     "sliding_window"
 ).split()
@@ -32,7 +32,7 @@ def architecture_of(config: ModelConfig) -> Architecture:
 
 
 def read(theirs: Mapping[str, Any]) -> ModelConfig:
-    """Refuses, by name, whatever our models would compute differently."""
+    """The `ModelConfig` for a `config.json`. Refuses any option that our models don't implement."""
     kind = theirs.get("model_type")
     known = {a.model_type: (f.name, a) for f in FAMILIES.values() for a in f.architectures}
     if not isinstance(kind, str) or kind not in known:
@@ -44,7 +44,7 @@ def read(theirs: Mapping[str, Any]) -> ModelConfig:
         if name not in architecture.classes:
             raise _unsupported("architectures", name, ", ".join(architecture.classes))
     theirs = _with_flat_rotary(theirs)
-    for key in _OFF:
+    for key in _UNSUPPORTED:
         if theirs.get(key):
             raise _unsupported(key, theirs[key], "a model without it")
     for key, (ours, default) in architecture.fixed.items():

@@ -1,4 +1,4 @@
-"""Where each of our parameters lies among the tensors of `transformers`."""
+"""The mapping between our parameters and the tensors of `transformers`."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -16,7 +16,7 @@ _BUFFERS = re.compile(r"\.((attn|attention)\.(masked_)?bias|position_ids|token_t
 
 
 class Tensor(NamedTuple):
-    """One of their tensors: one layer of one of our parameters, or of three fused."""
+    """A tensor in `transformers`: one layer of one of our parameters, or of three fused."""
 
     name: str
     ours: tuple[str, ...]
@@ -49,7 +49,7 @@ def tensors(config: ModelConfig) -> Iterator[Tensor]:
             ours = tuple(f"{part}/{leaf}" for part in parts)
             if ours[0] not in parameters:
                 continue
-            name = _spelled(kind, theirs, "bias" if leaf == "bias" else "weight")
+            name = _full_name(kind, theirs, "bias" if leaf == "bias" else "weight")
             stacked = "#" in name
             transposed = leaf == "kernel" and (kind.transposed or not stacked)
             groups = config.heads if fused and kind.qkv_by_head else 1
@@ -58,26 +58,26 @@ def tensors(config: ModelConfig) -> Iterator[Tensor]:
 
 
 def aliases(config: ModelConfig) -> dict[str, str]:
-    """The second names of tied tensors, each with its first."""
+    """Maps the second name of each tied tensor to its first."""
     kind, pairs = architecture_of(config), {}
     modules = kind.modules
     if config.tied_head:
-        pairs[f"{modules['head/dense']}.weight"] = _spelled(kind, modules["embed"], "weight")
+        pairs[f"{modules['head/dense']}.weight"] = _full_name(kind, modules["embed"], "weight")
     if config.is_encoder:
         pairs[f"{modules['head/dense']}.bias"] = f"{modules['head']}.bias"
     return {} if config.labels else pairs
 
 
 def canonical(kind: Architecture, name: str) -> str | None:
-    """A tensor's name as it is written today; None for what is no weight of the model."""
+    """A tensor's name in current `transformers`; None for a buffer or an unused tensor."""
     given, _, leaf = name.rpartition(".")
     bare = given.removeprefix(f"{kind.prefix}.")
     if (module := kind.aliases.get(bare, given)) is None or _BUFFERS.search(f".{name}"):
         return None
     heads = {path.partition(".")[0] for path in kind.modules.values() if path[0] != "~"}
     in_head = module.partition(".")[0] in heads
-    return _spelled(kind, module if in_head else f"~{bare}", _OLD_LEAVES.get(leaf, leaf))
+    return _full_name(kind, module if in_head else f"~{bare}", _OLD_LEAVES.get(leaf, leaf))
 
 
-def _spelled(kind: Architecture, module: str, leaf: str) -> str:
+def _full_name(kind: Architecture, module: str, leaf: str) -> str:
     return f"{module}.{leaf}".replace("~", f"{kind.prefix}.")

@@ -47,23 +47,23 @@ class Published:
             raise UserError(f"{name}: {error}") from None
         except (TypeError, ValueError, AttributeError) as error:
             raise UserError(f"{name}: config.json has a wrong value ({error}); mend it") from None
-        self._kind = configs.architecture_of(self._declared)
+        self._architecture = configs.architecture_of(self._declared)
 
     @functools.cached_property
     def config(self) -> ModelConfig:
-        if not (head := self._kind.modules.get("next_sentence")):
+        if not (head := self._architecture.modules.get("next_sentence")):
             return self._declared
         return dataclasses.replace(self._declared, next_sentence=f"{head}.weight" in self._places)
 
     def weights(self) -> weights.Weights:
         """The weights as float32, by our names. An encoder's heads may be missing."""
         whole = {}
-        for name, weight in self.unread_weights().items():
+        for name, weight in self.lazy_weights().items():
             whole[name] = weight[(slice(None),) * len(weight.shape)]
         return whole
 
-    def unread_weights(self) -> dict[str, Any]:
-        """As `weights`, and checked, but read only where they are sliced."""
+    def lazy_weights(self) -> dict[str, Any]:
+        """As `weights`, with names and shapes checked, but each is read only when it is sliced."""
         config, unread = self.config, dict(self._places)
         shapes, aliases = weights.shapes(config), names.aliases(config)
         for alias, first in aliases.items():
@@ -89,7 +89,7 @@ class Published:
                     f"it {tensor.shape(shape)}; use the config that belongs to these weights"
                 )
             for ours in tensor.ours:
-                found.setdefault(ours, _Unread(ours, shape, [])).sources.append((tensor, place))
+                found.setdefault(ours, _LazyWeight(ours, shape, [])).sources.append((tensor, place))
         self._take_pooler(unread, found)
         if unread:
             raise UserError(
@@ -99,15 +99,15 @@ class Published:
         return found
 
     def _take_pooler(self, unread: dict[str, Any], found: dict[str, Any]) -> None:
-        """A BERT with no head on its pooler still hands it on to a new classifier."""
+        """Keeps the pooler of a BERT that has no head on it, for a new classifier to start from."""
         for theirs, ours in (("weight", "kernel"), ("bias", "bias")):
-            if place := unread.pop(f"{self._kind.prefix}.pooler.dense.{theirs}", None):
+            if place := unread.pop(f"{self._architecture.prefix}.pooler.dense.{theirs}", None):
                 found[f"pooler/{ours}"] = _load(*place).T.astype(np.float32)
 
     @functools.cached_property
     def _places(self) -> dict[str, tuple[pathlib.Path, str]]:
-        """Each tensor's file and its name there, by the name that it would have today."""
-        kind, places = self._kind, {}
+        """Each tensor's file and its key there, by its canonical name."""
+        kind, places = self._architecture, {}
         for path in self._files():
             with _opened(path) as file:
                 keys = file.keys()
@@ -130,8 +130,8 @@ class Published:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Unread:
-    """One of our parameters. A slice of it is read one of their tensors at a time."""
+class _LazyWeight:
+    """One of our parameters. Slicing it reads the files, one of their tensors at a time."""
 
     name: str
     shape: tuple[int, ...]
