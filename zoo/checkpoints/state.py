@@ -10,9 +10,9 @@ from jax.sharding import Mesh
 
 import policies
 from policies.tracing import paths
-from zoo import models
 from zoo.config import Run, optimizers
 from zoo.models import sharding
+from zoo.models.weights import abstract, by_name
 from zoo.runtime import meshes
 
 # Every array that training changes, by name. A flat dict is the cheapest thing to pass to `jit` at
@@ -29,7 +29,7 @@ class StateSpec:
 
     def __init__(self, run: Run, mesh: Mesh, kernel: str = "auto") -> None:
         self.run, self.mesh, self.kernel = run, mesh, kernel
-        fresh = nnx.eval_shape(lambda: models.build(run.model, nnx.Rngs(0)))
+        fresh = abstract(run.model)
         self._shardings = sharding.param_shardings(mesh, fresh)
         groups = run.model.layers + 1 if run.gradient_release else 1
         self._tx = optimizers.build(run.optimizer, run.steps, fresh, groups)
@@ -37,14 +37,12 @@ class StateSpec:
         self._structure = jax.tree.structure(_variables(model, optimizer))
 
         params, inner = sharding.state_shardings(mesh, model, paths.unbox(optimizer.opt_state))
-        placed = _by_name({"model": params, "optimizer": inner, "step": meshes.replicated(mesh)})
+        placed = by_name({"model": params, "optimizer": inner, "step": meshes.replicated(mesh)})
         self.shapes = {
             name: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=placed[name])
             for name, leaf in flattened(model, optimizer).items()
         }
-        self._merged = jax.jit(
-            lambda state: _by_name(policies.full_precision(*self.objects(state)))
-        )
+        self._merged = jax.jit(lambda state: by_name(policies.full_precision(*self.objects(state))))
 
     @property
     def memory(self) -> policies.Memory:
@@ -77,12 +75,8 @@ class StateSpec:
 
 def flattened(model: nnx.Module, optimizer: policies.Optimizer) -> State:
     """The inverse of `StateSpec.objects`."""
-    return _by_name(_variables(model, optimizer))
+    return by_name(_variables(model, optimizer))
 
 
 def _variables(model: nnx.Module, optimizer: policies.Optimizer) -> dict[str, Any]:
     return {"model": nnx.state(model), "optimizer": optimizer.opt_state, "step": optimizer.step}
-
-
-def _by_name(tree: Any) -> dict[str, Any]:
-    return {paths.name_of(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}

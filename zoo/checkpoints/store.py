@@ -25,6 +25,7 @@ from zoo.runtime import hosts
 
 FORMAT_VERSION = 1
 _COMMIT_FILE = "commit_success.txt"  # Orbax's; in a bucket, it makes a folder a checkpoint
+_LEFTOVER = re.compile(r"\d+\.(expired|orbax-checkpoint-tmp.*)")
 # The prefixes of TensorStore errors which mean that the files are out of reach, and not damaged.
 _NO_DAMAGE = ("PERMISSION_DENIED", "UNAUTHENTICATED", "UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED")
 
@@ -46,8 +47,7 @@ class Manifest:
 
 def steps(folder: epath.Path) -> list[int]:
     """The steps whose checkpoints were finished, oldest first."""
-    finished = filter(_is_finished, _numbered(folder))
-    return sorted(int(path.name) for path in finished)
+    return sorted(int(path.name) for path in _numbered(folder) if _is_finished(path))
 
 
 def read_manifest(path: epath.Path) -> Manifest:
@@ -185,9 +185,7 @@ def _leftovers(folder: epath.Path) -> list[epath.Path]:
     """Expired checkpoints, and what killed saves left."""
     unfinished = [p for p in _numbered(folder) if not _is_finished(p)]
     found = folder.iterdir() if folder.is_dir() else ()
-    return unfinished + [
-        path for path in found if re.fullmatch(r"\d+\.(expired|orbax-checkpoint-tmp.*)", path.name)
-    ]
+    return unfinished + [path for path in found if _LEFTOVER.fullmatch(path.name)]
 
 
 def _damaged(path: epath.Path, damage: str) -> DamagedCheckpointError:

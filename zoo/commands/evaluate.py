@@ -14,7 +14,6 @@ from flax import nnx
 import policies
 from zoo import config, data, pretrained
 from zoo.commands import flag, options
-from zoo.config import Run
 from zoo.config.run import as_policy
 from zoo.data import prepared
 from zoo.errors import UserError
@@ -44,8 +43,7 @@ def run(values: flag.Values, overrides: flag.Overrides) -> None:
     asked = config.override({**origin.run.to_dict(), "microbatches": 1}, overrides)
     if "batch_size" not in overrides:  # the run's own batch size was for all its devices
         asked = dataclasses.replace(asked, batch_size=min(asked.batch_size, 16))
-    instead = values.tokenizer or overrides.get("data.tokenizer", "")
-    tokenizer = instead or origin.tokenizer
+    tokenizer = values.tokenizer or overrides.get("data.tokenizer") or origin.tokenizer
     if not tokenizer and origin.published:
         raise UserError(f"{name} comes with no tokenizer; name one with --tokenizer")
     changes = {"tokenizer": tokenizer or asked.data.tokenizer}
@@ -58,7 +56,12 @@ def run(values: flag.Values, overrides: flag.Overrides) -> None:
     asked = asked.updated({"data": changes})
     has_own_split = prepared.exists(asked.data.source) or asked.data.held_out_config
     whole = values.part == "all" if values.part else is_other and not has_own_split
-    dataset = _dataset(asked, name, whole)
+    dataset = data.load(asked.data, asked.seq_len, asked.model, whole=whole)
+    if dataset.complete(asked.model).labels != asked.model.labels:
+        raise UserError(
+            f"the data has the labels {', '.join(dataset.labels[:12])}, and {name} knows "
+            f"{', '.join(asked.model.labels[:12]) or 'none'}; train on them with init_from"
+        )
 
     policy = as_policy(values.policy or asked.policy)
     batches = dataset.eval_batches(asked.batch_size, values.batches or len(dataset.held_out))
@@ -74,16 +77,6 @@ def run(values: flag.Values, overrides: flag.Overrides) -> None:
     for key, value in figures.items():
         shown = f"{value:,}" if key == "targets" else f"{value:.4f}"
         terminal.say(out, f"  {key.replace('_', ' ')}: {shown}")
-
-
-def _dataset(asked: Run, name: str, whole: bool) -> data.Data:
-    dataset = data.load(asked.data, asked.seq_len, asked.model, whole=whole)
-    if dataset.complete(asked.model).labels != asked.model.labels:
-        raise UserError(
-            f"the data has the labels {', '.join(dataset.labels[:12])}, and {name} knows "
-            f"{', '.join(asked.model.labels[:12]) or 'none'}; train on them with init_from"
-        )
-    return dataset
 
 
 def _means(

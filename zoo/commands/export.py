@@ -23,8 +23,6 @@ FLAGS = [
 def run(values: flag.Values, overrides: flag.Overrides) -> None:
     name = options.model_name(values)
     options.check_overrides(overrides)
-    if not values.output:
-        raise UserError("--output is missing; give a new folder")
     folders.check_new(values.output)
     origin = origins.read(name)
     config = origin.run.model

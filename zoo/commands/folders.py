@@ -12,7 +12,10 @@ from zoo.checkpoints import leases, workdir
 from zoo.errors import UserError
 
 
-def check_new(name: str) -> pathlib.Path:
+def check_new(name: str | None) -> pathlib.Path:
+    """The path that `--output` names. Refuses one that isn't a new or empty local folder."""
+    if not name:
+        raise UserError("--output is missing; give a new folder")
     if workdir.is_remote(name):
         raise UserError(f"--output={name} must be a local folder; copy it there afterwards")
     target = pathlib.Path(name).expanduser().resolve()

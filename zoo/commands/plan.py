@@ -80,9 +80,7 @@ def _show(plans: Sequence[Plan]) -> None:
     held = [plan.bytes_per_device_by_role for plan in plans]
     rows = {
         "parameters in all": [f"{plan.parameters:,}" for plan in plans],
-        "mesh: " + " x ".join(first.mesh): [
-            " x ".join(map(str, plan.mesh.values())) for plan in plans
-        ],
+        "mesh: " + " x ".join(first.mesh): [" x ".join(map(str, p.mesh.values())) for p in plans],
         "microbatch": [str(plan.microbatch) for plan in plans],
     }
     for role in {role: None for roles in held for role in roles}:

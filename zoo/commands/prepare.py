@@ -3,6 +3,8 @@
 Say what to read with --config.data.KEY=VALUE, alone or on top of --config.
 """
 
+import contextlib
+
 from rich import progress
 
 from zoo import config
@@ -10,7 +12,6 @@ from zoo.commands import flag, folders, options
 from zoo.data import prepared, tokenizers
 from zoo.data.readers import token_files
 from zoo.data.readers.records import Tally
-from zoo.errors import UserError
 from zoo.runtime import terminal
 from zoo.training import init_from
 
@@ -19,13 +20,9 @@ FLAGS = [*options.CONFIG, flag.string("output", None, "A new folder.")]
 
 def run(values: flag.Values, overrides: flag.Overrides) -> None:
     options.check_overrides(overrides, "data", "init_from")
-    if not values.output:
-        raise UserError("--output is missing; give a new folder")
     folders.check_new(values.output)
-    asked = config.override(
-        config.load(values.config).to_dict() if values.config else {}, overrides
-    )
-    data = init_from.with_tokenizer(asked).data
+    keys = config.load(values.config).to_dict() if values.config else {}
+    data = init_from.with_tokenizer(config.override(keys, overrides)).data
     if data.label_field:
         raise data.error("label_field", "can't be prepared; train on the labelled source itself")
     if prepared.exists(data.source) or token_files.find(data.source):
@@ -53,14 +50,9 @@ def run(values: flag.Values, overrides: flag.Overrides) -> None:
             tenths = now
             terminal.say(out, f"{10 * now}%  {status}")
 
-    try:
-        if out.is_terminal:
-            bar.start()
-        with folders.whole(values.output) as folder:
-            train, held_out = prepared.write(folder, data, tokenizer, tally, show)
-    finally:
-        if out.is_terminal:
-            bar.stop()
+    shown = bar if out.is_terminal else contextlib.nullcontext()
+    with shown, folders.whole(values.output) as folder:
+        train, held_out = prepared.write(folder, data, tokenizer, tally, show)
     for note in tally.notes():
         terminal.say(out, note)
     terminal.say(

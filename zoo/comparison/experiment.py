@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from rich.console import Console
 
 import policies
 from policies.errors import unknown
@@ -60,11 +59,12 @@ def compare(
 
     out, root = terminal.console(quiet=not hosts.is_first()), workdir.absolute(folder)
     for name, seed in itertools.product(names, seeds):
-        resume.check_unchanged(setups[name][0].with_seed(seed).run, root / name / f"seed{seed}")
+        run = dataclasses.replace(setups[name][0].run, seed=seed)
+        resume.check_unchanged(run, root / name / f"seed{seed}")
     results: dict[str, list[Result]] = {name: [] for name in names}
     for seed in seeds:
         for name, (shared, dataset) in setups.items():
-            trainer, place = shared.with_seed(seed), root / name / f"seed{seed}"
+            trainer, place = shared.with_start(seed=seed), root / name / f"seed{seed}"
             terminal.say(out, f"{name}, seed {seed}")
             inner = out if out.is_terminal else terminal.console(quiet=True)
             try:
@@ -96,14 +96,13 @@ def compare(
 
     if not hosts.is_first():
         return 0
-    summary = [
-        _summarise(name, results[name], setups[name][0].memory, reference, seeds) for name in names
-    ]
+    memory = {name: setups[name][0].memory for name in names}
+    summary = [_summarise(name, results[name], memory[name], reference, seeds) for name in names]
     workdir.write_json(root / "summary.json", [metrics.finite(row) for row in summary])
     curves = {name: [result.records for result in results[name]] for name in names}
-    memory = {name: setups[name][0].memory for name in names}
     workdir.write_whole(root / "comparison.png", plot.draw(curves, memory, reference))
-    _show(out, summary)
+    rows = [[form.format(row[key]) for key, (_, form) in _COLUMNS.items()] for row in summary]
+    out.print(terminal.table([title for title, _ in _COLUMNS.values()], rows))
     terminal.say(
         out, f"Gap and drift are from {reference}. See summary.json and comparison.png in {folder}"
     )
@@ -147,8 +146,3 @@ def _summarise(
         "reference": reference,
         "seeds": dict(zip(map(str, seeds), by_seed, strict=True)),
     }
-
-
-def _show(out: Console, summary: list[dict[str, Any]]) -> None:
-    rows = [[form.format(row[key]) for key, (_, form) in _COLUMNS.items()] for row in summary]
-    out.print(terminal.table([title for title, _ in _COLUMNS.values()], rows))

@@ -70,21 +70,15 @@ def build(
             )
         case "lion":
             tx = optax.lion(rate, **moments, **decay)
-        case "sgd":
-            tx = optax.chain(
-                optax.trace(config.b1),
-                optax.add_decayed_weights(**decay),
-                optax.scale_by_learning_rate(rate),
-            )
         case _:
-            tx = _muon(config, rate, model, decay)
+            direction = optax.trace(config.b1) if config.name == "sgd" else _muon(config, model)
+            decayed = optax.add_decayed_weights(**decay)
+            tx = optax.chain(direction, decayed, optax.scale_by_learning_rate(rate))
     limit = config.clip_norm / groups**0.5
     return optax.chain(optax.clip_by_global_norm(limit) if limit else optax.identity(), tx)
 
 
-def _muon(
-    config: OptimizerConfig, rate: optax.Schedule, model: nnx.Module, decay: dict[str, Any]
-) -> optax.GradientTransformation:
+def _muon(config: OptimizerConfig, model: nnx.Module) -> optax.GradientTransformation:
     """Muon for each layer's hidden matrices, at the size of Adam's updates; Adam for the rest."""
 
     def label(axes: list[str]) -> str:
@@ -103,11 +97,7 @@ def _muon(
         optax.stateless_with_tree_map(like_adam),
     )
     adam = optax.scale_by_adam(config.b1, config.b2, config.eps)
-    return optax.chain(
-        optax.multi_transform({"muon": muon, "adam": adam}, _by_axes(model, label)),
-        optax.add_decayed_weights(**decay),
-        optax.scale_by_learning_rate(rate),
-    )
+    return optax.multi_transform({"muon": muon, "adam": adam}, _by_axes(model, label))
 
 
 def _by_axes(model: nnx.Module, fn: Any) -> Any:

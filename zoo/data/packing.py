@@ -1,5 +1,6 @@
 """Tokenizes documents into shards, in constant memory. An end-of-document token follows each."""
 
+import contextlib
 import dataclasses
 import hashlib
 import itertools
@@ -31,8 +32,8 @@ class _Piece(NamedTuple):
 @dataclasses.dataclass
 class _Output:
     file: IO[bytes]
+    held_out: bool
     length: int = 0
-    held_out: bool = False
 
 
 def dtype_for(vocabulary: int) -> np.dtype[Any]:
@@ -60,12 +61,12 @@ def pack(
     current: dict[bool, _Output] = {}
     few: list[tuple[bytes, int, int, int]] = []  # each document's hash, file, start and stop
     count = 0
-    try:
+    with contextlib.ExitStack() as opened:
         pieces = _pieces(itertools.chain([first], documents), share)
         for piece, ids in _encoded(pieces, tokenizer, on_progress):
             if piece.first:
                 if piece.held_out not in current or current[piece.held_out].length >= SHARD_TOKENS:
-                    outputs.append(_Output(new_file(), held_out=piece.held_out))
+                    outputs.append(_Output(opened.enter_context(new_file()), piece.held_out))
                     current[piece.held_out] = outputs[-1]
                 output = current[piece.held_out]
                 start, digest = output.length, hashlib.sha256()
@@ -81,9 +82,6 @@ def pack(
         for output in outputs:
             output.file.flush()
         shards = [Shard(output.file, dtype, str(output.file.name)) for output in outputs]
-    finally:
-        for output in outputs:
-            output.file.close()
     tally.documents += count
 
     if count < FEW_DOCUMENTS and first.held_out is None:
@@ -110,7 +108,7 @@ def _cut_at_end(documents: list[tuple[bytes, Span]], share: float) -> tuple[list
 
 def _pieces(documents: Iterable[Record], share: float) -> Iterator[_Piece]:
     for record in documents:
-        held_out = sources.falls_in(record, share) if record.held_out is None else record.held_out
+        held_out = sources.is_held_out(record, share)
         texts = itertools.chain(records.pieces([record.text]), record.rest)
         text, first = next(texts, ""), True
         for following in texts:

@@ -79,12 +79,8 @@ def read(source: str) -> tuple[Tokenizer, Stream, Stream]:
         tokenizer = tokenizers.load(tokenizers.BYTES if is_bytes else str(folder / TOKENIZER))
         dtype = {"uint8": np.uint8, "uint16": np.uint16, "uint32": np.uint32}[manifest["dtype"]]
         shards = {name: _shard(folder, name, dtype, n) for name, n in manifest["shards"].items()}
-        train, held_out = (
-            Stream(
-                [_span(shards[name], a, b) for name, a, b in manifest[split]], tokenizer.vocabulary
-            )
-            for split in _SPLITS
-        )
+        spans = ([_span(shards[name], a, b) for name, a, b in manifest[split]] for split in _SPLITS)
+        train, held_out = (Stream(each, tokenizer.vocabulary) for each in spans)
         for split, stream in zip(_SPLITS, (train, held_out), strict=True):
             if "fingerprints" in manifest and manifest["fingerprints"][split] != stream.fingerprint:
                 raise UserError(

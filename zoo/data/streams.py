@@ -57,9 +57,6 @@ class Stream:
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def part(self, start: int, stop: int) -> "Stream":
-        return Stream(self._spans_of(start, stop), self.vocabulary)
-
     def read(self, start: int, stop: int) -> NDArray[np.integer]:
         parts: list[NDArray[np.integer]] = [np.zeros(0, np.uint8)]
         for shard, first, last in self._spans_of(start, stop):

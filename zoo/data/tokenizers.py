@@ -12,6 +12,7 @@ import numpy as np
 import tokenizers
 from etils import epath
 from numpy.typing import NDArray
+from tokenizers import processors
 
 from zoo.errors import UserError
 from zoo.models.family import Family
@@ -88,10 +89,7 @@ class Tokenizer:
         if family and family.is_encoder and inner.post_processor is None:
             ends: list[Any] = [self.start, self.separator]
             first, last = ((inner.id_to_token(n), n) for n in ends)
-            kinds = {
-                1: tokenizers.processors.BertProcessing,
-                2: tokenizers.processors.RobertaProcessing,
-            }
+            kinds = {1: processors.BertProcessing, 2: processors.RobertaProcessing}
             inner.post_processor = kinds[family.pair_separators](last, first)
         if family and family.segments > 1:
             settings["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]

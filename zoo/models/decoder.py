@@ -90,12 +90,10 @@ class Decoder(nnx.Module):
     """
 
     def __init__(self, config: ModelConfig, parts: Parts, rngs: nnx.Rngs) -> None:
-        self.config = config
-        self.embed = layers.embedding("vocabulary", config.vocabulary, config.width, rngs)
+        self.config, width = config, config.width
+        self.embed = layers.embedding("vocabulary", config.vocabulary, width, rngs)
         if config.positions == "learned":
-            self.position_embed = layers.embedding(
-                "position", config.max_length, config.width, rngs
-            )
+            self.position_embed = layers.embedding("position", config.max_length, width, rngs)
         self.blocks = layers.stack(lambda rngs: Block(config, parts, rngs), config.layers, rngs)
         self.final_norm = parts.norm(config, rngs)
         self.head = layers.Head(config, rngs)

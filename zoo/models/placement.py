@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 import jax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding
 
 from zoo.runtime.meshes import BATCH
 
@@ -26,11 +26,9 @@ class Placement:
         """How many parts a logical axis is split into."""
         return math.prod(self.mesh.shape[name] for name in RULES.get(axis, ()))
 
-    def spec(self, shape: tuple[int, ...], *axes: str) -> PartitionSpec:
+    def spec(self, shape: tuple[int, ...], *axes: str) -> jax.P:
         pairs = zip(shape, axes, strict=True)
-        return PartitionSpec(
-            *(None if n % self.ways(axis) else RULES.get(axis) for n, axis in pairs)
-        )
+        return jax.P(*(None if n % self.ways(axis) else RULES.get(axis) for n, axis in pairs))
 
 
 # `with current(placement)` sets it, and JAX makes it part of `jit`'s cache key.

@@ -15,17 +15,21 @@ Weights = dict[str, Any]
 
 
 def of(model: nnx.Module) -> Weights:
-    leaves = jax.tree.leaves_with_path(nnx.state(model, nnx.Param))
-    return {paths.name_of(path): leaf for path, leaf in leaves}
+    return by_name(nnx.state(model, nnx.Param))
+
+
+def by_name(tree: Any) -> dict[str, Any]:
+    """The leaves of any pytree, by their paths."""
+    return {paths.name_of(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
 def shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     """Each parameter's shape. Allocates nothing."""
-    return {name: leaf.shape for name, leaf in of(_abstract(config)).items()}
+    return {name: leaf.shape for name, leaf in of(abstract(config)).items()}
 
 
 def into_model(config: ModelConfig, weights: Mapping[str, Any]) -> models.Model:
-    graphdef, state = nnx.split(_abstract(config))
+    graphdef, state = nnx.split(abstract(config))
     given = jax.tree.map_with_path(lambda path, _: jnp.asarray(weights[paths.name_of(path)]), state)
     return nnx.merge(graphdef, given)
 
@@ -48,5 +52,6 @@ def transfer(
     return {**kept, **new}, sorted({name.partition("/")[0] for name in missing})
 
 
-def _abstract(config: ModelConfig) -> models.Model:
+def abstract(config: ModelConfig) -> models.Model:
+    """The model with shapes in place of arrays."""
     return nnx.eval_shape(lambda: models.build(config, nnx.Rngs(0)))

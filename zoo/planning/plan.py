@@ -4,7 +4,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -36,11 +36,6 @@ class Plan:
     missing_extra: str | None = None
 
 
-class Fit(NamedTuple):
-    fits: bool
-    peak: int | None
-
-
 def make_plan(
     run: Run, topology: Topology, *, find_microbatch: bool = True, kernel: str = "auto"
 ) -> Plan:
@@ -70,7 +65,7 @@ def make_plan(
 
     def fits_with(size: int) -> bool:
         other = dataclasses.replace(trainer.run, microbatches=run.batch_size // size)
-        return _fit(Trainer(other, trainer.mesh, kernel), topology).fits
+        return _fit(Trainer(other, trainer.mesh, kernel), topology)[0]
 
     ways = math.prod(plan.mesh[axis] for axis in meshes.BATCH)
     sizes = [size for size in range(ways, run.batch_size + 1, ways) if run.batch_size % size == 0]
@@ -117,7 +112,8 @@ def largest_that_fits(sizes: list[int], fits: Callable[[int], bool], known: dict
     return best
 
 
-def _fit(trainer: Trainer, topology: Topology) -> Fit:
+def _fit(trainer: Trainer, topology: Topology) -> tuple[bool, int | None]:
+    """Whether the step fits on a device, and its peak in bytes if the compiler gives one."""
     try:
         memory = lower_step(trainer).compile().memory_analysis()
     except jax.errors.JaxRuntimeError as error:
@@ -125,8 +121,8 @@ def _fit(trainer: Trainer, topology: Topology) -> Fit:
             raise
         # A TPU's compiler refuses what doesn't fit, and says how much it would take.
         needed = re.search(r"(?:Used|temporaries \() ?([\d.]+)([KMGT])", str(error))
-        return Fit(False, needed and round(float(needed[1]) * _UNITS[needed[2]]))
+        return False, needed and round(float(needed[1]) * _UNITS[needed[2]])
     if memory is None:
         raise UserError(f"the compiler for {topology.name} reports no memory; upgrade it")
     peak = memory.peak_memory_in_bytes
-    return Fit(peak <= topology.bytes_per_device, peak)
+    return peak <= topology.bytes_per_device, peak

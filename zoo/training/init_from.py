@@ -70,7 +70,7 @@ def first_weights(
     if fresh:
         say(f"Not from {run.init_from}, so starting afresh: {', '.join(fresh)}")
     for name in first:
-        first[name] = _placed(first[name], _word(trainer, name))
+        first[name] = _placed(trainer, name, first[name])
         if name in taken and run.dithers(name):
             first.update(jax.block_until_ready(policies.dither({name: first[name]}, run.seed)))
     return first
@@ -99,12 +99,9 @@ def _with_tokenizer(run: Run, origin: origins.Origin) -> Run:
     return run.updated({"data": {"tokenizer": own}})
 
 
-def _word(trainer: Trainer, name: str) -> jax.ShapeDtypeStruct:
-    """The array that the model holds for a parameter. A scaled one lies beside its scale."""
-    return trainer.shapes.get(f"model/{name}") or trainer.shapes[f"model/{name}/data"]
-
-
-def _placed(weight: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
+def _placed(trainer: Trainer, name: str, weight: Any) -> jax.Array:
+    """`weight`, sharded as the parameter `name` is, or as its `data` if it is a `ScaledArray`."""
+    like = trainer.shapes.get(f"model/{name}") or trainer.shapes[f"model/{name}/data"]
     if isinstance(weight, jax.Array):
         return jax.device_put(weight, like.sharding)
     # A published weight is read here, so a host gets only the parts that its devices hold.

@@ -1,5 +1,6 @@
 """`metrics.jsonl`, with one line for each step, and TensorBoard events."""
 
+import contextlib
 import json
 import math
 import os
@@ -23,10 +24,8 @@ def read(root: epath.Path) -> list[Record]:
     path = root / workdir.METRICS
     records = []
     for line in path.read_bytes().splitlines() if path.exists() else ():
-        try:
+        with contextlib.suppress(ValueError):
             records.append(json.loads(line))
-        except ValueError:
-            continue
     return [record for record in records if isinstance(record, dict) and "step" in record]
 
 

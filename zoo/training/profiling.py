@@ -14,20 +14,19 @@ class Profiler:
 
     def __init__(self, root: epath.Path, steps: range) -> None:
         self._root, self._steps = root, steps
-        self._trace: contextlib.ExitStack | None = None
+        self._trace, self._is_tracing = contextlib.ExitStack(), False
 
     def before(self, step: int, state: State) -> None:
-        if (step in self._steps) == (self._trace is not None):
+        """Starts or stops the trace, if `step` enters or leaves `steps`."""
+        if (step in self._steps) == self._is_tracing:
             return
         jax.block_until_ready(state)
-        if self._trace is not None:
+        self._is_tracing = step in self._steps
+        if self._is_tracing:
+            folder = self._trace.enter_context(workdir.staged(self._root))
+            self._trace.enter_context(jax.profiler.trace(folder))
+        else:
             self.close()
-            return
-        self._trace = contextlib.ExitStack()
-        folder = self._trace.enter_context(workdir.staged(self._root))
-        self._trace.enter_context(jax.profiler.trace(folder))
 
     def close(self) -> None:
-        trace, self._trace = self._trace, None
-        if trace is not None:
-            trace.close()
+        self._trace.close()

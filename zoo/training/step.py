@@ -39,10 +39,6 @@ class Trainer(StateSpec):
         self.fp8_rates = jax.jit(self._on_mesh(self._rates), in_shardings=(placed, by_example))
         self._eval = jax.jit(self._on_mesh(self._loss_sum), in_shardings=(placed, by_example))
 
-    def with_seed(self, seed: int) -> "Trainer":
-        """The same programs, which take the seed as data, for another run."""
-        return self.with_start(seed=seed)
-
     def with_start(self, **keys: Any) -> "Trainer":
         """A copy that shares the compiled programs. `keys`, such as `seed`, set its start."""
         other = copy.copy(self)

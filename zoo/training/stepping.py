@@ -70,8 +70,9 @@ class Steps:
             self.log = stack.enter_context(contextlib.closing(metrics.Log(root, start.step)))
         writer = store.Writer(root / workdir.CHECKPOINTS, run.checkpoint.keep)
         self.writer = stack.enter_context(contextlib.closing(writer))
-        bar = display.Progress(out, start.step, run.steps, self.tokens_per_step)
-        self.progress = stack.enter_context(bar)
+        self.progress = display.Progress(out, start.step, run.steps, self.tokens_per_step)
+        if out.is_terminal:
+            stack.enter_context(self.progress.bar)
 
     def run(self, instruments: Instruments) -> Outcome:
         run, mesh, state = self.trainer.run, self.trainer.mesh, self.start.state
@@ -80,9 +81,8 @@ class Steps:
             run.model, run.seq_len, mesh, instruments.peak_tflops
         )
         traced = instruments.profile_steps if hosts.is_first() else range(0)
-        profiler = self.stack.enter_context(
-            contextlib.closing(profiling.Profiler(self.root, traced))
-        )
+        profiler = profiling.Profiler(self.root, traced)
+        self.stack.callback(profiler.close)
         vote = Vote(mesh)
         if self.start.step == 0:
             self._record([{"step": 0, **self._evaluate(state)}])

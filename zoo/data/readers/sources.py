@@ -53,8 +53,9 @@ def digest(record: Record) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8])
 
 
-def falls_in(record: Record, share: float) -> bool:
-    return digest(record) < share * 2**64
+def is_held_out(record: Record, share: float) -> bool:
+    """The source's choice, if it made one. Otherwise a hash holds out `share` of all texts."""
+    return digest(record) < share * 2**64 if record.held_out is None else record.held_out
 
 
 def _read(config: DataConfig, tally: Tally) -> Iterator[Record]:

@@ -69,9 +69,8 @@ class Labels(Task):
         tokenizer, tally = tokenizers.load(config.tokenizer), Tally()
         train, held_out, labels, cut = _read(config, tokenizer, model, length, tally)
         if whole:
-            held_out = dataclasses.replace(
-                train, table=np.concatenate([train.table, held_out.table])
-            )
+            every_row = np.concatenate([train.table, held_out.table])
+            held_out = dataclasses.replace(train, table=every_row)
         if not len(held_out) or not (whole or len(train)):
             raise UserError(
                 f"data.source={config.source} gives {len(train)} examples to train on and "
@@ -121,16 +120,15 @@ def _read(
             head = [special.start, *first.tolist(), *between]
             row = [*head, *second[: room - len(first)].tolist(), special.separator]
             boundary = len(head) if between and model.traits.segments > 1 else length
-            side = record.held_out
-            side = sources.falls_in(record, config.held_out) if side is None else side
-            table.extend([len(ids), len(row), boundary, _label(record, seen), side])
+            split = sources.is_held_out(record, config.held_out)
+            table.extend([len(ids), len(row), boundary, _label(record, seen), split])
             ids.extend(row)
     names, classes = _classes([name for name, _ in seen.values()], model.labels)
     rows = np.array(table).reshape(-1, 5)
     rows[:, 3] = np.array(classes)[rows[:, 3]]
     train, held_out = (
-        LabelledTexts(np.asarray(ids), rows[rows[:, 4] == side, :4], length, special.padding)
-        for side in (0, 1)
+        LabelledTexts(np.asarray(ids), rows[rows[:, 4] == split, :4], length, special.padding)
+        for split in (0, 1)
     )
     return train, held_out, names, cut
 

@@ -85,13 +85,8 @@ class MaskedTokens:
         for taken in ids:
             others += others >= taken  # a random token is never a special token
         changed = np.where(action < 0.8, special.mask, np.where(action < 0.9, others, targets))
-        inputs = np.where(chosen, changed, targets)
-        return {
-            "inputs": inputs,
-            "targets": targets,
-            "weights": chosen.astype(np.float32),
-            **extras,
-        }
+        inputs, weights = np.where(chosen, changed, targets), chosen.astype(np.float32)
+        return {"inputs": inputs, "targets": targets, "weights": weights, **extras}
 
     def fingerprint(self) -> str:
         return self.tokens.fingerprint

@@ -12,9 +12,8 @@ class LLaMA(Decoder):
     """A `Decoder` with RMSNorm, a gated MLP and no biases."""
 
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
-        super().__init__(
-            config, Parts(layers.rms_norm, layers.GatedMLP, attention_bias=False), rngs
-        )
+        parts = Parts(layers.rms_norm, layers.GatedMLP, attention_bias=False)
+        super().__init__(config, parts, rngs)
 
 
 LLAMA = Architecture(

@@ -58,10 +58,8 @@ class Attention(nnx.Module):
         if config.positions == "rotary":
             query, key = (rotate(y, positions, config.rotary_base) for y in (query, key))
         if cache is not None:
-            key, value = cache = (
-                _write(cache[0], key, positions),
-                _write(cache[1], value, positions),
-            )
+            key, value = _write(cache[0], key, positions), _write(cache[1], value, positions)
+            cache = key, value
 
         attend = _implementation(
             config, query.shape, context, dropout_key, cached=cache is not None
@@ -77,9 +75,8 @@ def rotate(x: jax.Array, positions: jax.Array, base: float = 10_000.0) -> jax.Ar
     angles = positions.astype(jnp.float32)[..., None, None] * frequencies
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     first, second = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(
-        x.dtype
-    )
+    rotated = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
+    return rotated.astype(x.dtype)
 
 
 def _implementation(

@@ -73,9 +73,8 @@ def splash(
     segments = None
     if mask is not None:
         segments = tpu.SegmentIds(jnp.ones(mask.shape, jnp.int32), mask.astype(jnp.int32))
-    return jax.vmap(kernel)(*(x.swapaxes(1, 2) for x in (query, key, value)), segments).swapaxes(
-        1, 2
-    )
+    heads_first = (x.swapaxes(1, 2) for x in (query, key, value))
+    return jax.vmap(kernel)(*heads_first, segments).swapaxes(1, 2)
 
 
 def cudnn(

@@ -2,5 +2,3 @@
 
 from zoo.pretrained.huggingface.reading import Published, is_published
 from zoo.pretrained.huggingface.writing import write
-
-__all__ = ["Published", "is_published", "write"]

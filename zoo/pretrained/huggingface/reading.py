@@ -27,10 +27,8 @@ def is_published(name: str) -> bool:
     """Whether `name` is a Hugging Face folder or Hub name, and not a run of ours."""
     folder = pathlib.Path(name).expanduser()
     if folder.is_dir():
-        is_run = (folder / "checkpoints").is_dir()
-        return any(folder.glob("*.safetensors")) or (
-            (folder / "config.json").exists() and not is_run
-        )
+        their_config = (folder / "config.json").exists() and not (folder / "checkpoints").is_dir()
+        return any(folder.glob("*.safetensors")) or their_config
     return hub.is_hub_name(name)
 
 
@@ -57,10 +55,7 @@ class Published:
 
     def weights(self) -> weights.Weights:
         """The weights as float32, by our names. An encoder's heads may be missing."""
-        whole = {}
-        for name, weight in self.lazy_weights().items():
-            whole[name] = weight[(slice(None),) * len(weight.shape)]
-        return whole
+        return {name: w[(slice(None),) * len(w.shape)] for name, w in self.lazy_weights().items()}
 
     def lazy_weights(self) -> dict[str, Any]:
         """As `weights`, with names and shapes checked, but each is read only when it is sliced."""
