@@ -12,7 +12,10 @@ from zoo.checkpoints import leases, workdir
 from zoo.errors import UserError
 
 
-def check_new(name: str) -> pathlib.Path:
+def check_new(name: str | None) -> pathlib.Path:
+    """The path that `--output` names. Refuses one that isn't a new or empty local folder."""
+    if not name:
+        raise UserError("--output is missing; give a new folder")
     if workdir.is_remote(name):
         raise UserError(f"--output={name} must be a local folder; copy it there afterwards")
     target = pathlib.Path(name).expanduser().resolve()
@@ -23,7 +26,7 @@ def check_new(name: str) -> pathlib.Path:
 
 @contextlib.contextmanager
 def whole(name: str) -> Iterator[pathlib.Path]:
-    """A hidden folder to fill, which takes the name `name` only if all goes well."""
+    """Yields a hidden folder to fill, and renames it to `name` only if the block succeeds."""
     target = check_new(name)
     partial = target.with_name(f".{target.name}.partial")
     partial.mkdir(parents=True, exist_ok=True)
@@ -40,7 +43,7 @@ def whole(name: str) -> Iterator[pathlib.Path]:
 
 @contextlib.contextmanager
 def _exit_on_sigterm() -> Iterator[None]:
-    """So that `finally` runs."""
+    """Turns SIGTERM into `SystemExit`, so that `finally` blocks run."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

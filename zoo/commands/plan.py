@@ -54,7 +54,7 @@ def run(values: flag.Values, overrides: flag.Overrides) -> None:
 
 
 def _completed(run: Run) -> Run:
-    """`run` with the numbers that training takes from its data and its first weights."""
+    """`run` with the model's sizes filled in, as training would from its data and `init_from`."""
     if run.init_from and not workdir.absolute(run.init_from).exists():
         raise run.error(
             "init_from",
@@ -80,9 +80,7 @@ def _show(plans: Sequence[Plan]) -> None:
     held = [plan.bytes_per_device_by_role for plan in plans]
     rows = {
         "parameters in all": [f"{plan.parameters:,}" for plan in plans],
-        "mesh: " + " x ".join(first.mesh): [
-            " x ".join(map(str, plan.mesh.values())) for plan in plans
-        ],
+        "mesh: " + " x ".join(first.mesh): [" x ".join(map(str, p.mesh.values())) for p in plans],
         "microbatch": [str(plan.microbatch) for plan in plans],
     }
     for role in {role: None for roles in held for role in roles}:

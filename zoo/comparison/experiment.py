@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from rich.console import Console
 
 import policies
 from policies.errors import unknown
@@ -45,7 +44,7 @@ class Result:
 def compare(
     base: Run, names: Sequence[str], reference: str | None, seeds: Sequence[int], folder: str
 ) -> int:
-    """Gives the exit status. Finished runs in `folder` are read, and unfinished ones resumed."""
+    """Runs the comparison, and returns the exit status. Runs in `folder` are reused or resumed."""
     names, seeds = list(dict.fromkeys(names)), list(dict.fromkeys(seeds))
     if not names:
         raise UserError(f"--policies is empty; list some of {', '.join(policies.names())}")
@@ -53,18 +52,19 @@ def compare(
     if reference not in names:
         raise UserError(unknown("--reference", reference, names))
     for seed in seeds:
-        base.updated({"seed": seed})
+        base.updated({"seed": seed})  # raises for an invalid seed
     # All are set up before any trains, so that a mistake in the last costs no time.
     order = sorted(names, key=lambda name: name != reference)
     setups = {name: loop.set_up(_variant(base, name)) for name in order}
 
     out, root = terminal.console(quiet=not hosts.is_first()), workdir.absolute(folder)
     for name, seed in itertools.product(names, seeds):
-        resume.check_unchanged(setups[name][0].with_seed(seed).run, root / name / f"seed{seed}")
+        run = dataclasses.replace(setups[name][0].run, seed=seed)
+        resume.check_unchanged(run, root / name / f"seed{seed}")
     results: dict[str, list[Result]] = {name: [] for name in names}
     for seed in seeds:
         for name, (shared, dataset) in setups.items():
-            trainer, place = shared.with_seed(seed), root / name / f"seed{seed}"
+            trainer, place = shared.with_start(seed=seed), root / name / f"seed{seed}"
             terminal.say(out, f"{name}, seed {seed}")
             inner = out if out.is_terminal else terminal.console(quiet=True)
             try:
@@ -81,10 +81,10 @@ def compare(
                 terminal.say(out, f"warning: {place} began without dither; delete it to start anew")
             trainer = outcome.trainer  # it knows how a resumed run began
             records, weights = metrics.read(place), hosts.whole(trainer.weights(outcome.state))
-            del outcome  # its state would lie beside the starts below, and beside the next run's
+            del outcome  # free its state before the first states below and the next run's are made
             if name == reference or trainer.run.is_dithered:
                 start = _stored_start(trainer.with_start(init_dither=False))
-            if trainer.run.is_dithered:  # the offsets are no part of what the run learned
+            if trainer.run.is_dithered:  # take the dither out: the run didn't learn it
                 weights = _without_offsets(weights, _stored_start(trainer), start)
             loss = records[-1].get("eval_loss") if records else None
             loss = np.nan if loss is None else loss
@@ -96,14 +96,13 @@ def compare(
 
     if not hosts.is_first():
         return 0
-    summary = [
-        _summarise(name, results[name], setups[name][0].memory, reference, seeds) for name in names
-    ]
+    memory = {name: setups[name][0].memory for name in names}
+    summary = [_summarise(name, results[name], memory[name], reference, seeds) for name in names]
     workdir.write_json(root / "summary.json", [metrics.finite(row) for row in summary])
     curves = {name: [result.records for result in results[name]] for name in names}
-    memory = {name: setups[name][0].memory for name in names}
     workdir.write_whole(root / "comparison.png", plot.draw(curves, memory, reference))
-    _show(out, summary)
+    rows = [[form.format(row[key]) for key, (_, form) in _COLUMNS.items()] for row in summary]
+    out.print(terminal.table([title for title, _ in _COLUMNS.values()], rows))
     terminal.say(
         out, f"Gap and drift are from {reference}. See summary.json and comparison.png in {folder}"
     )
@@ -147,8 +146,3 @@ def _summarise(
         "reference": reference,
         "seeds": dict(zip(map(str, seeds), by_seed, strict=True)),
     }
-
-
-def _show(out: Console, summary: list[dict[str, Any]]) -> None:
-    rows = [[form.format(row[key]) for key, (_, form) in _COLUMNS.items()] for row in summary]
-    out.print(terminal.table([title for title, _ in _COLUMNS.values()], rows))

@@ -1,4 +1,4 @@
-"""A run's optimizer and schedule."""
+"""The `optimizer.*` config keys, and the Optax optimizer and schedule that they describe."""
 
 import dataclasses
 from typing import Any
@@ -52,9 +52,10 @@ def schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
 def build(
     config: OptimizerConfig, steps: int, model: nnx.Module, groups: int = 1
 ) -> optax.GradientTransformation:
-    """The optimizer for `model`'s parameters. Only matrices decay.
+    """The optimizer for `model`'s parameters. Weight decay applies to matrices only.
 
-    If it updates them in several `groups`, each is clipped alone, to an equal share of the norm.
+    Gradient release updates the parameters in several `groups`. Each group is then clipped on
+    its own, to an equal share of `clip_norm`.
     """
     rate = schedule(config, steps)
     decays = _by_axes(model, lambda axes: len(axes) > 1)
@@ -69,21 +70,15 @@ def build(
             )
         case "lion":
             tx = optax.lion(rate, **moments, **decay)
-        case "sgd":
-            tx = optax.chain(
-                optax.trace(config.b1),
-                optax.add_decayed_weights(**decay),
-                optax.scale_by_learning_rate(rate),
-            )
         case _:
-            tx = _muon(config, rate, model, decay)
+            direction = optax.trace(config.b1) if config.name == "sgd" else _muon(config, model)
+            decayed = optax.add_decayed_weights(**decay)
+            tx = optax.chain(direction, decayed, optax.scale_by_learning_rate(rate))
     limit = config.clip_norm / groups**0.5
     return optax.chain(optax.clip_by_global_norm(limit) if limit else optax.identity(), tx)
 
 
-def _muon(
-    config: OptimizerConfig, rate: optax.Schedule, model: nnx.Module, decay: dict[str, Any]
-) -> optax.GradientTransformation:
+def _muon(config: OptimizerConfig, model: nnx.Module) -> optax.GradientTransformation:
     """Muon for each layer's hidden matrices, at the size of Adam's updates; Adam for the rest."""
 
     def label(axes: list[str]) -> str:
@@ -102,15 +97,11 @@ def _muon(
         optax.stateless_with_tree_map(like_adam),
     )
     adam = optax.scale_by_adam(config.b1, config.b2, config.eps)
-    return optax.chain(
-        optax.multi_transform({"muon": muon, "adam": adam}, _by_axes(model, label)),
-        optax.add_decayed_weights(**decay),
-        optax.scale_by_learning_rate(rate),
-    )
+    return optax.multi_transform({"muon": muon, "adam": adam}, _by_axes(model, label))
 
 
 def _by_axes(model: nnx.Module, fn: Any) -> Any:
-    """`fn` of each parameter's axes in one layer: a stack of vectors is no matrix."""
+    """Maps `fn` over each parameter's axis names, less `layers`: stacked biases are no matrix."""
     return jax.tree.map(
         lambda param: fn([axis for axis in axes_of(param) if axis != "layers"]),
         nnx.state(model, nnx.Param),

@@ -1,11 +1,11 @@
-"""The devices that a model is being traced for. Outside a trainer there are none."""
+"""Sharding of activations, on the mesh that a trainer traces a model for, if there is one."""
 
 import dataclasses
 import math
 from typing import Any
 
 import jax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding
 
 from zoo.runtime.meshes import BATCH
 
@@ -26,11 +26,9 @@ class Placement:
         """How many parts a logical axis is split into."""
         return math.prod(self.mesh.shape[name] for name in RULES.get(axis, ()))
 
-    def spec(self, shape: tuple[int, ...], *axes: str) -> PartitionSpec:
+    def spec(self, shape: tuple[int, ...], *axes: str) -> jax.P:
         pairs = zip(shape, axes, strict=True)
-        return PartitionSpec(
-            *(None if n % self.ways(axis) else RULES.get(axis) for n, axis in pairs)
-        )
+        return jax.P(*(None if n % self.ways(axis) else RULES.get(axis) for n, axis in pairs))
 
 
 # `with current(placement)` sets it, and JAX makes it part of `jit`'s cache key.
@@ -38,7 +36,7 @@ current = jax.make_user_context(None)
 
 
 def constrain(x: jax.Array, *axes: str) -> jax.Array:
-    """Pins an activation and its gradient, so that the compiler moves weights to them."""
+    """Pins the sharding of an activation and its gradient, so that XLA moves weights instead."""
     placement = current.value
     if placement is None or placement.mesh.size == 1:
         return x

@@ -1,10 +1,10 @@
-"""What a run's step needs on each device."""
+"""The memory that a run's step needs on each device, and the largest microbatch that fits."""
 
 import dataclasses
 import math
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -36,11 +36,6 @@ class Plan:
     missing_extra: str | None = None
 
 
-class Fit(NamedTuple):
-    fits: bool
-    peak: int | None
-
-
 def make_plan(
     run: Run, topology: Topology, *, find_microbatch: bool = True, kernel: str = "auto"
 ) -> Plan:
@@ -70,7 +65,7 @@ def make_plan(
 
     def fits_with(size: int) -> bool:
         other = dataclasses.replace(trainer.run, microbatches=run.batch_size // size)
-        return _fit(Trainer(other, trainer.mesh, kernel), topology).fits
+        return _fit(Trainer(other, trainer.mesh, kernel), topology)[0]
 
     ways = math.prod(plan.mesh[axis] for axis in meshes.BATCH)
     sizes = [size for size in range(ways, run.batch_size + 1, ways) if run.batch_size % size == 0]
@@ -79,9 +74,9 @@ def make_plan(
 
 
 def trainer_on(run: Run, topology: Topology, kernel: str = "auto") -> Trainer:
-    """A trainer on the topology's first devices; without a compiler, on a mesh of none."""
+    """A trainer on the topology's first devices, or on an abstract mesh without their compiler."""
     if topology.chip == "h100" and run.model.attention == "auto":
-        # cuDNN compiles nothing without a driver. This form takes somewhat more memory.
+        # cuDNN compiles nothing without a driver. Blockwise attention takes somewhat more memory.
         run = dataclasses.replace(run, model=dataclasses.replace(run.model, attention="blockwise"))
     microbatch, given = run.batch_size // run.microbatches, dataclasses.astuple(run.mesh)
     count = topology.device_count if -1 in given else min(math.prod(given), topology.device_count)
@@ -117,7 +112,8 @@ def largest_that_fits(sizes: list[int], fits: Callable[[int], bool], known: dict
     return best
 
 
-def _fit(trainer: Trainer, topology: Topology) -> Fit:
+def _fit(trainer: Trainer, topology: Topology) -> tuple[bool, int | None]:
+    """Whether the step fits on a device, and its peak in bytes if the compiler gives one."""
     try:
         memory = lower_step(trainer).compile().memory_analysis()
     except jax.errors.JaxRuntimeError as error:
@@ -125,8 +121,8 @@ def _fit(trainer: Trainer, topology: Topology) -> Fit:
             raise
         # A TPU's compiler refuses what doesn't fit, and says how much it would take.
         needed = re.search(r"(?:Used|temporaries \() ?([\d.]+)([KMGT])", str(error))
-        return Fit(False, needed and round(float(needed[1]) * _UNITS[needed[2]]))
+        return False, needed and round(float(needed[1]) * _UNITS[needed[2]])
     if memory is None:
         raise UserError(f"the compiler for {topology.name} reports no memory; upgrade it")
     peak = memory.peak_memory_in_bytes
-    return Fit(peak <= topology.bytes_per_device, peak)
+    return peak <= topology.bytes_per_device, peak

@@ -1,4 +1,4 @@
-"""A run's steps. They wait on the device only where they log, evaluate or save."""
+"""The loop over a run's steps. It waits for the devices only to log, evaluate or save."""
 
 import contextlib
 import dataclasses
@@ -40,14 +40,14 @@ class Outcome:
 
 @dataclasses.dataclass(frozen=True)
 class Instruments:
-    """What to measure. It has no bearing on what is trained."""
+    """Options for profiling and MFU. They don't affect training."""
 
     profile_steps: range = range(0)
     peak_tflops: float = 0  # of one device; 0: its maker's figure, if we know it
 
 
 class Steps:
-    """What it opens is closed with `stack`."""
+    """The training loop. The log, writer and progress bar that it opens close with `stack`."""
 
     def __init__(
         self,
@@ -70,8 +70,9 @@ class Steps:
             self.log = stack.enter_context(contextlib.closing(metrics.Log(root, start.step)))
         writer = store.Writer(root / workdir.CHECKPOINTS, run.checkpoint.keep)
         self.writer = stack.enter_context(contextlib.closing(writer))
-        bar = display.Progress(out, start.step, run.steps, self.tokens_per_step)
-        self.progress = stack.enter_context(bar)
+        self.progress = display.Progress(out, start.step, run.steps, self.tokens_per_step)
+        if out.is_terminal:
+            stack.enter_context(self.progress.bar)
 
     def run(self, instruments: Instruments) -> Outcome:
         run, mesh, state = self.trainer.run, self.trainer.mesh, self.start.state
@@ -80,9 +81,8 @@ class Steps:
             run.model, run.seq_len, mesh, instruments.peak_tflops
         )
         traced = instruments.profile_steps if hosts.is_first() else range(0)
-        profiler = self.stack.enter_context(
-            contextlib.closing(profiling.Profiler(self.root, traced))
-        )
+        profiler = profiling.Profiler(self.root, traced)
+        self.stack.callback(profiler.close)
         vote = Vote(mesh)
         if self.start.step == 0:
             self._record([{"step": 0, **self._evaluate(state)}])
@@ -96,7 +96,7 @@ class Steps:
             )
             batch = next(batches)
             inputs = (state, batch, np.bool_(logs))
-            if train_step is None:  # compiled first, so that the speed is the steps' alone
+            if train_step is None:  # compile first, so that the timing leaves compilation out
                 train_step, began = self.trainer.step.lower(*inputs).compile(), time.perf_counter()
             profiler.before(step, state)
             state, loss, descent = train_step(*inputs)

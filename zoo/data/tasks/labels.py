@@ -69,16 +69,15 @@ class Labels(Task):
         tokenizer, tally = tokenizers.load(config.tokenizer), Tally()
         train, held_out, labels, cut = _read(config, tokenizer, model, length, tally)
         if whole:
-            held_out = dataclasses.replace(
-                train, table=np.concatenate([train.table, held_out.table])
-            )
+            every_row = np.concatenate([train.table, held_out.table])
+            held_out = dataclasses.replace(train, table=every_row)
         if not len(held_out) or not (whole or len(train)):
             raise UserError(
                 f"data.source={config.source} gives {len(train)} examples to train on and "
                 f"{len(held_out)} held out; use more, or set data.held_out or data.held_out_source"
             )
         notes = tally.notes() + [f"Texts cut to seq_len={length}: {cut:,}"] * bool(cut)
-        # So that a stray label, or a row of totals, shows as the class that it has become.
+        # List the classes, so that the user notices one made by a stray label or a row of totals.
         counts = np.bincount((held_out if whole else train).table[:, 3], minlength=len(labels))
         shown = [f"{label} ({count:,})" for label, count in zip(labels[:20], counts, strict=False)]
         notes.append(f"{len(labels)} classes: {', '.join(shown)}{', ...' * (len(labels) > 20)}")
@@ -116,27 +115,26 @@ def _read(
         seconds = tokenizer.encode_all([record.pair for record in group])
         for record, first, second in zip(group, firsts, seconds, strict=True):
             cut += len(first) + len(second) > room
-            # The longer text gives way.
+            # The longer text is truncated first.
             first = first[: max(room - len(second), -(-room // 2))]
             head = [special.start, *first.tolist(), *between]
             row = [*head, *second[: room - len(first)].tolist(), special.separator]
             boundary = len(head) if between and model.traits.segments > 1 else length
-            side = record.held_out
-            side = sources.falls_in(record, config.held_out) if side is None else side
-            table.extend([len(ids), len(row), boundary, _label(record, seen), side])
+            split = sources.is_held_out(record, config.held_out)
+            table.extend([len(ids), len(row), boundary, _label(record, seen), split])
             ids.extend(row)
     names, classes = _classes([name for name, _ in seen.values()], model.labels)
     rows = np.array(table).reshape(-1, 5)
     rows[:, 3] = np.array(classes)[rows[:, 3]]
     train, held_out = (
-        LabelledTexts(np.asarray(ids), rows[rows[:, 4] == side, :4], length, special.padding)
-        for side in (0, 1)
+        LabelledTexts(np.asarray(ids), rows[rows[:, 4] == split, :4], length, special.padding)
+        for split in (0, 1)
     )
     return train, held_out, names, cut
 
 
 def _label(record: Record, seen: dict[str, tuple[str, int]]) -> int:
-    """The label's number in the order of first sight."""
+    """Checks a record's label, and returns its index in order of first appearance."""
     name = unicodedata.normalize("NFKC", record.label).strip()
     if not name:
         raise UserError(f"{record.place}: no label; add one, or leave the record out")
@@ -157,7 +155,10 @@ def _label(record: Record, seen: dict[str, tuple[str, int]]) -> int:
 
 
 def _classes(found: list[str], known: Sequence[str]) -> tuple[tuple[str, ...], list[int]]:
-    """The classes, and each label's. A model's own are kept if the labels name or number them."""
+    """The class names, and the index of each label in `found`.
+
+    The model's `known` classes are kept if all labels are their names, or all their indices.
+    """
     for spellings in ([name.casefold() for name in known], list(map(str, range(len(known))))):
         if all(name.casefold() in spellings for name in found):
             return tuple(known), [spellings.index(name.casefold()) for name in found]

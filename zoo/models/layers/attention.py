@@ -58,12 +58,12 @@ class Attention(nnx.Module):
         if config.positions == "rotary":
             query, key = (rotate(y, positions, config.rotary_base) for y in (query, key))
         if cache is not None:
-            key, value = cache = (
-                _write(cache[0], key, positions),
-                _write(cache[1], value, positions),
-            )
+            key, value = _write(cache[0], key, positions), _write(cache[1], value, positions)
+            cache = key, value
 
-        attend = _form(config, query.shape, context, dropout_key, cached=cache is not None)
+        attend = _implementation(
+            config, query.shape, context, dropout_key, cached=cache is not None
+        )
         attended = attend(query * shape[-1] ** -0.5, key, value, context.mask).reshape(x.shape)
         return self.out(placement.constrain(attended, "batch", "length", "heads")), cache
 
@@ -75,12 +75,11 @@ def rotate(x: jax.Array, positions: jax.Array, base: float = 10_000.0) -> jax.Ar
     angles = positions.astype(jnp.float32)[..., None, None] * frequencies
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     first, second = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(
-        x.dtype
-    )
+    rotated = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
+    return rotated.astype(x.dtype)
 
 
-def _form(
+def _implementation(
     config: ModelConfig,
     shape: tuple[int, ...],
     context: Context,
@@ -88,7 +87,7 @@ def _form(
     *,
     cached: bool,
 ) -> Callable[..., jax.Array]:
-    """The leanest form of attention that the config, the devices and the policy allow."""
+    """The attention that needs least memory, of those that the config, devices and policy allow."""
     where, causal = placement.current.value, not config.is_encoder
     options: dict[str, Any] = {"positions": context.positions if causal else None}
     if drops := dropout_key is not None and config.attention_dropout > 0:
@@ -113,7 +112,7 @@ def plain(
     dropout: float = 0.0,
     dropout_key: jax.Array | None = None,
 ) -> Float[Array, "batch queries heads head_width"]:
-    """Attention of scaled queries. With their `positions`, it is causal."""
+    """Attention that stores all its scores. Queries come scaled; `positions` make it causal."""
     if (group := query.shape[2] // key.shape[2]) > 1:
         key, value = (jnp.repeat(y, group, axis=2) for y in (key, value))
     scores = jnp.einsum("bqhd,bkhd->bhqk", query, key).astype(jnp.float32)
