@@ -29,7 +29,6 @@ class DataConfig(Section):
     prefix = "data."
 
     source: str = "stdlib"
-    task: str = ""
     tokenizer: str = "bytes"
     held_out: float = 0.1
     held_out_source: str = ""
@@ -42,6 +41,7 @@ class DataConfig(Section):
     split: str = "train"
     held_out_split: str = ""
     mask_rate: float = 0.15
+    task: str = ""
 
     def check(self) -> None:
         """Raises a `UserError` for an invalid key."""

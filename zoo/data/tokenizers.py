@@ -89,8 +89,9 @@ class Tokenizer:
         if family and family.is_encoder and inner.post_processor is None:
             ends: list[Any] = [self.start, self.separator]
             first, last = ((inner.id_to_token(n), n) for n in ends)
-            kinds = {1: processors.BertProcessing, 2: processors.RobertaProcessing}
-            inner.post_processor = kinds[family.pair_separators](last, first)
+            is_bert = family.pair_separators == 1
+            kind = processors.BertProcessing if is_bert else processors.RobertaProcessing
+            inner.post_processor = kind(last, first)
         if family and family.segments > 1:
             settings["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
         folder.mkdir(exist_ok=True)

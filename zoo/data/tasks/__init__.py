@@ -30,9 +30,9 @@ def register(task: Task) -> None:
 
 
 def of(config: DataConfig, model: ModelConfig) -> Task:
-    """The task that `data.task` names, or else the first that suits the data and the model."""
+    """The task that `data.task` names, or else the default that suits the data and the model."""
     if config.task:
         if not (task := _TASKS.find(config.task)).suits(config, model):
             raise config.error("task", f"doesn't suit this data and {model.family}; leave it out")
         return task
-    return next(task for task in _TASKS.values() if task.suits(config, model))
+    return next(t for t in _TASKS.values() if t.is_default and t.suits(config, model))

@@ -1,5 +1,6 @@
 """The interface of a task."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -14,6 +15,7 @@ from zoo.models import ModelConfig, losses
 Score = Callable[[jax.Array, jax.Array], Any]  # takes logits and their targets
 
 
+@dataclasses.dataclass(frozen=True)
 class Task:
     """A training objective: how a source becomes batches, and a batch a loss and metrics.
 
@@ -27,13 +29,15 @@ class Task:
 
     Attributes:
       name: the value of `data.task` that selects it.
+      is_default: whether a run that names no task gets this one, where it `suits`.
     """
 
     name: ClassVar[str]
+    is_default: bool = False
 
     def suits(self, config: DataConfig, model: ModelConfig) -> bool:
-        """Whether the task fits this data and model. A run that names none gets the first fit."""
-        return config.task == self.name
+        """Whether the task fits this data and model."""
+        return True
 
     def load(self, config: DataConfig, length: int, model: ModelConfig, whole: bool) -> Data:
         """Reads the source as examples of `length` tokens. With `whole`, all are held out."""

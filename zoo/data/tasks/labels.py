@@ -96,7 +96,7 @@ class Labels(Task):
         return {"loss": means["loss"], **means}
 
 
-TASKS = [Labels()]
+TASKS = [Labels(is_default=True)]
 
 
 def _read(

@@ -138,4 +138,4 @@ class Masked(Text):
         return {"masked_accuracy" if k == "accuracy" else k: x for k, x in figures.items()}
 
 
-TASKS = [Masked()]
+TASKS = [Masked(is_default=True)]

@@ -112,4 +112,4 @@ def _streams(
     )
 
 
-TASKS = [Text()]
+TASKS = [Text(is_default=True)]

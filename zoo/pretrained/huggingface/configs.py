@@ -60,7 +60,8 @@ def read(theirs: Mapping[str, Any]) -> ModelConfig:
         raise _unsupported(keys["activation"][0], fields["activation"], ", ".join(_ACTIVATIONS))
     fields["activation"] = _ACTIVATIONS[fields["activation"]]
     if architecture.positions == "rotary":
-        fields["rotary_base"] = theirs.get("rope_theta") or theirs.get("rotary_emb_base") or 10_000
+        bases = ("rope_theta", architecture.rotary_key, "rotary_emb_base")
+        fields["rotary_base"] = next(filter(None, map(theirs.get, bases)), 10_000)
     if FAMILIES[family].skips_padding:
         fields["max_length"] -= fields["padding_id"] + 1
     if any(name.endswith("ForSequenceClassification") for name in classes):

@@ -61,9 +61,9 @@ def aliases(config: ModelConfig) -> dict[str, str]:
     """Maps the second name of each tied tensor to its first."""
     kind, pairs = architecture_of(config), {}
     modules = kind.modules
-    if config.tied_head:
+    if config.tied_head and "head/dense" in modules:
         pairs[f"{modules['head/dense']}.weight"] = _full_name(kind, modules["embed"], "weight")
-    if config.is_encoder:
+    if {"head", "head/dense"} <= modules.keys():  # a head with a bias of its own
         pairs[f"{modules['head/dense']}.bias"] = f"{modules['head']}.bias"
     return {} if config.labels else pairs
 
