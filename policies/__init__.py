@@ -1,14 +1,15 @@
 """Declarative precision policies for Flax and Optax.
 
->>> import jax.numpy as jnp, optax, policies
->>> from flax import nnx
->>> policy = policies.get("collage_plus")
->>> model, optimizer = policy.prepare(nnx.Linear(4, 4, rngs=nnx.Rngs(0)), optax.adamw(3e-4))
->>> loss_and_grads = policy.value_and_grad(lambda model, x: jnp.mean(model(x) ** 2))
->>> loss, grads = loss_and_grads(model, optimizer, jnp.ones((2, 4)))
->>> optimizer.update(model, grads)
->>> policies.memory(model, optimizer).bytes_per_parameter
-12.0
+Examples:
+  >>> import jax.numpy as jnp, optax, policies
+  >>> from flax import nnx
+  >>> policy = policies.get("collage_plus")
+  >>> model, optimizer = policy.prepare(nnx.Linear(4, 4, rngs=nnx.Rngs(0)), optax.adamw(3e-4))
+  >>> loss_and_grads = policy.value_and_grad(lambda model, x: jnp.mean(model(x) ** 2))
+  >>> loss, grads = loss_and_grads(model, optimizer, jnp.ones((2, 4)))
+  >>> optimizer.update(model, grads)
+  >>> policies.memory(model, optimizer).bytes_per_parameter
+  12.0
 """
 
 import os

@@ -4,10 +4,11 @@ A pair `(high, low)` of one dtype means `high + low`. Components may be bfloat16
 float8_e4m3fn or float8_e5m2. Every operation is rounded to that dtype, on any compiler.
 Results are exact where stated, unless something overflows or a product's error underflows.
 
->>> import jax.numpy as jnp
->>> from policies import mcf
->>> [float(word) for word in mcf.two_sum(jnp.bfloat16(1), jnp.bfloat16(2**-10))]
-[1.0, 0.0009765625]
+Examples:
+  >>> import jax.numpy as jnp
+  >>> from policies import mcf
+  >>> [float(word) for word in mcf.two_sum(jnp.bfloat16(1), jnp.bfloat16(2**-10))]
+  [1.0, 0.0009765625]
 
 Yu et al., "Collage: Light-Weight Low-Precision Strategy for LLM Training", arXiv 2405.03637.
 """

@@ -1,4 +1,4 @@
-"""The declarative object: how each tensor is stored and multiplied."""
+"""`Policy`, the library's entry point. Its methods delegate to the subpackages."""
 
 import dataclasses
 import functools
@@ -32,17 +32,19 @@ class Policy(Spec):
       param_dtype: the dtype of the weights that the model holds.
       compute_dtype: the dtype of activations, and of the operands of every matmul.
       fp8: a recipe that puts matmuls in fp8, or None.
-      optimizer: a variant's name, or `Formats` with a format for each tensor.
+      optimizer: a variant's name, or `Formats` with a storage format for each tensor.
       scaling: how float16 is kept in range. `"loss"` is dynamic loss scaling, and
         `"propagate"` is Scalify, which `Fp8(scaling="propagate")` turns on too.
       gradient_dtype: of the gradients' data when scales propagate; by default `param_dtype`.
       accumulation_dtype: of the sum of microbatches' gradients. bfloat16 is rounded stochastically.
-      strict: refuses a matmul that escapes, and a primitive that has no scale rule.
+      strict: whether to raise on a matmul that the policy can't reach, and on a primitive that has
+        no scale rule.
       overrides: `Override`s, or a mapping from each pattern to its fields.
 
-    >>> from policies import Policy
-    >>> Policy(param_dtype="bfloat16", compute_dtype="bfloat16", optimizer="plus").name
-    'collage_plus'
+    Examples:
+      >>> from policies import Policy
+      >>> Policy(param_dtype="bfloat16", compute_dtype="bfloat16", optimizer="plus").name
+      'collage_plus'
     """
 
     def prepare(
@@ -56,16 +58,28 @@ class Policy(Spec):
         kernel: str = "auto",
         shardings: PyTree = None,
     ) -> tuple[Model, Optimizer]:
-        """A copy of an NNX `model` under this policy, and an `nnx.Optimizer` for it.
+        """Sets up an NNX model and an Optax optimizer for training under this policy.
 
         Args:
-          model: left as it is. What rounding takes from float32 weights goes to the low words.
+          model: the model, which is not modified. If the weights' format has low words, they start
+            as the rounding error of its float32 weights.
           tx: any Optax optimizer.
           wrt: the variables to train. Others keep their dtype and their bits.
-          seed: for stochastic rounding.
+          seed: the seed of stochastic rounding.
           example: the model's argument, or a tuple of them, to size delayed scaling's histories.
           kernel: what runs the update: see `wrap`.
           shardings: see `wrap`.
+
+        Returns:
+          A copy of `model` whose weights and calls follow the policy, and its `Optimizer`.
+
+        Examples:
+          >>> import optax, policies
+          >>> from flax import nnx
+          >>> model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+          >>> model, optimizer = policies.get("bf16").prepare(model, optax.sgd(0.1))
+          >>> model.kernel[...].dtype.name
+          'bfloat16'
         """
         prepared, before = (
             modules.copy_under(self, model, transform),
@@ -86,13 +100,42 @@ class Policy(Spec):
         return prepared, optimizer
 
     def apply(self, model: Model) -> Model:
-        """A copy of an NNX `model` under this policy, for inference."""
+        """Sets up an NNX model for inference under this policy.
+
+        Args:
+          model: the model, which is not modified.
+
+        Returns:
+          A copy of `model` whose weights and calls follow the policy.
+
+        Examples:
+          >>> import jax.numpy as jnp, policies
+          >>> from flax import nnx
+          >>> model = policies.get("bf16").apply(nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
+          >>> model(jnp.ones((1, 2))).dtype.name
+          'bfloat16'
+        """
         prepared = modules.copy_under(self, model, transform)
         nnx.update(prepared, self.cast(nnx.state(prepared, nnx.Param)))
         return prepared
 
     def cast(self, params: PyTree) -> PyTree:
-        """`params` with its weights rounded to the dtype that the model holds them in."""
+        """Rounds a pytree's weights to the dtype that the model holds them in.
+
+        Call `tx.init` on the float32 weights, before this, so that it keeps their low words.
+
+        Args:
+          params: a pytree of parameters. Integers, and Linen's collections other than `params`, are
+            left unchanged.
+
+        Returns:
+          A tree like `params`. A weight in a scaled format is a `ScaledArray`.
+
+        Examples:
+          >>> import jax.numpy as jnp, policies
+          >>> policies.get("bf16").cast({"w": jnp.ones(2)})["w"].dtype.name
+          'bfloat16'
+        """
         return weights.cast(self, params)
 
     def wrap(
@@ -103,20 +146,43 @@ class Policy(Spec):
         kernel: str = "auto",
         shardings: PyTree = None,
     ) -> wrapper.Wrapped:
-        """`tx` with its state in this policy's formats. `tx` itself sees only float32.
+        """Wraps an Optax optimizer so that its state is stored in this policy's formats.
 
         Args:
-          tx: any Optax optimizer.
-          seed: for stochastic rounding.
+          tx: any Optax optimizer. It sees only float32 weights, gradients and moments.
+          seed: the seed of stochastic rounding.
           kernel: "pallas" updates block formats in one pass, and is interpreted on a CPU. "xla"
-            uses ordinary operations. "auto" takes Pallas on a chip where it agrees with those.
-          shardings: a `NamedSharding` for each parameter, which Pallas needs on a mesh. Only for
-            an `init` that can't see them, as under `jit`.
+            uses ordinary operations. "auto" uses Pallas if it matches XLA in a test on the device.
+          shardings: a `NamedSharding` for each parameter, which Pallas needs on a mesh. Pass it
+            only if `init` can't see the shardings, as under `jit`.
+
+        Returns:
+          An Optax transformation whose state is a `PolicyState`. Step it with `policy.update`.
+
+        Examples:
+          >>> import jax.numpy as jnp, optax, policies
+          >>> tx = policies.get("collage_plus").wrap(optax.adam(1e-3))
+          >>> tx.init({"w": jnp.ones(2)}).inner[0].nu["w"].format.name
+          'bfloat16_pair'
         """
         return wrapper.wrap(self, tx, seed, history.capacity(self), Kernels(kernel, shardings))
 
     def transform(self, fn: Function) -> Function:
-        """`fn(params_or_model, ...)` with every matmul and activation following this policy."""
+        """Makes every matmul and activation in a function follow this policy.
+
+        Args:
+          fn: a function `fn(params_or_model, ...)`. The weights are its first argument, if that is
+            a plain pytree, and every `nnx.Param` among its arguments.
+
+        Returns:
+          A function with the same signature.
+
+        Examples:
+          >>> import jax.numpy as jnp, policies
+          >>> forward = policies.get("mixed_bf16").transform(lambda params, x: x @ params["w"])
+          >>> forward({"w": jnp.eye(2)}, jnp.ones((1, 2))).dtype.name
+          'bfloat16'
+        """
         return transform(self, fn)
 
     def value_and_grad(
@@ -127,33 +193,61 @@ class Policy(Spec):
         microbatches: int = 1,
         weight_fn: Function | None = None,
     ) -> Function:
-        """Turns `loss_fn(model, *batch)` into `f(model, optimizer, *batch) -> (loss, grads)`.
-
-        For pytrees that is `f(params, state, *batch)`. Hand `grads` to `update` as they are.
+        """Like `jax.value_and_grad`, with both passes following this policy.
 
         Args:
-          loss_fn: gives a mean loss, or `(loss, aux)` with `has_aux`.
+          loss_fn: `loss_fn(model, *batch)` returns a mean loss, or `(loss, aux)` with `has_aux`.
           has_aux: makes the result `((loss, aux), grads)`. Microbatches' `aux` are stacked.
-          microbatches: cuts the batch's leading axis into this many parts and sums their
-            gradients in `accumulation_dtype`. Keyword arguments and scalars go to every part whole.
-          weight_fn: `weight_fn(*microbatch)` is how much a part counts, such as its number of
-            tokens. By default all count the same.
+          microbatches: splits the batch's leading axis into this many parts and sums their
+            gradients in `accumulation_dtype`. Keyword arguments and scalars are not split.
+          weight_fn: `weight_fn(*microbatch)` is a part's weight in the mean, such as its number of
+            tokens. By default the weights are equal.
+
+        Returns:
+          A function `f(model, optimizer, *batch) -> (loss, grads)`, or for pytrees `f(params,
+            state, *batch)`. Pass `grads` to `update` unchanged.
+
+        Examples:
+          >>> import jax.numpy as jnp, optax, policies
+          >>> policy, params = policies.get("mixed_bf16"), {"w": jnp.array([3.0])}
+          >>> state = policy.wrap(optax.sgd(0.1)).init(params)
+          >>> loss, grads = policy.value_and_grad(lambda p: jnp.sum(p["w"] ** 2))(params, state)
+          >>> float(loss), grads["w"].tolist()
+          (9.0, [6.0])
         """
         return gradients.value_and_grad(self, loss_fn, has_aux, microbatches, weight_fn)
 
     def release(
         self, loss_fn: Function, *, has_aux: bool = False, measure: ArrayLike | None = None
     ) -> Function:
-        """Turns `loss_fn(model, *batch)` into a whole step, `f(model, optimizer, *batch) -> loss`.
+        """Builds a training step with gradient release, which never holds all the gradients.
 
-        Each scanned layer of an NNX model is updated as its gradient is made, and the other
-        parameters last. The optimizer sees one such group at a time, and so does its clipping.
+        Each scanned layer of an NNX model is updated as soon as the backward pass has its gradient,
+        and the other parameters last. The optimizer sees one such group at a time, so clipping by
+        norm applies to each group separately.
 
         Args:
-          loss_fn: gives a mean loss, or `(loss, aux)` with `has_aux`.
+          loss_fn: `loss_fn(model, *batch)` returns a mean loss, or `(loss, aux)` with `has_aux`.
           has_aux: makes the result `(loss, aux)`.
           measure: a boolean, which may be traced. It makes the result `(result, descent)`, where
             the `Descent` is zeros unless `measure` is true.
+
+        Returns:
+          A function `f(model, optimizer, *batch) -> loss` that updates both in place.
+
+        Examples:
+          >>> import jax, jax.numpy as jnp, optax, policies
+          >>> from flax import nnx
+          >>> class Gains(nnx.Module):
+          ...     def __init__(self):
+          ...         self.layers = nnx.Param(jnp.ones(3))
+          ...     def __call__(self, x):
+          ...         return jax.lax.scan(lambda x, w: (x * w, None), x, self.layers[...])[0]
+          >>> policy = policies.get("fp32")
+          >>> model, optimizer = policy.prepare(Gains(), optax.sgd(0.25))
+          >>> loss = policy.release(lambda model, x: model(x))(model, optimizer, jnp.float32(2))
+          >>> float(loss), model.layers[...].tolist()
+          (2.0, [0.5, 0.5, 0.5])
         """
         meter = None if measure is None else functools.partial(LayerMeter, measure)
         return release.release(self, loss_fn, has_aux, meter)
@@ -166,6 +260,27 @@ class Policy(Spec):
         params: PyTree,
         **extra: object,
     ) -> tuple[PyTree, PolicyState]:
-        """One optimizer step: the new `(params, state)`. A non-finite gradient skips it."""
+        """Takes one optimizer step on a pytree. A non-finite gradient skips the step.
+
+        It replaces `tx.update` followed by `optax.apply_updates`.
+
+        Args:
+          tx: the result of `policy.wrap`.
+          grads: the gradients from `policy.value_and_grad`.
+          state: the state of `tx`.
+          params: the parameters, as `policy.cast` returns them.
+          **extra: the optimizer's extra arguments.
+
+        Returns:
+          The new `(params, state)`.
+
+        Examples:
+          >>> import jax.numpy as jnp, optax, policies
+          >>> policy, params = policies.get("fp32"), {"w": jnp.ones(1)}
+          >>> tx = policy.wrap(optax.sgd(0.25))
+          >>> params, state = policy.update(tx, {"w": jnp.ones(1)}, tx.init(params), params)
+          >>> params["w"].tolist()
+          [0.75]
+        """
         wrapper.check_wrapped(tx, self)
         return tx.apply(grads, state, params, **extra)

@@ -34,12 +34,33 @@ PRESETS |= {
 
 
 def names() -> list[str]:
-    """The presets' names."""
+    """Lists the presets.
+
+    Returns:
+      The names that `get` takes.
+
+    Examples:
+      >>> import policies
+      >>> policies.names()[:2]
+      ['fp32', 'mixed_bf16']
+    """
     return list(PRESETS)
 
 
 def get(name: str) -> Policy:
-    """The preset called `name`."""
+    """Looks up a preset.
+
+    Args:
+      name: one of `policies.names()`.
+
+    Returns:
+      The preset's `Policy`.
+
+    Examples:
+      >>> import policies
+      >>> policies.get("collage_plus").param_dtype
+      'bfloat16'
+    """
     if not isinstance(name, str) or name not in PRESETS:
         raise PolicyError(unknown("preset", name, PRESETS))
     return PRESETS[name]

@@ -1,4 +1,4 @@
-"""Lets a model hand its matmuls to a kernel that a policy can't see into."""
+"""`fused`: lets a model use a fused kernel, whose matmuls a policy can't rewrite."""
 
 import functools
 from collections.abc import Collection
@@ -15,17 +15,26 @@ from policies.tracing import Function, PyTree, paths
 
 
 def fused(kernel: Function, plain: Function, *, dtypes: Collection[str]) -> Function:
-    """A function that runs `kernel` where the policy in force allows it, and `plain` elsewhere.
+    """Chooses between a fused kernel and its plain equivalent, by the policy in force.
 
-    Both take and give the same arrays: activations, not weights. `kernel` gets them in the compute
-    dtype, if that is one of `dtypes`. It is passed over where scales propagate, or where matmuls
-    of activations are in fp8, since the policy must see those.
+    `plain` runs where scales propagate, or where matmuls between activations are in fp8, since the
+    policy must then rewrite the matmuls. It also runs if the compute dtype isn't in `dtypes`.
 
-    >>> import jax.numpy as jnp, policies
-    >>> product = policies.fused(lambda x: print(x.dtype) or x @ x, lambda x: x @ x,
-    ...                          dtypes=["bfloat16"])
-    >>> _ = policies.get("bf16").transform(lambda _, x: product(x))({}, jnp.eye(2))
-    bfloat16
+    Args:
+      kernel: the fused function, such as flash attention. It gets its arguments in the compute
+        dtype. They must be activations, not weights.
+      plain: the same function in ordinary operations.
+      dtypes: the names of the dtypes that `kernel` supports.
+
+    Returns:
+      A function with the positional arguments and the results of `plain`.
+
+    Examples:
+      >>> import jax.numpy as jnp, policies
+      >>> product = policies.fused(lambda x: print(x.dtype) or x @ x, lambda x: x @ x,
+      ...                          dtypes=["bfloat16"])
+      >>> _ = policies.get("bf16").transform(lambda _, x: product(x))({}, jnp.eye(2))
+      bfloat16
     """
 
     @functools.wraps(plain)
@@ -41,6 +50,7 @@ def fused(kernel: Function, plain: Function, *, dtypes: Collection[str]) -> Func
 
 
 def _kernel_dtype(without_policy: str) -> str | None:
+    """The dtype that a kernel would run in here, or None if the policy must see its matmuls."""
     if (policy := modules.tracing.value) is None:
         return without_policy
     settings = policy.at(paths.scope_of(str(source_info_util.current_name_stack())))

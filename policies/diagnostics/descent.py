@@ -29,13 +29,18 @@ Sums = dict[str, jax.Array]  # by weight
 
 
 class Descent(struct.PyTreeNode):
-    """Sums over each layer of one step. Return it from `jit`, then read it on the host.
+    """How much of one step's intended update reached the weights, as `descent` measures it.
 
-    Both readers give:
-      edq: effective descent quality, the stored change projected on the intended update.
-      edq_ratio: that over the intended update's norm; 1 when nothing is lost.
-      lost_updates: the share of non-zero updates that changed nothing.
-      edq_high, edq_ratio_high, lost_updates_high: the same for the high word alone.
+    Return it from `jit`, then call `total` or `by_layer` on the host. Both give these figures:
+
+    * `edq`: effective descent quality, the stored change projected on the intended update.
+    * `edq_ratio`: `edq` over the intended update's norm; 1 when nothing is lost.
+    * `lost_updates`: the share of non-zero updates that changed nothing.
+    * `edq_high`, `edq_ratio_high`, `lost_updates_high`: the same for the high word alone.
+
+    Attributes:
+      sums: the sums that the figures are computed from, with a row for each layer.
+      layers: the name of each row.
     """
 
     sums: jax.Array
@@ -62,6 +67,10 @@ def descent(
 ) -> Descent:
     """Measures the step that `grads` would cause, and changes nothing. Call it before `update`.
 
+        edq = ⟨update, change⟩ / ‖update‖
+
+    Here `update` is what the optimizer intends, and `change` is what the stored weights would do.
+
     Args:
       model: an NNX model, or a pytree of parameters.
       optimizer: its optimizer, or the state of `tx`.
@@ -70,6 +79,16 @@ def descent(
       stacked: patterns for the weights whose leading axis is a stack of layers. An NNX parameter
         whose first axis is named `layers` needs none.
       **extra: the optimizer's extra arguments.
+
+    Returns:
+      The `Descent`, whose sums are zero if the step would be skipped.
+
+    Examples:
+      >>> import jax.numpy as jnp, optax, policies
+      >>> tx, params = policies.get("bf16").wrap(optax.sgd(1e-4)), {"w": jnp.ones(2, "bfloat16")}
+      >>> grads = {"w": jnp.ones(2)}
+      >>> policies.descent(params, tx.init(params), grads, tx=tx).total()["lost_updates"]
+      1.0
     """
     tx = optimizer.tx if isinstance(optimizer, nnx.Optimizer) else tx
     if not isinstance(tx, Wrapped):
@@ -85,7 +104,7 @@ def descent(
         return {weight.name: sums(weight, weight.name in found) for weight in weights}
 
     def in_turn() -> Sums:
-        """A GPU would store all the large updates in float32 at the same time."""
+        """One weight at a time, or a GPU would hold all the large float32 updates at once."""
         measured: Sums = {}
         for weight in sorted(weights, key=_is_large):
             name = weight.name
@@ -165,7 +184,7 @@ def _collect(model: ModelOrParams, by_weight: Sums, patterns: Sequence[str] = ()
 
 
 def if_asked(asked: ArrayLike, measure: Callable[[], PyTree]) -> PyTree:
-    """`measure()`, or zeros at no cost. A branch, so that the update's bits can't depend on it."""
+    """`measure()` if `asked`, or else zeros. As a branch, it can't alter the update's bits."""
     traced = jax.jit(measure)
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(traced))
     return jax.lax.cond(asked, traced, lambda: zeros)
@@ -191,11 +210,11 @@ def _sums(update: jax.Array, changes: Sequence[jax.Array], keep_first: bool) -> 
             range(first_axis, len(shape)),
         )
         sums = jnp.stack(rows, axis=-1).sum(range(int(keep_first), first_axis))
-        # Without this a GPU finds the branch that measures cheap, and runs it at every step.
+        # Without the barrier, XLA on a GPU thinks this branch cheap, and runs it at every step.
         return jax.lax.optimization_barrier(sums)
 
     # Over more than the last axis, a CPU's float32 sum would stall and a GPU would store the
-    # update. A TPU takes all at once, which spares a pod gathering each chip's rows.
+    # update. A TPU reduces all axes at once, so that a pod needn't gather each chip's rows.
     return jax.lax.platform_dependent(
         *terms,
         tpu=functools.partial(summed, int(keep_first)),

@@ -17,15 +17,21 @@ _CAPACITY = 2**14
 
 
 class Fp8Rates(struct.PyTreeNode):
-    """Return it from `jit`, then read it on the host."""
+    """What `fp8_rates` measured. Return it from `jit`, then call `by_tensor` on the host.
+
+    Attributes:
+      figures: a row for each tensor, with its maximum, underflow and saturation.
+      tensors: the name of each row.
+    """
 
     figures: jax.Array
     tensors: tuple[str, ...] = struct.field(pytree_node=False)
 
     def by_tensor(self) -> dict[str, dict[str, float]]:
-        """`maximum`, and `underflow` and `saturation` as shares of the non-zero elements.
+        """Each tensor's `maximum`, and the `underflow` and `saturation` of its non-zero elements.
 
-        Keys are like `blocks/mlp/up/kernel/3/input`: the matmul, its layer in a scan, the tensor.
+        The last two are shares from 0 to 1. Keys are like `blocks/mlp/up/kernel/3/input`: the
+        matmul, its layer in a scan, and the tensor.
         """
         rows = np.asarray(self.figures).tolist()
         return {
@@ -42,7 +48,27 @@ def fp8_rates(
     has_aux: bool = False,
     **kwargs: object,
 ) -> Fp8Rates:
-    """Runs both passes on `batch` and measures each fp8 tensor. It changes nothing."""
+    """Runs the forward and backward passes, and measures each fp8 tensor. It changes nothing.
+
+    Args:
+      loss_fn: as for `policy.value_and_grad`.
+      model: an NNX model, or a pytree of parameters.
+      optimizer: its `Optimizer` or `PolicyState`, from a policy with fp8 matmuls.
+      *batch: the other arguments of `loss_fn`.
+      has_aux: whether `loss_fn` returns `(loss, aux)`.
+      **kwargs: the keyword arguments of `loss_fn`.
+
+    Returns:
+      The `Fp8Rates` of both operands and the gradient of each fp8 matmul.
+
+    Examples:
+      >>> import jax.numpy as jnp, optax, policies
+      >>> params, x = {"w": jnp.ones((2, 2))}, jnp.array([[1.0, 1e-9]])
+      >>> state = policies.Policy(fp8=policies.Fp8()).wrap(optax.sgd(0.1)).init(params)
+      >>> rates = policies.fp8_rates(lambda p, x: jnp.sum(x @ p["w"]), params, state, x)
+      >>> rates.by_tensor()["w/input"]["underflow"]
+      0.5
+    """
     state = state_of(optimizer)
     if not state.policy.recipes:
         raise PolicyError(f"{state.policy.name} has no fp8 matmuls to measure")

@@ -1,4 +1,4 @@
-"""Bytes a parameter by role, read from the arrays."""
+"""Counts the bytes per parameter that training holds, by role."""
 
 import collections
 import dataclasses
@@ -22,7 +22,7 @@ class Memory:
       bytes: by role: weights, low_words, gradients, accumulator, first_moment, second_moment
         and other_state. A role that holds nothing is left out.
       dtypes: the dtypes in each role.
-      unrecognised: paths of the optimizer's tensors that are no known moment, and stay float32.
+      unrecognised: paths of the optimizer's tensors that aren't known moments, and stay float32.
     """
 
     parameters: int
@@ -32,11 +32,12 @@ class Memory:
 
     @property
     def by_role(self) -> dict[str, float]:
-        """Bytes a parameter, for each role."""
+        """Bytes per parameter, for each role."""
         return {role: size / self.parameters for role, size in self.bytes.items()}
 
     @property
     def bytes_per_parameter(self) -> float:
+        """Bytes per parameter, over all roles."""
         return sum(self.bytes.values()) / self.parameters
 
 
@@ -47,10 +48,26 @@ def memory(
     microbatches: int = 1,
     gradient_release: bool = False,
 ) -> Memory:
-    """Counts the bytes of `(model, optimizer)` or `(params, state)`, which may be abstract.
+    """Counts the bytes that training holds, activations aside. The arrays may be abstract.
 
-    Gradient release and a narrow accumulator hold the gradient of only one layer of a stack, which
-    is known by a first axis named `layers`.
+    With gradient release or a bfloat16 accumulator, only one layer's gradient is counted for each
+    stacked parameter: an NNX parameter whose first axis is named `layers`.
+
+    Args:
+      model: an NNX model, or a pytree of parameters.
+      optimizer: its `Optimizer`, or for a pytree its `PolicyState`.
+      microbatches: the step's number of microbatches. More than one adds an accumulator.
+      gradient_release: whether the step is made by `policy.release`.
+
+    Returns:
+      The `Memory`.
+
+    Examples:
+      >>> import jax.numpy as jnp, optax, policies
+      >>> params = {"w": jnp.ones(4)}
+      >>> state = policies.get("fp32").wrap(optax.adam(1e-3)).init(params)
+      >>> policies.memory(params, state).by_role
+      {'weights': 4.0, 'gradients': 4.0, 'first_moment': 4.0, 'second_moment': 4.0}
     """
     params, state = params_of(model, optimizer), state_of(optimizer)
     trained = paths.by_name(paths.map_weights(lambda _, w: w, params, lambda _: None))

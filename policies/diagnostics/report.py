@@ -28,6 +28,8 @@ class Matmul:
     Attributes:
       path: the weight that it reads, or else its module.
       direction: "forward", "backward", or "recomputed" for rematerialisation.
+      operands: the dtypes of its two operands.
+      result: the dtype of its result.
       escaped: whether it runs as it was written, and not as the policy says.
       source: the line of the user's code.
     """
@@ -42,9 +44,14 @@ class Matmul:
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """Print it for tables. `fallbacks` has each primitive without a scale rule, and its line.
+    """What `report` found in a training step. Print it for tables.
 
-    `updates` says which kernel updates each weight.
+    Attributes:
+      policy: the policy's name.
+      matmuls: every matmul and convolution of both passes.
+      memory: the bytes that training holds.
+      fallbacks: each primitive that has no scale rule, with the line of the user's code.
+      updates: which kernel updates each weight.
     """
 
     policy: str
@@ -55,6 +62,7 @@ class Report:
 
     @property
     def escaped(self) -> tuple[Matmul, ...]:
+        """The matmuls that run as they were written, and not as the policy says."""
         return tuple(matmul for matmul in self.matmuls if matmul.escaped)
 
     def __str__(self) -> str:
@@ -94,10 +102,31 @@ def report(
     tx: Wrapped | None = None,
     **kwargs: object,
 ) -> Report:
-    """Traces `policy.value_and_grad(loss_fn)(model, optimizer, *batch)`, and runs nothing.
+    """Shows what a policy does to a training step.
 
-    The policy is the one that made `optimizer`. For pytrees, pass `params` and `state`, and
-    `tx`, the result of `policy.wrap`, to learn which kernel updates each weight.
+    It traces `policy.value_and_grad(loss_fn)(model, optimizer, *batch)` under the policy that made
+    `optimizer`, and doesn't run it.
+
+    Args:
+      loss_fn: as for `policy.value_and_grad`.
+      model: an NNX model, or a pytree of parameters.
+      optimizer: its `Optimizer`, or for a pytree its `PolicyState`.
+      *batch: the other arguments of `loss_fn`.
+      has_aux: whether `loss_fn` returns `(loss, aux)`.
+      microbatches: as for `policy.value_and_grad`.
+      tx: for a pytree, the result of `policy.wrap`, to learn which kernel updates each weight.
+      **kwargs: the keyword arguments of `loss_fn`.
+
+    Returns:
+      The `Report`.
+
+    Examples:
+      >>> import jax.numpy as jnp, optax, policies
+      >>> params, x = {"w": jnp.ones((2, 2))}, jnp.ones((2, 2))
+      >>> state = policies.get("mixed_bf16").wrap(optax.sgd(0.1)).init(params)
+      >>> first = policies.report(lambda p, x: jnp.sum(x @ p["w"]), params, state, x).matmuls[0]
+      >>> first.path, first.direction, first.operands
+      ('w', 'forward', ('bfloat16', 'bfloat16'))
     """
     policy = state_of(optimizer).policy
     loss_and_grads = value_and_grad(policy, loss_fn, has_aux, microbatches, None)
@@ -147,6 +176,8 @@ def _updates(
 
 
 class _Recorder(interpreter.Rules[Any]):
+    """Lists the matmuls and the scale fallbacks of a jaxpr as it runs."""
+
     def __init__(self) -> None:
         # Keyed by the equation, since JAX may trace a loop's body twice.
         self.matmuls: dict[tuple[int, str], Matmul] = {}

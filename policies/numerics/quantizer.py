@@ -1,4 +1,4 @@
-"""Turns a tensor into narrow elements and scales, as a few fields of data describe."""
+"""`Quantizer`: turns a tensor into narrow elements and their scales."""
 
 import dataclasses
 import math
@@ -18,7 +18,13 @@ _CHOICES = {"scale": ("power_of_two", "e8m0", "float32"), "rounding": ("nearest"
 
 
 class Quantized(NamedTuple):
-    """Elements and their scales. Blocks lie along one last axis, which replaces the given axes."""
+    """A quantized tensor.
+
+    Attributes:
+      data: the narrow elements. With blocks, the quantized axes are merged into one last axis,
+        padded to whole blocks.
+      scale: one for the tensor, for each row, or for each block along the last axis.
+    """
 
     data: jax.Array
     scale: jax.Array
@@ -26,13 +32,17 @@ class Quantized(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Quantizer:
-    """Stores a tensor as `data * scale`, with each scale just large enough for its elements.
+    """Describes how to store a tensor as `data * scale`.
+
+    Each scale is just large enough that the elements which share it don't saturate. A `Recipe`
+    gives a quantizer for each tensor of a matmul.
 
     Attributes:
-      dtype: of the elements: a narrow float such as "float8_e4m3fn", or "int8" or "int4".
-      block: what shares a scale: the "tensor", a "row" along the given axes, or so many elements
-        of a row.
-      scale: a float32 "power_of_two"; the same as one "e8m0" byte; or any "float32".
+      dtype: the elements' dtype: a narrow float such as "float8_e4m3fn", or "int8" or "int4".
+      block: which elements share a scale: the whole "tensor", a "row" along the axes given to
+        `quantize`, or this many consecutive elements of a row.
+      scale: the scales' type: a "power_of_two" in float32, a power of two in one "e8m0" byte, or
+        any "float32".
       rounding: "nearest", or for integers "stochastic".
 
     Examples:
@@ -63,7 +73,7 @@ class Quantizer:
 
     @property
     def largest(self) -> float:
-        """The largest element."""
+        """The largest finite value of `dtype`."""
         return float(jnp.iinfo(self.dtype).max if self.is_integer else jnp.finfo(self.dtype).max)
 
     def quantize(
@@ -73,7 +83,7 @@ class Quantizer:
 
         Args:
           x: any floating-point array.
-          axes: those that a row runs along; for a matmul, the contracted ones.
+          axes: the axes that a row runs along; for a matmul, the contracted ones.
           peak: the magnitude to scale for, in place of the measured one. Larger values saturate.
           bits: for stochastic rounding, a random uint32 for each element.
 
@@ -81,7 +91,7 @@ class Quantizer:
           The elements and their scales.
         """
         units, scale = self.normalize(x, axes, peak)
-        if not has_nan(self.dtype):  # then the scale must carry it
+        if not has_nan(self.dtype):  # the elements can't hold a NaN, so the scale does
             scale = jnp.where(jnp.isfinite(self._peak(units, axes)), scale, jnp.nan)
         if self.rounding == "stochastic":
             if bits is None:
@@ -99,9 +109,9 @@ class Quantizer:
         """The inverse of `quantize`.
 
         Args:
-          quantized: what that gave.
-          axes: as it took them.
-          shape: of the tensor that it took.
+          quantized: the result of `quantize`.
+          axes: the axes that were passed to `quantize`.
+          shape: the shape of the original tensor.
 
         Returns:
           A float32 tensor of `shape`.
@@ -114,7 +124,7 @@ class Quantizer:
         return rows.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
 
     def normalize(self, x: jax.Array, axes: Axes, peak: jax.Array | None = None) -> Quantized:
-        """`x` over its scales, not yet rounded. With blocks, both are [..., blocks, block]."""
+        """`x` divided by its scales, unrounded. With blocks, the data is [..., blocks, block]."""
         x = self._grouped(x.astype(jnp.float32), axes)
         peak = self._peak(x, axes) if peak is None else peak
         if self.scale == "float32":
@@ -129,7 +139,7 @@ class Quantizer:
         return jnp.max(jnp.abs(grouped), over, keepdims=over is not None, initial=0)
 
     def _grouped(self, x: jax.Array, axes: Axes) -> jax.Array:
-        """With blocks: `axes` last, as [..., blocks, block]. Zeros fill the last block."""
+        """With blocks, moves `axes` last and reshapes to [..., blocks, block], zero-padded."""
         if not isinstance(self.block, int):
             return x
         kept = [axis for axis in range(x.ndim) if axis not in axes]

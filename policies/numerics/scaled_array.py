@@ -25,18 +25,22 @@ class ScaledArray(struct.PyTreeNode):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the data."""
         return tuple(self.data.shape)
 
     @property
     def dtype(self) -> Any:
+        """The dtype of the data."""
         return self.data.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes of the data."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements of the data."""
         return int(self.data.size)
 
     def __getitem__(self, index: Any) -> jax.Array:
@@ -49,18 +53,24 @@ def is_scaled(node: object) -> bool:
 
 
 def as_scaled(tree: Any, dtype: DTypeLike | None = None, *, norm: str = "l2") -> Any:
-    """`tree` with each floating-point array as a `ScaledArray`.
+    """Converts each floating-point array in a pytree to a `ScaledArray`.
+
+        scale = 2 ** floor(log2(norm(x))),   data = x / scale
 
     Args:
       tree: arrays or `ScaledArray`s. Other leaves stay as they are.
-      dtype: of the data; by default each array's own.
-      norm: the scale is this norm of the array, rounded down: "l1", "l2" or "max".
+      dtype: the dtype of the data; by default each array's own.
+      norm: "l1" (the mean magnitude), "l2" (the root mean square) or "max".
 
-    >>> import jax.numpy as jnp
-    >>> from policies.scaling import as_scaled
-    >>> scaled = as_scaled(jnp.array([3e-9, -5e-9]), "float16")
-    >>> scaled.data.tolist(), float(scaled.scale) == 2**-28
-    ([0.80517578125, -1.341796875], True)
+    Returns:
+      A tree like `tree`.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> from policies.scaling import as_scaled
+      >>> scaled = as_scaled(jnp.array([3e-9, -5e-9]), "float16")
+      >>> scaled.data.tolist(), float(scaled.scale) == 2**-28
+      ([0.80517578125, -1.341796875], True)
     """
     if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
         raise PolicyError(f"scaled data must have a floating dtype, not {jnp.dtype(dtype).name}")
@@ -82,7 +92,20 @@ def as_scaled(tree: Any, dtype: DTypeLike | None = None, *, norm: str = "l2") ->
 
 
 def unscale(tree: Any) -> Any:
-    """`tree` with each `ScaledArray` as the float32 array that it means."""
+    """Converts each `ScaledArray` in a pytree to the float32 array `data * scale`.
+
+    Args:
+      tree: any pytree. Other leaves stay as they are.
+
+    Returns:
+      A tree like `tree`.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> from policies.scaling import ScaledArray, unscale
+      >>> unscale(ScaledArray(jnp.array([1.5], jnp.float16), 4.0)).tolist()
+      [6.0]
+    """
 
     def convert(leaf: Any) -> Any:
         if not is_scaled(leaf):

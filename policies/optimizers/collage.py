@@ -21,7 +21,7 @@ _round = functools.partial(round_to, dtype=_BF16)
 
 
 class _OwnPairs(Layout):
-    """Under a policy, the optimizer still sees the high word alone and keeps the low one itself."""
+    """The layout of `collage_adamw`, which gets only the high word and keeps the low one itself."""
 
     intent: ClassVar[Mapping[str, Any]] = {"collage_intended": True}
 
@@ -40,7 +40,7 @@ class _OwnPairs(Layout):
 
 
 class CollageAdamWState(NamedTuple):
-    """All bfloat16 but the count. `nu_low` is None in the light variant."""
+    """The state of `collage_adamw`: bfloat16 but for `count`. `nu_low` is None in "light"."""
 
     count: jax.Array  # type: ignore[assignment]
     low: PyTree
@@ -76,12 +76,26 @@ def collage_adamw(
     word, so this must come last in a chain. It keeps its own pairs: use it alone, or under the
     `bf16` preset. Yu et al., 2024, arXiv 2405.03637.
 
-    >>> import jax.numpy as jnp, optax, policies
-    >>> tx = policies.collage_adamw(1e-4, weight_decay=0)
-    >>> weight = jnp.bfloat16(1)
-    >>> updates, state = tx.update(jnp.bfloat16(1), tx.init(weight), weight)
-    >>> float(optax.apply_updates(weight, updates)), round(float(state.low), 5)
-    (1.0, -0.0001)
+    Args:
+      learning_rate: the rate, or a schedule of it.
+      b1: the decay of the first moment.
+      b2: the decay of the second moment.
+      eps: added to the root of the second moment.
+      weight_decay: the strength of decoupled weight decay.
+      mask: which parameters decay: a tree of booleans, or a function from the parameters to one.
+        By default all do.
+      variant: "light" keeps a pair for each weight, and "plus" for each second moment too.
+
+    Returns:
+      An Optax transformation, whose `update` needs `params`.
+
+    Examples:
+      >>> import jax.numpy as jnp, optax, policies
+      >>> tx = policies.collage_adamw(1e-4, weight_decay=0)
+      >>> weight = jnp.bfloat16(1)
+      >>> updates, state = tx.update(jnp.bfloat16(1), tx.init(weight), weight)
+      >>> float(optax.apply_updates(weight, updates)), round(float(state.low), 5)
+      (1.0, -0.0001)
     """
     if variant not in ("light", "plus"):
         raise PolicyError(unknown("collage_adamw variant", variant, ("light", "plus")))
@@ -98,7 +112,7 @@ def collage_adamw(
         state: CollageAdamWState,
         params: PyTree = None,
         *,
-        collage_intended: bool = False,  # gives the updates before they meet the weights
+        collage_intended: bool = False,  # if set, returns the updates before they are rounded in
         **_: object,
     ) -> tuple[PyTree, CollageAdamWState]:
         _check_params(params)

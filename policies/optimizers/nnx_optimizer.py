@@ -12,7 +12,16 @@ from policies.tracing import PyTree, paths
 
 
 class Optimizer(nnx.Optimizer[Any]):
-    """Writes the new weights directly, which `optax.apply_updates` can't do in one pass."""
+    """The `nnx.Optimizer` that `policy.prepare` returns.
+
+    It writes the new weights directly, which `optax.apply_updates` can't do in one pass.
+
+    Attributes:
+      tx: the optimizer, as `policy.wrap` returns it.
+      opt_state: its `PolicyState`, with each array in an NNX variable.
+      step: the number of updates, skipped ones included.
+      wrt: the filter for the variables that it trains.
+    """
 
     tx: Wrapped
 
@@ -40,11 +49,44 @@ class Optimizer(nnx.Optimizer[Any]):
         )
 
     def update(self, model: nnx.Module, grads: PyTree, /, **extra: object) -> None:
-        """One step, in place. A non-finite gradient skips it. `extra` goes to the optimizer."""
+        """Takes one step, in place. A non-finite gradient skips the step.
+
+        Args:
+          model: the model from `policy.prepare`.
+          grads: the gradients from `policy.value_and_grad`.
+          **extra: the Optax optimizer's extra arguments.
+
+        Examples:
+          >>> import optax, policies
+          >>> from flax import nnx
+          >>> policy, linear = policies.get("fp32"), nnx.Linear(1, 1, rngs=nnx.Rngs(0))
+          >>> model, optimizer = policy.prepare(linear, optax.sgd(0.5))
+          >>> _, grads = policy.value_and_grad(lambda m: m.bias[...].sum())(model, optimizer)
+          >>> optimizer.update(model, grads)
+          >>> model.bias[...].tolist()
+          [-0.5]
+        """
         self.write(model, *self.tx.apply(grads, self.opt_state, params_of(model, self), **extra))
 
     def write(self, model: nnx.Module, params: PyTree, state: PolicyState) -> None:
-        """Takes the outcome of a step."""
+        """Stores the result of a step that was computed elsewhere, and increments `step`.
+
+        Args:
+          model: the model from `policy.prepare`, which is updated in place.
+          params: the new values of its trained variables.
+          state: the new optimizer state.
+
+        Examples:
+          >>> import optax, policies
+          >>> from flax import nnx
+          >>> policy, linear = policies.get("fp32"), nnx.Linear(1, 1, rngs=nnx.Rngs(0))
+          >>> model, optimizer = policy.prepare(linear, optax.sgd(0.5))
+          >>> params = grads = nnx.state(model, nnx.Param)
+          >>> new = policy.update(optimizer.tx, grads, optimizer.opt_state, params)
+          >>> optimizer.write(model, *new)
+          >>> int(optimizer.step[...])
+          1
+        """
         nnx.update(model, params)
         variables = jax.tree.leaves(self.opt_state, is_leaf=_is_variable)
         for variable, value in zip(variables, jax.tree.leaves(state), strict=True):

@@ -1,4 +1,4 @@
-"""Places each array of the optimizer's state as its parameter is placed."""
+"""Shards each array of the optimizer's state like its parameter."""
 
 import math
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from policies.tracing import PyTree, paths
 
 
 def map_with_owner(fn: Callable[[Any, Any], Any], state: PyTree, params: PyTree) -> PyTree:
-    """Maps `fn(leaf, name)` over `state`: the name of the leaf's parameter, or None."""
+    """Maps `fn(leaf, name)` over `state`, where `name` is the leaf's parameter's, or None."""
     shapes = {name: leaf.shape for name, leaf in paths.by_name(params).items()}
     owners = iter(paths.owners(state, shapes, is_stored))
 
@@ -28,11 +28,25 @@ def map_with_owner(fn: Callable[[Any, Any], Any], state: PyTree, params: PyTree)
 
 
 def state_shardings(state: PyTree, params: PyTree) -> PyTree:
-    """A `NamedSharding` for each leaf of an optimizer's `state`, for `jax.jit`.
+    """Finds shardings for an optimizer's state, for `jax.jit`.
+
+    Each array is sharded like its parameter, along the axes that divide among their devices.
+    Everything else is replicated.
 
     Args:
       state: arrays, or the shapes from `jax.eval_shape(tx.init, params)`.
       params: arrays or `ShapeDtypeStruct`s; at least one has a `NamedSharding`.
+
+    Returns:
+      A tree like `state`, with a `NamedSharding` for each leaf.
+
+    Examples:
+      >>> import jax, optax, policies
+      >>> rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:1], "data"), jax.P("data"))
+      >>> params = {"w": jax.ShapeDtypeStruct((8,), "float32", sharding=rows)}
+      >>> state = jax.eval_shape(policies.get("collage_plus").wrap(optax.sgd(0.1)).init, params)
+      >>> policies.state_shardings(state, params).weights["w"].low == rows
+      True
     """
     placed = named_shardings(params)
     replicated = NamedSharding(next(iter(placed.values())).mesh, PartitionSpec())
@@ -41,12 +55,9 @@ def state_shardings(state: PyTree, params: PyTree) -> PyTree:
         if name not in placed:
             return replicated
         sharding = placed[name]
-        spec = [
-            axes
-            if length % devices_along(sharding, axes) == 0
-            else None  # block scales may be too few
-            for length, axes in zip(leaf.shape, sharding.spec, strict=False)
-        ]
+        # A tensor may have too few block scales to divide among its devices.
+        pairs = zip(leaf.shape, sharding.spec, strict=False)
+        spec = [axes if n % devices_along(sharding, axes) == 0 else None for n, axes in pairs]
         return NamedSharding(sharding.mesh, PartitionSpec(*spec))
 
     return map_with_owner(place, state, params)
@@ -64,6 +75,6 @@ def named_shardings(params: PyTree) -> dict[str, NamedSharding]:
 
 
 def devices_along(sharding: NamedSharding, axes: Any) -> int:
-    """How many parts an axis has, from its entry in a `PartitionSpec`."""
+    """How many devices an axis is split over, given its entry `axes` in a `PartitionSpec`."""
     names = () if axes is None else (axes,) if isinstance(axes, str) else axes
     return math.prod(sharding.mesh.shape[name] for name in names)

@@ -22,9 +22,10 @@ class PolicyState(struct.PyTreeNode):
       count: the steps taken, without the skipped ones.
       skipped: the steps skipped for a non-finite gradient.
       skipped_in_a_row: those of them since the last good step.
-      seed: of stochastic rounding.
-      loss_scale: under dynamic loss scaling; otherwise None.
-      history: under delayed fp8 scaling; otherwise None.
+      seed: the seed of stochastic rounding.
+      loss_scale: the state of dynamic loss scaling, or None without it.
+      history: the recent maxima that delayed fp8 scaling uses, or None without it.
+      policy: the policy that made this state, which is static.
     """
 
     weights: PyTree
@@ -38,7 +39,7 @@ class PolicyState(struct.PyTreeNode):
     policy: Spec = struct.field(pytree_node=False)
 
     def counted(self, finite: jax.Array, maxima: Amax | None = None) -> "PolicyState":
-        """The counters and scales after a step that was taken if `finite`, and else skipped."""
+        """Advances the counters, loss scale and history by a step, skipped unless `finite`."""
         history = self.history
         return self.replace(
             count=self.count + finite,
@@ -53,7 +54,7 @@ OptimizerOrState: TypeAlias = nnx.Optimizer | PolicyState
 
 
 def state_of(optimizer: OptimizerOrState, policy: Spec | None = None) -> PolicyState:
-    """The `PolicyState` in an `nnx.Optimizer`, or the state itself; made by `policy`, if given."""
+    """The `PolicyState` of an optimizer or a state. Checks that `policy`, if given, made it."""
     state = optimizer.opt_state if isinstance(optimizer, nnx.Optimizer) else optimizer
     if not isinstance(state, PolicyState):
         raise PolicyError(

@@ -1,4 +1,4 @@
-"""Weights in their formats: the high word in the model, the rest in the optimizer's state."""
+"""Converts weights and moments between float32 and a policy's formats."""
 
 import functools
 from typing import Any
@@ -17,7 +17,7 @@ from policies.tracing import ModelOrParams, PyTree, paths
 
 
 def cast(policy: Spec, params: PyTree) -> PyTree:
-    """The words of `params` that the model holds."""
+    """Rounds the weights in `params` to the high words that the model holds."""
     if isinstance(params, nnx.Module):
         raise PolicyError("cast takes a pytree of parameters; for an NNX model use policy.apply")
     policy.check_patterns(paths.weight_names(params), storage_only=True)
@@ -34,10 +34,22 @@ def _held(format: storage.Format, weight: jax.Array) -> Any:
 
 
 def full_precision(model: ModelOrParams, optimizer: OptimizerOrState) -> PyTree:
-    """The weights as float32, low words included.
+    """Reads the weights as float32, with their low words added in.
 
-    Takes `(model, optimizer)` and gives an `nnx.State` of all parameters, frozen ones too;
-    or takes `(params, state)` and gives a tree like `params`.
+    Args:
+      model: an NNX model, or a pytree of parameters.
+      optimizer: its `Optimizer`, or for a pytree its `PolicyState`.
+
+    Returns:
+      For a model, an `nnx.State` of all its parameters, frozen ones too. For a pytree, a tree like
+        it.
+
+    Examples:
+      >>> import jax.numpy as jnp, optax, policies
+      >>> policy, weights = policies.get("collage_plus"), {"w": jnp.array([256.5])}
+      >>> params, state = policy.cast(weights), policy.wrap(optax.sgd(0.1)).init(weights)
+      >>> params["w"].tolist(), policies.full_precision(params, state)["w"].tolist()
+      ([256.0], [256.5])
     """
     state = state_of(optimizer)
     groups = Groups.of(params_of(model, optimizer), state)
@@ -49,6 +61,19 @@ def full_precision(model: ModelOrParams, optimizer: OptimizerOrState) -> PyTree:
 
 
 def optax_state(optimizer: OptimizerOrState) -> PyTree:
-    """The wrapped optimizer's own state, with its moments as float32."""
+    """Reads the wrapped Optax optimizer's own state.
+
+    Args:
+      optimizer: an `Optimizer`, or a `PolicyState`.
+
+    Returns:
+      The state as Optax would hold it, with its moments decoded to float32.
+
+    Examples:
+      >>> import jax.numpy as jnp, optax, policies
+      >>> state = policies.get("collage_plus").wrap(optax.adam(1e-3)).init({"w": jnp.ones(2)})
+      >>> policies.optax_state(state)[0].nu["w"].dtype.name
+      'float32'
+    """
     groups = Groups({}, state_of(optimizer).inner)
     return groups.inner_with([group.read() for group in groups])

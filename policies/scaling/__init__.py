@@ -1,11 +1,12 @@
 """Scale propagation: each tensor is narrow data and a power-of-two scale.
 
->>> import jax.numpy as jnp
->>> from policies.scaling import as_scaled, scalify, unscale
->>> x = as_scaled(jnp.full((4, 4), 2.0**-20), "float16")
->>> y = scalify(lambda x: x @ x)(x)
->>> y.dtype.name, float(unscale(y)[0, 0]) == 2.0**-38
-('float16', True)
+Examples:
+  >>> import jax.numpy as jnp
+  >>> from policies.scaling import as_scaled, scalify, unscale
+  >>> x = as_scaled(jnp.full((4, 4), 2.0**-20), "float16")
+  >>> y = scalify(lambda x: x @ x)(x)
+  >>> y.dtype.name, float(unscale(y)[0, 0]) == 2.0**-38
+  ('float16', True)
 
 Balança et al., "Scalify: scale propagation for efficient low-precision LLM training",
 arXiv 2407.17353.

@@ -15,25 +15,83 @@ from policies.numerics.exponents import check_norm
 
 
 def set_scale(x: ArrayLike, scale: ArrayLike) -> jax.Array:
-    """The same value, with `scale` (rounded down to a power of two) as its scale."""
+    """Gives a tensor another scale, and keeps its value. Does nothing outside `scalify`.
+
+    Args:
+      x: the tensor.
+      scale: a scalar, which is rounded down to a power of two.
+
+    Returns:
+      The value of `x`, with that scale.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> from policies.scaling import scalify, set_scale
+      >>> y = scalify(lambda x: set_scale(x, 5.0))(jnp.ones(2))
+      >>> y.data.tolist(), float(y.scale)
+      ([0.25, 0.25], 4.0)
+    """
     return _set_scale.bind(x, lax.stop_gradient(jnp.asarray(scale, jnp.float32)))
 
 
 def get_scale(x: ArrayLike) -> jax.Array:
-    """The scale of `x`; 1 outside `scalify`."""
+    """Reads a tensor's scale.
+
+    Args:
+      x: the tensor.
+
+    Returns:
+      A float32 power of two, which has no gradient; 1 outside `scalify`.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> from policies.scaling import get_scale, scalify, unscale
+      >>> float(unscale(scalify(get_scale)(jnp.full(2, 12.0))))
+      8.0
+    """
     return _get_scale.bind(lax.stop_gradient(x))
 
 
 def get_data_scale(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The data and the scale of `x`; `(x, 1)` outside `scalify`."""
+    """Splits a tensor into its data and its scale.
+
+    Args:
+      x: the tensor.
+
+    Returns:
+      `(x / scale, scale)`, which is `(x, 1)` outside `scalify`.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> from policies.scaling import get_data_scale, scalify, unscale
+      >>> data, scale = unscale(scalify(get_data_scale)(jnp.full(2, 12.0)))
+      >>> data.tolist(), float(scale)
+      ([1.5, 1.5], 8.0)
+    """
     scale = get_scale(x)
     return (x / scale).astype(x.dtype), scale
 
 
 def rescale(x: ArrayLike, norm: str | None = "l2", *, gradient: str | None = None) -> jax.Array:
-    """The same value, with a scale measured from its data: by "l1", "l2" or "max".
+    """Replaces a tensor's scale by a measured one. Does nothing outside `scalify`.
 
-    `norm` is for the value and `gradient` for its gradient. None leaves that pass alone.
+        scale = 2 ** floor(log2(norm(x)))
+
+    Args:
+      x: the tensor.
+      norm: "l1" (the mean magnitude), "l2" (the root mean square), "max", or None to keep the
+        scale.
+      gradient: the same, for the gradient of `x` in the backward pass.
+
+    Returns:
+      The value of `x`, with the new scale.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> from policies.scaling import ScaledArray, rescale, scalify
+      >>> y = scalify(rescale)(ScaledArray(jnp.full(2, 12.0), 1.0))
+      >>> y.data.tolist(), float(y.scale)
+      ([1.5, 1.5], 8.0)
     """
     for name in filter(None, (norm, gradient)):
         check_norm(name)
@@ -43,7 +101,23 @@ def rescale(x: ArrayLike, norm: str | None = "l2", *, gradient: str | None = Non
 def cast(
     x: ArrayLike, dtype: DTypeLike | None = None, *, gradient: DTypeLike | None = None
 ) -> jax.Array:
-    """Rounds the data of `x` to `dtype`, and its gradient's to `gradient`. fp8 saturates."""
+    """Rounds a tensor's data to a dtype, and keeps its scale. Does nothing outside `scalify`.
+
+    Args:
+      x: the tensor.
+      dtype: a floating dtype for its data, or None to leave it. A cast to fp8 saturates.
+      gradient: the same, for the gradient of `x` in the backward pass.
+
+    Returns:
+      The rounded tensor.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> from policies.scaling import cast, scalify, unscale
+      >>> y = scalify(lambda x: cast(x, "float8_e4m3fn"))(jnp.full(2, 4100.0))
+      >>> y.dtype.name, unscale(y).tolist()
+      ('float8_e4m3fn', [4096.0, 4096.0])
+    """
     dtypes = [None if d is None else jnp.dtype(d) for d in (dtype, gradient)]
     if wrong := [d for d in dtypes if d is not None and not jnp.issubdtype(d, jnp.floating)]:
         raise PolicyError(f"scaled data must have a floating dtype, not {wrong[0].name}")

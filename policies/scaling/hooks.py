@@ -10,16 +10,23 @@ from policies.tracing import Function, PyTree, paths
 
 
 def custom_scale(fn: Function, rule: Function, *, rescale_gradient: str | None = None) -> Function:
-    """`fn`, whose results get the scale `rule(*scales of its floating-point arguments)`.
+    """Gives a function its own scale rule. Its value and its gradient don't change.
 
-    The value and the gradient stay those of `fn`. With `rescale_gradient`, the arguments'
-    gradients are rescaled by that norm.
+    Args:
+      fn: the function.
+      rule: takes the scale of each floating-point array among the positional arguments of `fn`, and
+        returns the scale of its results.
+      rescale_gradient: a norm, as for `rescale`, to rescale those arguments' gradients by.
 
-    >>> import jax.numpy as jnp
-    >>> from policies.scaling import as_scaled, custom_scale, scalify
-    >>> halved = custom_scale(jnp.sin, lambda scale: scale / 2)
-    >>> float(scalify(halved)(as_scaled(jnp.full(3, 8.0))).scale)
-    4.0
+    Returns:
+      A function with the signature of `fn`.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> from policies.scaling import as_scaled, custom_scale, scalify
+      >>> halved = custom_scale(jnp.sin, lambda scale: scale / 2)
+      >>> float(scalify(halved)(as_scaled(jnp.full(3, 8.0))).scale)
+      4.0
     """
 
     @functools.wraps(fn)
@@ -37,14 +44,39 @@ def custom_scale(fn: Function, rule: Function, *, rescale_gradient: str | None =
 
 
 def activation(fn: Function) -> Function:
-    """For `x * g(x)` with a bounded gate, as GELU and SiLU are: it keeps its input's scale."""
+    """Makes an activation function keep its input's scale.
+
+    Args:
+      fn: a function `x * g(x)` with a bounded gate `g`, such as GELU or SiLU.
+
+    Returns:
+      `fn`, with that scale rule.
+
+    Examples:
+      >>> import jax, jax.numpy as jnp
+      >>> from policies.scaling import activation, as_scaled, scalify
+      >>> float(scalify(activation(jax.nn.silu))(as_scaled(jnp.full(2, 8.0))).scale)
+      8.0
+    """
     return custom_scale(fn, lambda scale, *_: scale)
 
 
 def normalization(fn: Function) -> Function:
-    """For a norm: the scale becomes 1, and the input's gradient is rescaled by its L2 norm.
+    """Makes a normalization's result have scale 1, and rescales its input's gradient by L2 norm.
 
-    The norm sees the true value, so its epsilon keeps its meaning.
+    Args:
+      fn: a normalization, such as LayerNorm. It sees the true value, so its epsilon keeps its
+        meaning.
+
+    Returns:
+      `fn`, with that scale rule.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> from policies.scaling import as_scaled, normalization, scalify
+      >>> rms_norm = normalization(lambda x: x / jnp.sqrt(jnp.mean(x**2)))
+      >>> float(scalify(rms_norm)(as_scaled(jnp.full(2, 8.0))).scale)
+      1.0
     """
     return custom_scale(fn, lambda *_: 1.0, rescale_gradient="l2")
 

@@ -24,15 +24,25 @@ _SLACK = 12  # how many powers of two a result's peak may lie from the scale tha
 
 
 def scalify(fn: Function, *, strict: bool = False) -> Function:
-    """`fn` on `ScaledArray`s. Each floating-point result is a `ScaledArray`.
+    """Makes a function run on `ScaledArray`s, propagating scales through its operations.
 
     `fn` is traced as if its scaled arguments were float32, so its constants keep their range. Put
     `jax.grad` and `jax.vmap` inside, and `jax.jit` on either side.
 
     Args:
-      fn: a function of pytrees or NNX objects. Plain arrays are welcome among its arguments.
-      strict: refuses a primitive that has no rule, where it would otherwise run in float32 and
-        have its result measured.
+      fn: a function of pytrees or NNX objects. Its arguments may include plain arrays.
+      strict: whether to raise on a primitive that has no rule. Otherwise it runs in float32, and
+        its result's scale is measured.
+
+    Returns:
+      A function like `fn`, each of whose floating-point results is a `ScaledArray`.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> from policies.scaling import as_scaled, scalify
+      >>> y = scalify(jnp.square)(as_scaled(jnp.full(2, 1024.0), "float16"))
+      >>> y.data.tolist(), float(y.scale)  # beyond float16's range
+      ([1.0, 1.0], 1048576.0)
     """
 
     @functools.wraps(fn)

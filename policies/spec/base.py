@@ -1,4 +1,4 @@
-"""A policy's fields and their checks: all that the floors under `Policy` know of it."""
+"""A policy's fields and their checks: the base of `Policy` that the subpackages depend on."""
 
 import dataclasses
 import json
@@ -26,7 +26,7 @@ PRESETS: dict[str, Any] = {}  # by name; `policies.presets` fills it
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Spec:
-    """The data of a `Policy`, which describes each field."""
+    """The fields of a `Policy`, without its training methods. `Policy` documents each field."""
 
     param_dtype: str = "float32"
     compute_dtype: str = "float32"
@@ -91,11 +91,36 @@ class Spec:
         return formats_of(self.optimizer, self.param_dtype)
 
     def replace(self, **changes: object) -> Self:
-        """A copy with other values for some fields."""
+        """Copies the policy with some fields changed.
+
+        Args:
+          **changes: the new value of each field to change.
+
+        Returns:
+          A new policy, checked as the constructor checks it.
+
+        Examples:
+          >>> import policies
+          >>> policies.get("bf16").replace(optimizer="plus").name
+          'collage_plus'
+        """
         return from_fields(type(self), {**vars(self), **changes})
 
     def at(self, *names: str) -> Self:
-        """The settings in force for something known by any of these paths."""
+        """Resolves the overrides for one parameter or module.
+
+        Args:
+          *names: its paths. An override applies if it matches any of them.
+
+        Returns:
+          A policy with the matching overrides applied, and no overrides left.
+
+        Examples:
+          >>> import policies
+          >>> policy = policies.get("bf16").replace(overrides={"head": {"param_dtype": "float32"}})
+          >>> policy.at("head/kernel").param_dtype, policy.at("mlp/kernel").param_dtype
+          ('float32', 'bfloat16')
+        """
         if not self.overrides:
             return self
         return self._with(
@@ -103,7 +128,22 @@ class Spec:
         )
 
     def check_patterns(self, names: Iterable[str], *, storage_only: bool = False) -> None:
-        """Refuses an override that matches none of `names`."""
+        """Checks that every override matches something.
+
+        Args:
+          names: the paths of a model's parameters and modules.
+          storage_only: whether to check only overrides that set `param_dtype` or `optimizer`.
+
+        Raises:
+          PolicyError: if an override matches none of `names`.
+
+        Examples:
+          >>> import policies
+          >>> policy = policies.Policy(overrides={"head": {"compute_dtype": "bfloat16"}})
+          >>> policy.check_patterns(["mlp"])
+          Traceback (most recent call last):
+          policies.errors.PolicyError: the override 'head' matches nothing; paths are made of mlp
+        """
         names = set(names) - {""}
         for override in self.overrides:
             if storage_only and not override.affects_storage:
@@ -116,17 +156,63 @@ class Spec:
                 )
 
     def to_dict(self) -> dict[str, Any]:
+        """Converts the policy to plain data.
+
+        Returns:
+          The fields as JSON's types, which `from_dict` reads.
+
+        Examples:
+          >>> import policies
+          >>> policies.get("collage_plus").to_dict()["optimizer"]
+          'plus'
+        """
         return json.loads(self.to_json())
 
     def to_json(self) -> str:
+        """Converts the policy to JSON.
+
+        Returns:
+          The text of an object with every field, which `from_json` reads.
+
+        Examples:
+          >>> import policies
+          >>> '"param_dtype": "bfloat16"' in policies.get("bf16").to_json()
+          True
+        """
         return json.dumps(dataclasses.asdict(self))
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> Self:
+        """Builds a policy from plain data.
+
+        Args:
+          fields: a value for each field that isn't the default. Nested objects may be mappings.
+
+        Returns:
+          The policy.
+
+        Examples:
+          >>> import policies
+          >>> policies.Policy.from_dict({"compute_dtype": "bfloat16"}).name
+          'mixed_bf16'
+        """
         return from_fields(cls, fields)
 
     @classmethod
     def from_json(cls, text: str) -> Self:
+        """Builds a policy from JSON.
+
+        Args:
+          text: a JSON object of fields, as `to_json` writes it.
+
+        Returns:
+          The policy.
+
+        Examples:
+          >>> import policies
+          >>> policies.Policy.from_json(policies.get("bf16").to_json()).name
+          'bf16'
+        """
         try:
             return cls.from_dict(json.loads(text))
         except json.JSONDecodeError as error:

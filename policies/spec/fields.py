@@ -47,7 +47,13 @@ T = TypeVar("T")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Formats:
-    """A storage format, by name, for each tensor that the optimizer keeps."""
+    """The storage format of each tensor that the optimizer updates, from `storage.names()`.
+
+    Attributes:
+      weights: the weights' format. Its high word must have the policy's `param_dtype`.
+      first_moment: the format of Adam's `mu`, and of momentum.
+      second_moment: the format of Adam's and RMSProp's `nu`.
+    """
 
     weights: str
     first_moment: str
@@ -66,7 +72,7 @@ class Fp8:
       scaling: where scales come from. "current": each tensor's maximum. "delayed": its maxima in
         past steps. "block": MXFP8, an e8m0 scale for each 32 elements. "propagate": Scalify.
       granularity: for "current", a scale for each "tensor" or for each "row".
-      attention: whether matmuls that read no weight are in fp8 too, as attention's two.
+      attention: whether matmuls that read no weight are in fp8 too, such as attention's.
       history: for "delayed", how many steps' maxima are kept.
       capacity: for "delayed", how many matmuls a step may run. By default it is sized from
         `prepare`'s example, and is 1,024 without one.
@@ -104,8 +110,15 @@ class Override:
     """Other settings for the parameters and modules whose path `pattern` matches.
 
     The pattern is a glob that may match any run of a path's components: `head`, `*norm*`,
-    `blocks/*/mlp`. Fields left out keep the policy's value, except that another `param_dtype`
-    brings `optimizer="plain"` with it. Of several overrides that match, later ones win.
+    `blocks/*/mlp`. Fields left out keep the policy's value, except that changing `param_dtype`
+    resets `optimizer` to "plain". Of several overrides that match, later ones win.
+
+    Attributes:
+      pattern: the glob.
+      param_dtype: replaces the policy's, unless None.
+      compute_dtype: replaces the policy's, unless None.
+      optimizer: replaces the policy's, unless None.
+      fp8: another recipe, None to turn fp8 off, or "inherit" to keep the policy's.
     """
 
     pattern: str
@@ -129,6 +142,7 @@ class Override:
 
     @property
     def affects_storage(self) -> bool:
+        """Whether this override changes how a parameter or its optimizer state is stored."""
         return self.param_dtype is not None or self.optimizer is not None
 
 
@@ -184,6 +198,7 @@ def normalise_fields(settings: Any) -> None:
 
 
 def dtype_name(field: str, dtype: Any, choices: tuple[str, ...]) -> str:
+    """The name of `dtype`. Raises an error that names `field` unless it is one of `choices`."""
     try:
         name = dtype if dtype is None or isinstance(dtype, str) else jnp.dtype(dtype).name
     except TypeError:

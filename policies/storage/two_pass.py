@@ -15,7 +15,7 @@ INFINITY = 0x7F800000  # as a `magnitude`
 
 
 class Reduction(NamedTuple):
-    """What `lax.reduce` takes."""
+    """The arguments of one `lax.reduce`."""
 
     terms: jax.Array
     start: Any
@@ -24,18 +24,26 @@ class Reduction(NamedTuple):
 
 
 class ScaledFormat(Format):
+    """A `Format` whose scales are computed from the values, so that writing takes two passes.
+
+    The first pass runs the `reductions`, and `scale_from` turns their results into a scale. The
+    second pass calls `encode_at` with that scale. A subclass overrides those three and `decode`.
+    The attributes are those of `Format`.
+    """
+
     def reductions(self, old: jax.Array | None, value: jax.Array) -> list[Reduction]:
-        """What must be known of `value` to choose its scale. `old` is the scale that it had."""
+        """The reductions of `value` that decide its scale. `old` is its last scale, or None."""
         raise NotImplementedError
 
     def scale_from(self, old: jax.Array | None, *reduced: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The scale, and whether the values were finite.
+        """The new scale from the results of `reductions`, and whether the values were finite.
 
-        An `old` scale that still suits must stay, so that a tensor at rest keeps its bits.
+        It must return `old` if that still fits, so that an unchanged tensor keeps its bits.
         """
         raise NotImplementedError
 
     def encode_at(self, scale: jax.Array, value: jax.Array, noise: jax.Array | None) -> Words:
+        """`encode`, once the scale is known."""
         raise NotImplementedError
 
     def rewrite_at(
@@ -46,10 +54,12 @@ class ScaledFormat(Format):
         return self.encode_at(select(skip, old.scale, scale), value, noise)
 
     def encode(self, value: jax.Array, noise: jax.Array | None) -> Words:
+        """Finds the scale of the finite elements, and encodes `value` with it."""
         (scale,), _ = find_scales([self], [None], [jnp.where(jnp.isfinite(value), value, 0)])
         return self.encode_at(scale, value, noise)
 
     def rewrite(self, old: Words, value: jax.Array, noise: jax.Array, skip: ArrayLike) -> Words:
+        """Finds the new scale, and encodes `value` with it in place of `old`."""
         (scale,), _ = find_scales([self], [old.scale], [value])
         return self.rewrite_at(scale, old, value, noise, skip)
 
@@ -70,12 +80,12 @@ def find_scales(
 
 
 def magnitude(value: jax.Array) -> jax.Array:
-    """The bits of `abs(value)`. They sort as it does, with NaN last on every chip."""
+    """The bits of `abs(value)` as int32. They sort as the floats do, with NaN last on any chip."""
     return lax.bitcast_convert_type(value, jnp.int32) & 0x7FFFFFFF
 
 
 def reduce_together(reductions: Sequence[Reduction]) -> list[jax.Array]:
-    """One `lax.reduce` for all of one shape. XLA would read their inputs again for each."""
+    """Runs reductions of one shape as one `lax.reduce`, so that XLA reads their inputs once."""
     alike = collections.defaultdict(list)
     for index, reduction in enumerate(reductions):
         alike[reduction.terms.shape, reduction.axes].append(index)

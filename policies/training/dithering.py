@@ -14,16 +14,17 @@ from policies.numerics import unscale, widen
 from policies.numerics.noise import random_bits
 from policies.tracing import PyTree, paths
 
-_HALF_CELL = 2**15  # in float32's last places
+_HALF_CELL = 2**15  # in float32 ulps
 _INFINITY = 0x7F800000
 
 
 def dither(weights: PyTree, seed: int | jax.Array = 0) -> PyTree:
     """Moves weights that were published in bfloat16 to random places in their rounding cells.
 
-    Such weights all sit at the centres of their cells, so a model that computes in bfloat16 sees
-    no update until it adds up to half a cell. After dither, a move of a tenth of a cell takes a
-    tenth of them to the next bfloat16, and the model follows on average from the first step:
+    A rounding cell is the interval that rounds to one bfloat16. Such weights all sit at the centres
+    of their cells, so a model that computes in bfloat16 sees no update until it adds up to half a
+    cell. After dither, a move of a tenth of a cell takes a tenth of them to the next bfloat16, and
+    the model follows on average from the first step:
 
         bits(result) = bits(float32(weight)) + k,   k uniform over the integers with |k| < 2¹⁵
 
@@ -37,20 +38,21 @@ def dither(weights: PyTree, seed: int | jax.Array = 0) -> PyTree:
 
     Returns:
       A tree like `weights`, sharded as it is, with each weight as float32. A tensor is dithered
-      only if bfloat16 holds all of it exactly, so a second call changes nothing. Zeros, infinities,
-      NaN and whatever is no weight keep their values.
+        only if bfloat16 holds all of it exactly, so a second call changes nothing. Zeros,
+        infinities, NaN and leaves that aren't weights keep their values.
 
     Raises:
       PolicyError: if `weights` is an `nnx.Module`, or `seed` is no such number.
 
-    >>> import jax.numpy as jnp, policies
-    >>> published = {"gain": jnp.full(10_000, 1.5, jnp.bfloat16)}
-    >>> gain = policies.dither(published, seed=0)["gain"]
-    >>> bool((gain.astype(jnp.bfloat16) == 1.5).all())
-    True
-    >>> seen = (gain + 0.001).astype(jnp.bfloat16)  # an eighth of a cell
-    >>> round(float(seen.mean(dtype=jnp.float32)), 3)
-    1.501
+    Examples:
+      >>> import jax.numpy as jnp, policies
+      >>> published = {"gain": jnp.full(10_000, 1.5, jnp.bfloat16)}
+      >>> gain = policies.dither(published, seed=0)["gain"]
+      >>> bool((gain.astype(jnp.bfloat16) == 1.5).all())
+      True
+      >>> seen = (gain + 0.001).astype(jnp.bfloat16)  # an eighth of a cell
+      >>> round(float(seen.mean(dtype=jnp.float32)), 3)
+      1.501
     """
     seed, others = _checked_seed(seed), _other_variables(weights)
 
@@ -87,7 +89,7 @@ def _checked_seed(seed: Any) -> Any:
 
 
 def _other_variables(weights: PyTree) -> set[str]:
-    """The paths of NNX variables that are no parameters, such as batch statistics."""
+    """The paths of NNX variables that aren't parameters, such as batch statistics."""
     nodes = jax.tree.leaves_with_path(
         weights, is_leaf=lambda node: isinstance(node, nnx.Module | nnx.Variable)
     )

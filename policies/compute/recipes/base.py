@@ -15,14 +15,20 @@ Placement = jax.P | None  # a result's sharding, on a mesh with explicit axes
 
 
 class Recipe:
-    """One way to scale a matmul, in both passes. `Fp8(scaling=name)` selects it.
+    """One way to quantize a matmul, in both passes. `Fp8(scaling=name)` selects it.
 
-    A subclass sets `name`, and usually overrides only `quantizer`.
+    A subclass sets `name`, usually overrides only `quantizer`, and goes to `recipes.register`.
+
+    In the methods, `tensor` says which of a matmul's tensors is meant: 0 (`LEFT`) or 1 (`RIGHT`)
+    for an operand, 2 (`GRADIENT`) for the gradient of its result. `past` is that tensor's maximum
+    magnitude in recent steps, or 0 if there is no history.
 
     Attributes:
-      granularities: the values of `Fp8.granularity` that it takes.
+      name: the value of `Fp8.scaling` that selects it.
+      granularities: the values of `Fp8.granularity` that it accepts.
       propagates: whether the model must run under `scalify`.
-      keeps_history: whether `past`, each tensor's maximum in recent steps, is kept for it.
+      keeps_history: whether the optimizer's state keeps the history that `past` comes from.
+      settings: the `Fp8` that selected it.
     """
 
     name: ClassVar[str]
@@ -34,20 +40,20 @@ class Recipe:
         self.settings = settings
 
     def quantizer(self, tensor: int) -> Quantizer:
-        """For `LEFT`, `RIGHT` or `GRADIENT`."""
+        """How to quantize `tensor`. By default, operands are e4m3 and the gradient is e5m2."""
         return Quantizer(FP8[tensor], self.settings.granularity)
 
     @property
     def depends_on_axes(self) -> bool:
-        """Whether a tensor must be quantized anew for each matmul that reads it."""
+        """Whether scales follow the contracted axes, so the backward pass must quantize again."""
         return any(self.quantizer(tensor).block != "tensor" for tensor in (LEFT, RIGHT, GRADIENT))
 
     def peak(self, x: jax.Array, past: jax.Array) -> jax.Array | None:
-        """The magnitude to scale `x` for; None for the one that it has."""
+        """The magnitude to compute the scale of `x` from; None to measure its maximum."""
         return None
 
     def quantize(self, tensor: int, x: jax.Array, contracted: Axes, past: jax.Array) -> Quantized:
-        """`x`, for a matmul over its `contracted` axes."""
+        """Quantizes `x` for a matmul that contracts the axes `contracted`."""
         return self.quantizer(tensor).quantize(x, contracted, self.peak(x, past))
 
     def rates(self, tensor: int, x: jax.Array, contracted: Axes, past: jax.Array) -> list[Any]:
@@ -59,8 +65,9 @@ class Recipe:
         return [lost / count, jnp.sum(size > quantizer.largest) / count]
 
     def dot(self, left: Quantized, right: Quantized, numbers: Any, place: Placement) -> jax.Array:
-        """`lax.dot_general`, summed in 32 bits and then scaled.
+        """`lax.dot_general` of the elements, accumulated in 32 bits and then scaled.
 
+        `numbers` are its dimension numbers, and `place` is its `out_sharding`.
         Scaling the operands first would compile to a bfloat16 matmul.
         """
         wide = jnp.int32 if jnp.issubdtype(left.data.dtype, jnp.integer) else jnp.float32

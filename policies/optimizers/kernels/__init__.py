@@ -16,7 +16,13 @@ NAMES = ("auto", "xla", "pallas")
 
 
 class Update(NamedTuple):
-    """Which kernel, "pallas" or "xla", updates the parameter at `path`, and why it isn't Pallas."""
+    """Which kernel updates one parameter: an entry of `Report.updates`.
+
+    Attributes:
+      path: the parameter's path.
+      kernel: "pallas" or "xla".
+      reason: why the kernel isn't Pallas; empty if it is.
+    """
 
     path: str
     kernel: str
@@ -28,8 +34,8 @@ class Kernels:
 
     Attributes:
       name: one of `NAMES`.
-      shardings: of the parameters, by name. A trace on a mesh of Auto axes doesn't show them.
-      seen: the same, as `init` last found them.
+      shardings: the user's, by parameter name. A trace on a mesh of Auto axes doesn't show them.
+      seen: the shardings of the parameters that `init` was last called on.
     """
 
     def __init__(self, name: str, shardings: PyTree = None) -> None:

@@ -7,7 +7,16 @@ from policies.scaling.rules.registry import REGISTRY, fall_back, run_on_values
 
 
 def coverage() -> str:
-    """A Markdown table of every rule."""
+    """Lists the primitives that have a scale rule.
+
+    Returns:
+      A Markdown table of the primitives, and the scale that each rule gives its result.
+
+    Examples:
+      >>> from policies import scaling
+      >>> "| `div` | a / b |" in scaling.coverage()
+      True
+    """
     groups = collections.defaultdict(list)
     for name, rule in REGISTRY.items():
         groups[rule.summary].append(f"`{name}`")
