@@ -1,15 +1,15 @@
-"""What the library raises and warns."""
+"""The library's errors and warnings."""
 
 import difflib
 from collections.abc import Iterable
 
 
 class PolicyError(ValueError):
-    """A policy is impossible, or is used with something that it can't serve."""
+    """A policy is invalid, or is used with a model, optimizer or argument it doesn't support."""
 
 
 class EscapedMatmulWarning(UserWarning):
-    """A matmul sits where a policy can't reach it, and runs as it was written."""
+    """A matmul is inside a primitive that a policy can't rewrite, so it runs as it was written."""
 
 
 class KernelWarning(UserWarning):

@@ -1,7 +1,7 @@
 """Error-free arithmetic on pairs of narrow floats (multi-component floats).
 
-A pair `(high, low)` of one dtype means `high + low`. Components may be bfloat16, float16,
-float8_e4m3fn or float8_e5m2. Every operation is rounded to that dtype, on any compiler.
+A pair `(high, low)` means `high + low`. Its two components, or words, have one dtype: bfloat16,
+float16, float8_e4m3fn or float8_e5m2. Every operation is rounded to that dtype, on any compiler.
 Results are exact where stated, unless something overflows or a product's error underflows.
 
 Examples:

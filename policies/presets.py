@@ -1,4 +1,4 @@
-"""The named policies."""
+"""The presets: policies that have names."""
 
 from policies.errors import PolicyError, unknown
 from policies.policy import Policy

@@ -1,4 +1,4 @@
-"""The table behind each seam: storage formats, recipes, and the zoo's families and tasks."""
+"""A table of entries by name, for storage formats, recipes, and the zoo's families and tasks."""
 
 import importlib
 import pkgutil
@@ -10,7 +10,7 @@ Entry = TypeVar("Entry", bound=Any)
 
 
 class Registry(dict[str, Entry], Generic[Entry]):
-    """Entries by their `name`. `what` names their kind in messages, which raise `error`."""
+    """Entries by their `name`. A bad name raises `error`, which calls an entry a `what`."""
 
     def __init__(self, what: str, error: type[Exception]) -> None:
         self._what, self._error = what, error
@@ -32,7 +32,7 @@ class Registry(dict[str, Entry], Generic[Entry]):
         return entry
 
     def register_package(self, package: str, attribute: str) -> None:
-        """Adds the list `attribute` of each module that has one, so a new file needs no wiring."""
+        """Registers the entries that each module of `package` lists in its variable `attribute`."""
         for found in pkgutil.iter_modules(importlib.import_module(package).__path__):
             for entry in getattr(importlib.import_module(f"{package}.{found.name}"), attribute, ()):
                 self.register(entry)

@@ -1,7 +1,7 @@
 """Runs a jaxpr that was traced in float32 in a policy's compute dtype.
 
-Tracing in float32 means that any model that runs as written runs here: no loop's carry and no
-branch changes its type under it, and no constant is rounded.
+Tracing in float32 lets any model that runs as written run here too: the policy can't change the
+traced type of a loop's carry or of a branch, and no constant is rounded.
 """
 
 import math
@@ -16,30 +16,32 @@ from policies.compute import custom_derivatives, lookup, operations, quantized_m
 from policies.compute.stats import TENSORS, StatsTable
 from policies.compute.value import Value
 from policies.errors import EscapedMatmulWarning, PolicyError
+from policies.scaling import hints
 from policies.spec import Spec
 from policies.tracing import Aval, Equation, Jaxpr, interpreter, paths
 from policies.tracing.interpreter import bind
 
-# The scope around each matmul that follows a policy. It survives differentiation.
-FOLLOWED = "policy_matmul"
+# The named scope that marks each matmul that follows a policy. It survives differentiation.
+POLICY_SCOPE = "policy_matmul"
 
 
 class Autocast(interpreter.Rules[Value]):
+    """The interpreter's rules that choose each operation's dtype."""
+
     def __init__(
         self, policy: Spec, jaxpr: Jaxpr, narrow_outputs: list[bool], stats: StatsTable | None
     ) -> None:
         self.policy = policy
         self.counts_iterations = stats is not None
         self._cursor = stats.begin(jaxpr) if stats else None
-        self.scopes: set[str] = set()  # all that the walk has met, for checking overrides
+        self.scopes: set[str] = set()  # every scope seen so far, to check overrides against
         self._narrow = operations.narrow_uses(jaxpr, narrow_outputs)
 
     def enter(self, eqn: Equation, jaxpr: Jaxpr, iteration: jax.Array | None = None) -> Self:
         inner = super().enter(eqn, jaxpr)
         inner._cursor = self._cursor.enter(eqn, jaxpr, iteration) if self._cursor else None
-        inner._narrow = operations.narrow_uses(
-            jaxpr, operations.narrow_outputs(eqn, jaxpr, self._narrow)
-        )
+        outputs = operations.narrow_outputs(eqn, jaxpr, self._narrow)
+        inner._narrow = operations.narrow_uses(jaxpr, outputs)
         return inner
 
     def lift(self, array: Any) -> Value:
@@ -62,7 +64,7 @@ class Autocast(interpreter.Rules[Value]):
         name = eqn.primitive.name
         if name in interpreter.MATMULS:
             return [self._matmul(eqn, values)]
-        if any(interpreter.bodies(eqn)) and FOLLOWED in self.stack_at(eqn):
+        if any(interpreter.bodies(eqn)) and POLICY_SCOPE in self.stack_at(eqn):
             return [Value.of(result) for result in _as_traced(eqn, values)]  # a fused kernel
         if name in interpreter.CUSTOM_DERIVATIVES and not operations.is_elementwise(eqn):
             return custom_derivatives.rebuild(self, eqn, values)
@@ -89,6 +91,7 @@ class Autocast(interpreter.Rules[Value]):
         return self.policy.at(scope, *weights)
 
     def _escapes(self, eqn: Equation) -> None:
+        """Warns, or raises if strict, that the policy can't reach the matmuls inside `eqn`."""
         message = (
             f"the matmuls inside {eqn.primitive.name} at {interpreter.user_line(eqn)} don't follow "
             f"{self.policy.name}; cast their operands yourself, or transform the inner function"
@@ -100,8 +103,8 @@ class Autocast(interpreter.Rules[Value]):
 
     def _matmul(self, eqn: Equation, values: list[Value]) -> Value:
         stack = self.stack_at(eqn)
-        # A policy further in has been here, or the user has quantized the operands.
-        if FOLLOWED in stack or not all(_is_ordinary(value) for value in values[:2]):
+        # Leave it alone if a nested policy has handled it, or the user has quantized the operands.
+        if POLICY_SCOPE in stack or not all(_is_unquantized(value) for value in values[:2]):
             return Value.of(_as_traced(eqn, values)[0])
         weights = [value.weight for value in values if value.weight is not None]
         if not weights and operations.is_outer_product(eqn):
@@ -109,26 +112,26 @@ class Autocast(interpreter.Rules[Value]):
         settings = self._settings(eqn, *weights)
         dtype, recipe = jnp.dtype(settings.compute_dtype), settings.fp8
         label = weights[0] if weights else paths.scope_of(stack)
-        with paths.absolute_scope(label), jax.named_scope(FOLLOWED):
+        with paths.absolute_scope(label), jax.named_scope(POLICY_SCOPE):
             operands = [v.astype(dtype) if paths.is_float(v) else v.array for v in values]
             if recipe is None or not (weights or recipe.attention):
-                # Unless told, accelerators round float32 operands to bfloat16 or TF32.
+                # By default, accelerators round float32 operands to bfloat16 or TF32.
                 precision = (lax.Precision.HIGHEST,) * 2 if dtype == jnp.float32 else None
                 (result,) = bind(eqn, operands, precision=precision, preferred_element_type=dtype)
                 return Value.of(result)
 
-            left, right = (
-                quantized_matmul.store_gradient_as(
-                    array, None if value.weight is None else settings.gradient_dtype
-                )
-                for array, value in zip(operands[:2], values, strict=False)
-            )
+            for side, value in enumerate(values[:2]):
+                if value.weight is not None and settings.gradient_dtype is not None:
+                    # Narrow the weight's gradient where it is made, so a scan stacks it narrow.
+                    operands[side] = hints.cast(operands[side], gradient=settings.gradient_dtype)
             row, rates = None, False
             if self._cursor is not None:
                 sides = ["input" if value.weight is None else "weight" for value in values[:2]]
                 tensors = (*sides, TENSORS[2]) if len(set(sides)) == 2 else TENSORS
                 row, rates = self._cursor.row(eqn, label, tensors), self._cursor.stats.rates
-            return Value.of(quantized_matmul.matmul(recipe, eqn, left, right, row, rates))
+            return Value.of(
+                quantized_matmul.matmul(recipe, eqn, operands[0], operands[1], row, rates)
+            )
 
     def _elementwise(self, eqn: Equation, values: list[Value]) -> list[Value]:
         floats = [value for value in values if paths.is_float(value)]
@@ -136,7 +139,7 @@ class Autocast(interpreter.Rules[Value]):
         of_weights = bool(tensors) and all(value.weight is not None for value in tensors)
         weight = tensors[0].weight if of_weights else None
         logarithmic = any(value.logarithmic for value in tensors)
-        # A weight alone narrows nothing: a norm's scale times its statistic stays float32.
+        # A narrow weight doesn't narrow an activation: a norm's scale times its statistic is wide.
         narrows = any(v.narrow and (of_weights or v.weight is None) for v in tensors)
         narrows = narrows and not logarithmic and any(out in self._narrow for out in eqn.outvars)
         dtype = jnp.dtype(self._settings(eqn, weight or "").compute_dtype if narrows else "float32")
@@ -152,11 +155,13 @@ class Autocast(interpreter.Rules[Value]):
         return [Value(result, dtype, weight, logarithmic) for result in results]
 
 
-def _is_ordinary(value: Value) -> bool:
+def _is_unquantized(value: Value) -> bool:
+    """Whether `value` is a float of 16 bits or more, and so not already quantized."""
     return paths.is_float(value) and value.dtype.itemsize > 1
 
 
 def _as_traced(eqn: Equation, values: list[Value]) -> list[Any]:
+    """Runs `eqn` in the dtypes that it was traced with."""
     pairs = zip(values, eqn.invars, strict=True)
     return bind(
         eqn, [v.astype(var.aval.dtype) if paths.is_float(v) else v.array for v, var in pairs]
@@ -164,11 +169,11 @@ def _as_traced(eqn: Equation, values: list[Value]) -> list[Any]:
 
 
 def _move(eqn: Equation, values: list[Value]) -> list[Value]:
+    """Runs a data-movement primitive on a narrow value, which keeps its dtype."""
     source, *indices = values
     if eqn.primitive.name == "gather":
-        return [
-            source.replace(array=lookup.gather(eqn, source.array, indices[0].array), weight=None)
-        ]
+        rows = lookup.gather(eqn, source.array, indices[0].array)
+        return [source.replace(array=rows, weight=None)]
     if math.prod(eqn.outvars[0].aval.shape) > jnp.size(source.array):
         results = _as_traced(eqn, values)  # the backward pass sums over the copies
     else:

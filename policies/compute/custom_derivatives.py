@@ -28,14 +28,12 @@ def rebuild(rules: Rules[Value], eqn: Equation, values: list[Value]) -> list[Val
         return of_inputs
 
     def run(fn: Function, traced: PyTree, actual: PyTree) -> tuple[Any, Any]:
-        """`fn`, traced on `traced` and run on the values `actual`; and its traced result."""
+        """Traces `fn` on `traced` and runs it on `actual`. Returns the results and their avals."""
         jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(*traced)
         leaves = jax.tree.leaves(actual, is_leaf=lambda node: isinstance(node, Value))
         results = interpreter.evaluate(rules.enter(eqn, jaxpr), jaxpr, leaves)
-        structure = jax.tree.structure(shapes)
-        return [rules.materialize(r) for r in results], jax.tree.unflatten(
-            structure, jaxpr.out_avals
-        )
+        out_avals = jax.tree.unflatten(jax.tree.structure(shapes), jaxpr.out_avals)
+        return [rules.materialize(result) for result in results], out_avals
 
     def primal(*values: Value) -> list[Value]:
         return [rules.materialize(result) for result in interpreter.call(rules, eqn, list(values))]

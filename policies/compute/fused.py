@@ -10,7 +10,7 @@ from jax.extend import source_info_util
 from jax.typing import DTypeLike
 
 from policies.compute import modules
-from policies.compute.autocast import FOLLOWED
+from policies.compute.autocast import POLICY_SCOPE
 from policies.tracing import Function, PyTree, paths
 
 
@@ -43,7 +43,7 @@ def fused(kernel: Function, plain: Function, *, dtypes: Collection[str]) -> Func
         dtype = _kernel_dtype(traced.name)
         if dtype is None or dtype not in dtypes:
             return plain(*args)
-        with jax.named_scope(FOLLOWED):
+        with jax.named_scope(POLICY_SCOPE):
             return _cast(kernel(*_cast(args, dtype)), traced)
 
     return run

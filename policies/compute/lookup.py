@@ -1,4 +1,4 @@
-"""A lookup whose gradient is summed in float32: a common token's would stall in bfloat16."""
+"""Embedding lookups whose gradient is summed in float32: in bfloat16 a common token's stalls."""
 
 import math
 
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from policies.tracing import Equation
 from policies.tracing.interpreter import bind
 
-_ROWS_FOR_EACH_ID = 4  # from here on, summing among the ids takes less memory than in the table
+_ROWS_FOR_EACH_ID = 4  # from this ratio up, summing per id takes less memory than per table row
 
 
 def gather(eqn: Equation, table: jax.Array, indices: jax.Array) -> jax.Array:
@@ -24,11 +24,11 @@ def gather(eqn: Equation, table: jax.Array, indices: jax.Array) -> jax.Array:
         if not _takes_few_rows(eqn):
             wide = bind(eqn, [change.astype(jnp.float32), indices], fill_value=0)[0]
             return lookup(table, indices), wide.astype(table.dtype)
-        # Transposed, this sums an id's gradients at its first place, and leaves zeros at its
-        # others. Adding those to a narrow table is exact.
+        # In the backward pass, this sums each id's gradients at its first occurrence, and leaves
+        # zeros at the others. Scattering those into a narrow table is exact.
         rows = bind(eqn, [change, indices], fill_value=0)[0]
         wide = rows.astype(jnp.float32).reshape(indices.size, -1)
-        wide = wide[_first_places(indices.ravel(), len(table))]
+        wide = wide[_first_occurrences(indices.ravel(), len(table))]
         return lookup(table, indices), wide.reshape(rows.shape).astype(table.dtype)
 
     return lookup(table, indices)
@@ -45,8 +45,8 @@ def _takes_few_rows(eqn: Equation) -> bool:
     )
 
 
-def _first_places(ids: jax.Array, rows: int) -> jax.Array:
-    """For each id, where it first occurs. One outside the table stands alone."""
+def _first_occurrences(ids: jax.Array, rows: int) -> jax.Array:
+    """The index of each id's first occurrence. An id outside the table gets its own index."""
     ids, places = ids.astype(jnp.int32), jnp.arange(len(ids), dtype=jnp.int32)
     ids = jnp.where(ids < 0, rows, ids)
     firsts = jnp.full(rows, len(ids), jnp.int32).at[ids].min(places, mode="drop")

@@ -1,4 +1,4 @@
-"""Makes NNX modules follow a policy when called, and show their path to JAX.
+"""Makes NNX modules follow a policy when called, each inside a named scope with its path.
 
 Python looks `__call__` up on the class, so each module gets a subclass of its own class. The
 policy is a static attribute, which makes it part of `jit`'s cache key.
@@ -26,13 +26,15 @@ Transform = Callable[[Spec, Callable[..., Any]], Callable[..., Any]]  # runs a c
 _ATTRIBUTE = "_precision"
 _METHODS = ("__call__", "attend")
 
-# The policy that is tracing a function just now. It sees everything that the function calls, so
-# that needs no transform of its own. JAX makes this part of `jit`'s cache key.
+# The policy that is now tracing a function. It covers all that the function calls, so nested
+# modules need no transform of their own. JAX makes this part of `jit`'s cache key.
 tracing = jax.make_user_context(None)
 
 
 @dataclasses.dataclass(frozen=True)
 class Binding:
+    """What is attached to a module under a policy: its path, the policy, and how to apply it."""
+
     path: str = ""
     policy: Spec | None = None
     transform: Transform | None = None  # None inside a function that the policy is tracing
@@ -55,13 +57,13 @@ def copy_under(policy: Spec, model: Model, transform: Transform) -> Model:
 
 
 def bind(model: object, policy: Spec, prefix: str, transform: Transform | None = None) -> list[str]:
-    """Binds every module of `model` in place, and gives their paths."""
+    """Attaches a `Binding` to every module of `model`, in place, and returns their paths."""
     names = []
     for path, module in list(nnx.iter_graph(model, graph=True)):
         if isinstance(module, nnx.Module) and callable(module):
             names.append("/".join(filter(None, [prefix, *map(str, path)])))
             if _ATTRIBUTE not in vars(module):
-                object.__setattr__(module, "__class__", _following(type(module)))
+                object.__setattr__(module, "__class__", _policy_subclass(type(module)))
             setattr(module, _ATTRIBUTE, Binding(names[-1], policy, transform))
     return names
 
@@ -77,7 +79,7 @@ def linen_norms(policy: Spec) -> contextlib.AbstractContextManager[Any]:
 
 
 def _is_norm(module: object) -> bool:
-    """By name, so that a user's own RMSNorm counts too."""
+    """Whether `module` is a normalization. It goes by class name, to include a user's RMSNorm."""
     name = type(module).__name__
     return name.endswith("Norm") and name not in ("WeightNorm", "SpectralNorm")
 
@@ -87,7 +89,8 @@ def binding_of(module: object) -> Binding:
 
 
 @functools.cache
-def _following(base: type) -> type:
+def _policy_subclass(base: type) -> type:
+    """A subclass of `base` whose `__call__` and `attend` follow the module's `Binding`."""
     methods = {
         name: _method(f) for name in _METHODS if inspect.isfunction(f := getattr(base, name, None))
     }

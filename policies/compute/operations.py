@@ -22,7 +22,7 @@ ELEMENTWISE = frozenset(
     "dynamic_update_slice integer_pow tanh logistic erf erfc sin cos".split()
 )
 
-# What is computed from a logarithm is a loss or a log-probability.
+# A value computed from a logarithm is taken for a loss or a log-probability, and stays float32.
 LOGARITHMS = frozenset({"log", "log1p", "log2"})
 
 _NARROW_BODIES = frozenset({"scan", "while", "cond", "remat2", "custom_vjp_call"})
@@ -39,7 +39,7 @@ def is_elementwise(eqn: Equation) -> bool:
 
 
 def is_outer_product(eqn: Equation) -> bool:
-    """A "matmul" that sums nothing, as positions times frequencies is often written."""
+    """Whether `eqn` is a matmul that sums nothing, as RoPE's positions times frequencies is."""
     if eqn.primitive.name != "dot_general" or eqn.outvars[0].aval.dtype != jnp.float32:
         return False
     (contracted, _), _ = eqn.params["dimension_numbers"]
@@ -47,7 +47,7 @@ def is_outer_product(eqn: Equation) -> bool:
 
 
 def outer_product(eqn: Equation, left: jax.Array, right: jax.Array) -> jax.Array:
-    """As a plain multiplication, which keeps float32 on every chip."""
+    """Runs an outer product as a broadcast multiplication, which stays float32 on every chip."""
     shape = eqn.outvars[0].aval.shape
     contracted, batch = eqn.params["dimension_numbers"]
     factors, first = [], len(batch[0])

@@ -11,7 +11,6 @@ from jax.typing import DTypeLike
 from policies.compute.recipes.base import GRADIENT, LEFT, RIGHT, Recipe
 from policies.errors import PolicyError
 from policies.numerics import Axes, Quantized
-from policies.scaling import hints
 from policies.spec import RECIPES, Fp8
 from policies.tracing import Equation, interpreter
 
@@ -24,7 +23,7 @@ def matmul(
     row: jax.Array | None,
     rates: bool,
 ) -> jax.Array:
-    """Runs `eqn` in fp8, on both passes. `row` is the matmul's row of the `StatsTable` table."""
+    """Runs `eqn` in fp8, on both passes. `row` is the matmul's row of `StatsTable.table`."""
     name, recipe = eqn.primitive.name, RECIPES[settings.scaling](settings)
     if name != "dot_general" and (name != "conv_general_dilated" or recipe.depends_on_axes):
         raise PolicyError(
@@ -57,9 +56,8 @@ def matmul(
     def backward(residuals: Any, gradient: jax.Array) -> Any:
         saved, row, figures = residuals
         grads = product.backward(saved, gradient, past(GRADIENT, row))
-        return *grads, None if row is None else jnp.stack(
-            [*figures, measure(GRADIENT, gradient, row)]
-        )
+        figures = [*figures, measure(GRADIENT, gradient, row)]
+        return *grads, None if row is None else jnp.stack(figures)
 
     run.defvjp(forward, backward)
     return run(left, right, row)
@@ -73,7 +71,7 @@ class _Product:
 
     @property
     def contracted(self) -> tuple[Any, Any, Any]:
-        """For left, right and gradient, the axes of the first product that reads it."""
+        """The contracted axes of left, right and gradient, in the first matmul that reads each."""
         return (), (), ()
 
     def quantize(
@@ -87,13 +85,11 @@ class _Dot(_Product):
     @property
     def contracted(self) -> tuple[Any, Any, Any]:
         left, right = self.eqn.params["dimension_numbers"][0]
-        return left, right, self._places(1)
+        return left, right, self._result_axes(1)
 
     def forward(self, left: Quantized, right: Quantized) -> jax.Array:
-        numbers = self.eqn.params["dimension_numbers"]
-        return self.recipe.dot(left, right, numbers, self.eqn.params["out_sharding"]).astype(
-            self.dtype
-        )
+        numbers, sharding = self.eqn.params["dimension_numbers"], self.eqn.params["out_sharding"]
+        return self.recipe.dot(left, right, numbers, sharding).astype(self.dtype)
 
     def backward(self, saved: Any, gradient: jax.Array, past: jax.Array) -> list[jax.Array]:
         contracted, batch = self.eqn.params["dimension_numbers"]
@@ -101,11 +97,11 @@ class _Dot(_Product):
         shared = None if anew else self.quantize(GRADIENT, gradient, past)
         grads = []
         for side, other in ((0, 1), (1, 0)):
-            axes = (self._places(other), self._free(other))
+            axes = (self._result_axes(other), self._free(other))
             narrow = shared or self.quantize(GRADIENT, gradient, past, axes[0])
             partner = self.quantize(other, saved[other], past, axes[1]) if anew else saved[other]
             numbers = (axes, (tuple(range(len(batch[side]))), batch[other]))
-            # Its axes: the batch, this side's free ones, the contracted in the other's order.
+            # The gradient's axes are: batch, this side's free, contracted in the other's order.
             summed = [contracted[side][i] for i in np.argsort(contracted[other])]
             order = [*batch[side], *self._free(side), *summed]
             grad = self.recipe.dot(narrow, partner, numbers, self._placement(side, order))
@@ -122,7 +118,7 @@ class _Dot(_Product):
         used = (*contracted[side], *batch[side])
         return tuple(axis for axis in range(self.eqn.invars[side].aval.ndim) if axis not in used)
 
-    def _places(self, side: int) -> tuple[int, ...]:
+    def _result_axes(self, side: int) -> tuple[int, ...]:
         """Where an operand's free axes lie in the result."""
         first = len(self.eqn.params["dimension_numbers"][1][0]) + side * len(self._free(0))
         return tuple(range(first, first + len(self._free(side))))
@@ -152,8 +148,3 @@ class _Convolution(_Product):
         if self.recipe.propagates:
             return total
         return (total.astype(jnp.float32) * a.scale * b.scale).astype(self.dtype)
-
-
-def store_gradient_as(weight: jax.Array, dtype: str | None) -> jax.Array:
-    """Narrows a weight's gradient where it is made, so that a scan stacks it narrow."""
-    return weight if dtype is None else hints.cast(weight, gradient=dtype)

@@ -1,8 +1,8 @@
-"""Gives each run of a matmul a row of a table, to read its history from and report through.
+"""The table through which fp8 matmuls read their past maxima and report their statistics.
 
-A matmul inside a scan runs once for each layer, and gets a row for each. The table is an input
-of the loss; its "gradient" is what the matmuls measured. That is how figures leave the backward
-pass, and why neither evaluation nor rematerialisation can move them.
+Each run of a matmul has a row, so one inside a scan has a row for each layer. The table is an input
+of the loss, and its "gradient" is what the matmuls measured. That is how statistics leave the
+backward pass, and why neither evaluation nor rematerialisation can change the history.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ class StatsTable:
     Attributes:
       table: on the way in, each tensor's past maximum; 0 if it has none.
       rates: whether to measure underflow and saturation as well.
-      made_for: how many matmuls the loss ran that the past maxima are of.
+      made_for: the number of matmuls in the loss that produced the past maxima.
       matmuls: filled by the trace: how many this loss runs.
       labels: filled by the trace: for each row in use, the matmul's name and its tensors'.
     """
@@ -44,13 +44,17 @@ class StatsTable:
 
     def begin(self, jaxpr: Jaxpr) -> Cursor:
         self.matmuls = count_rows(jaxpr)
-        # Another loss's past is cleared in a way that leaves the gradient's path open.
+        # Zero the maxima if they came from another loss. Subtracting keeps the table's gradient.
         self.table -= jax.lax.stop_gradient(self.table * (self.made_for != self.matmuls))
         return Cursor(self, jaxpr)
 
 
 class Cursor:
-    """The rows of one jaxpr's matmuls. Inside a scan, `first` is one of `all_firsts`."""
+    """Finds the table's row for each matmul of one jaxpr.
+
+    `first` is the jaxpr's first row. Inside a scan it is traced, and `all_firsts` has its value in
+    every iteration.
+    """
 
     def __init__(
         self, stats: StatsTable, jaxpr: Jaxpr, first: ArrayLike = 0, all_firsts: ArrayLike = 0
@@ -61,7 +65,7 @@ class Cursor:
         self._offsets = dict(zip(map(id, eqns), offsets, strict=False))
 
     def enter(self, eqn: Equation, jaxpr: Jaxpr, iteration: jax.Array | None) -> Cursor | None:
-        """The cursor for a body of `eqn`; None where a gradient can't carry figures out."""
+        """The cursor for a body of `eqn`; None if no gradient can leave it, as in a `while`."""
         if eqn.primitive.name not in _ENTERED:
             return None
         offset = self._offsets[id(eqn)]

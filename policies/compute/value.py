@@ -1,4 +1,4 @@
-"""An array as the compute rules see it."""
+"""`Value`: an array with the tags that `Autocast` tracks for it."""
 
 from typing import Any
 
@@ -16,6 +16,7 @@ class Value(struct.PyTreeNode):
     Attributes:
       array: may still be float32 when `dtype` is narrow, so that a chain such as a norm's
         shift, scale and bias rounds once.
+      dtype: the dtype that it is rounded to when it is stored or multiplied.
       weight: the parameter's path, if this is a weight or is made of weights alone.
       logarithmic: whether it comes from a logarithm, which keeps what follows in float32.
     """

@@ -1,1 +1,1 @@
-"""Ways to see what a policy does."""
+"""Measurements of what a policy does: descent quality, memory, matmul dtypes and fp8 rates."""

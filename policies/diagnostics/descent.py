@@ -24,7 +24,7 @@ from policies.tracing import ModelOrParams, PyTree, paths, stacks
 from policies.training.release import Propose
 
 _LARGE = 2**26  # elements
-_SUMS = 6
+_SUMS = 6  # how many terms `_sums` adds up
 Sums = dict[str, jax.Array]  # by weight
 
 
@@ -195,6 +195,7 @@ def _is_large(weight: Parameter) -> bool:
 
 
 def _sums(update: jax.Array, changes: Sequence[jax.Array], keep_first: bool) -> jax.Array:
+    """Sums update² and the non-zero updates; then, for each change, update·change and the lost."""
     moving = update != 0
     terms = [update * update, moving]
     for change in changes:

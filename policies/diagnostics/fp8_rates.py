@@ -33,11 +33,8 @@ class Fp8Rates(struct.PyTreeNode):
         The last two are shares from 0 to 1. Keys are like `blocks/mlp/up/kernel/3/input`: the
         matmul, its layer in a scan, and the tensor.
         """
-        rows = np.asarray(self.figures).tolist()
-        return {
-            n: dict(zip(FIGURES, row, strict=True))
-            for n, row in zip(self.tensors, rows, strict=True)
-        }
+        rows = [dict(zip(FIGURES, row, strict=True)) for row in np.asarray(self.figures).tolist()]
+        return dict(zip(self.tensors, rows, strict=True))
 
 
 def fp8_rates(
@@ -76,9 +73,8 @@ def fp8_rates(
         stats = StatsTable(jnp.zeros((_CAPACITY, len(TENSORS), len(FIGURES))), rates=True)
     else:
         stats = StatsTable(state.history.table(), rates=True, made_for=state.history.matmuls)
-    (table,) = (
-        Differentiation(loss_fn, has_aux, model, optimizer, batch, kwargs, stats).run().figures
-    )
+    passes = Differentiation(loss_fn, has_aux, model, optimizer, batch, kwargs, stats).run()
+    (table,) = passes.figures
 
     rows, names = sorted(stats.labels), []
     uses: collections.Counter[str] = collections.Counter()

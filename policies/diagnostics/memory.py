@@ -105,5 +105,5 @@ def memory(
 
 
 def _bytes(array: jax.Array) -> int:
-    """`nbytes` would count a whole byte for each 4-bit word."""
+    """An array's size in bytes. `nbytes` would count a whole byte for each 4-bit word."""
     return math.ceil(math.prod(array.shape) * jax.dtypes.itemsize_bits(array.dtype) / 8)

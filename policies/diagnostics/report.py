@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from policies.compute.autocast import FOLLOWED
+from policies.compute.autocast import POLICY_SCOPE
 from policies.diagnostics.memory import Memory, memory
 from policies.errors import EscapedMatmulWarning
 from policies.optimizers import step
@@ -200,11 +200,11 @@ class _Recorder(interpreter.Rules[Any]):
             return
         direction = "backward" if "transpose(" in stack else "forward"
         self.matmuls[id(eqn), stack] = Matmul(
-            path=paths.scope_of(stack).partition(FOLLOWED)[0].rstrip("/"),
+            path=paths.scope_of(stack).partition(POLICY_SCOPE)[0].rstrip("/"),
             direction="recomputed" if "rematted_computation" in stack else direction,
             operands=(left, right),
             result=eqn.outvars[0].aval.dtype.name,
-            escaped=FOLLOWED not in stack,
+            escaped=POLICY_SCOPE not in stack,
             source=interpreter.user_line(eqn),
         )
 

@@ -1,30 +1,30 @@
-"""Where a tensor's blocks lie. That depends on its shape alone, never on the mesh."""
+"""Divides a tensor into blocks that share a scale. They depend on its shape, never on the mesh."""
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 BLOCK = 32
-MOST_LAYERS = 255
+MAX_LAYERS = 255  # a leading axis up to this long may be a stack of layers
 
 
 def block_axis(shape: tuple[int, ...]) -> int:
     """The axis that blocks run along.
 
-    A TPU reduces over any axis but the last without moving data, so the latest such axis that
-    fills a block comes first. A short leading axis may be a stack of layers, and isn't used.
+    A TPU reduces over any axis but the last without moving data, so this prefers the last such axis
+    that is a block long. A short leading axis may be a stack of layers, and isn't used.
     """
     for axis in reversed(range(len(shape) - 1)):
-        if shape[axis] >= (BLOCK if axis else MOST_LAYERS + 1):
+        if shape[axis] >= (BLOCK if axis else MAX_LAYERS + 1):
             return axis
-    may_be_layers = len(shape) > 1 and (shape[0] <= MOST_LAYERS or shape[-1] >= BLOCK)
+    may_be_layers = len(shape) > 1 and (shape[0] <= MAX_LAYERS or shape[-1] >= BLOCK)
     return max(range(int(may_be_layers), len(shape)), key=shape.__getitem__)
 
 
 def fold(array: jax.Array) -> tuple[jax.Array, tuple[int, ...]]:
-    """`array` with the elements of each block on an axis of their own, and that axis.
+    """Reshapes `array` so that each block lies along a new axis. Returns it and `(that axis,)`.
 
-    The last block is filled up with zeros. A scalar is its own block.
+    The last block is padded with zeros. A scalar is its own block.
     """
     if array.ndim == 0 or array.size == 0:
         return array, ()
@@ -36,7 +36,7 @@ def fold(array: jax.Array) -> tuple[jax.Array, tuple[int, ...]]:
 
 
 def spread(by_block: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """One value for each block, as one for each element."""
+    """Repeats each block's value for all the elements of that block, giving `shape`."""
     if all(count in (1, length) for count, length in zip(by_block.shape, shape, strict=True)):
         return jnp.broadcast_to(by_block, shape)
     axis = block_axis(shape)

@@ -1,4 +1,4 @@
-"""Powers of two, as integer exponents. Multiplying by one is exact."""
+"""Powers of two, held as integer exponents. Multiplying by a power of two is exact."""
 
 import functools
 import math
@@ -20,7 +20,7 @@ NORMS = ("l1", "l2", "max")
 
 
 def exponent_of(value: Any) -> Exponent:
-    """floor(log2(|value|)), within bounds."""
+    """floor(log2(|value|)), clamped to the bounds. Zero, infinity and NaN give `LOWEST`."""
     if isinstance(value, jax.Array):
         return _exponent_of(value)
     magnitude = abs(float(value))
@@ -70,7 +70,7 @@ def check_norm(norm: str) -> None:
         raise PolicyError(unknown("norm", norm, NORMS))
 
 
-# Jitted, so that each is one cached equation to a trace that makes thousands of them.
+# Jitted to speed up tracing: a trace calls these thousands of times, and reuses one cached jaxpr.
 @jax.jit
 def _exponent_of(value: jax.Array) -> jax.Array:
     bits = lax.bitcast_convert_type(lax.stop_gradient(value).astype(jnp.float32), jnp.int32)

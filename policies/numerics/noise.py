@@ -4,9 +4,9 @@ An element's bits are a hash of the seed, the tensor's name and the element's gl
 number that depends on the step alone. So every replica and every mesh draws the same. A hash fuses
 into the update on every back end, and costs a CPU half of what threefry does.
 
-What decays, such as a moment, changes by an amount that depends on its earlier rounding, and is
-unbiased only if each step draws independently. A sum, such as a weight, does better with a
-low-discrepancy sequence, under which the errors of like steps cancel.
+A decaying average, such as a moment, changes by an amount that depends on its earlier rounding, so
+it is unbiased only if each step draws independently. A running sum, such as a weight, does better
+with a low-discrepancy sequence, under which the rounding errors of similar steps cancel.
 """
 
 import math
@@ -26,7 +26,7 @@ class Noise(struct.PyTreeNode):
     """The random bits of one tensor, or of a part of it, at one step.
 
     Attributes:
-      counter: what is hashed: a scalar for the first element, or an array for each.
+      counter: the hash's input: a scalar for the first element, or an array with every element's.
       term: this step's term of the low-discrepancy sequence.
       strides: what one index along each axis adds to the counter.
     """
@@ -44,28 +44,31 @@ class Noise(struct.PyTreeNode):
         return cls(key + np.uint32(_checksum(name)), term, tuple(strides))
 
     def shifted(self, *indices: ArrayLike) -> "Noise":
-        """Moved on by `indices` along the leading axes. Arrays of them give an array of noise."""
+        """The noise at an offset of `indices` along the leading axes. An index may be an array."""
         counter = self.counter
         for index, stride in zip(indices, self.strides, strict=False):
             counter += jnp.asarray(index).astype(jnp.uint32) * np.uint32(stride)
         return self.replace(counter=counter)
 
     def along(self, axes: slice) -> "Noise":
-        """For a part that has only these axes."""
+        """The noise for a slice of the tensor that keeps only these axes."""
         return self.replace(strides=self.strides[axes])
 
     def over(self, shape: tuple[int, ...]) -> "Noise":
-        """With a counter for each element of `shape`."""
+        """The noise with a counter for each element of `shape`."""
         if self.counter.shape == shape:
             return self
-        # Each axis alone, so that only the last sum is as large as the tensor.
+        # One thin iota for each axis, so that only the last sum is as large as the tensor.
         lines = ([n if i == axis else 1 for i in range(len(shape))] for axis, n in enumerate(shape))
         return self.shifted(*(lax.broadcasted_iota("int32", s, i) for i, s in enumerate(lines)))
 
     def bits(self, role: str = "", *, decays: bool = False) -> jax.Array:
-        """uint32 bits. Tensors of one parameter differ by `role`, and share the hash's cost."""
+        """Random uint32s. Each `role` gets different bits from the same hash.
+
+        With `decays`, steps are independent; without it they follow the low-discrepancy sequence.
+        """
         hashed, multiplier = _hash(self.counter), np.uint32(_checksum(role) | 1)
-        # One scalar serves both, since a TPU splits a fusion that has too many operands.
+        # `term` serves both cases, since a TPU splits a fusion that has too many operands.
         return _hash(hashed + self.term) * multiplier if decays else hashed * multiplier + self.term
 
 
@@ -79,24 +82,24 @@ def random_bits(
     part: ArrayLike = 0,
     decays: bool = False,
 ) -> jax.Array:
-    """uint32 noise of `shape`: the `part`-th such piece along the leading axis of a tensor."""
+    """Random uint32s for the `part`-th slice of `shape` along a tensor's leading axis."""
     noise = Noise.of(seed, step, name, shape).shifted(part * math.prod(shape[:1]))
     return noise.over(shape).bits(role, decays=decays)
 
 
 def uniform(noise: jax.Array) -> jax.Array:
-    """float32 in (0, 1), on a grid of 13 bits. Added to a code under 256, it isn't rounded."""
+    """Noise as float32 in (0, 1). It has 13 bits, so adding it to a code under 256 is exact."""
     return lax.bitcast_convert_type((noise >> 19 << 10) | np.uint32(0x3F800200), jnp.float32) - 1
 
 
 def drop_bits(value: jax.Array, count: int, noise: jax.Array) -> jax.Array:
-    """Clears the last `count` bits of a float32, rounding up with the odds that leave no bias."""
+    """Rounds a float32 stochastically, without bias, so that its last `count` bits are zero."""
     bits = lax.bitcast_convert_type(value, jnp.uint32) + (noise >> (32 - count))
     return unless_extreme(value, bits & np.uint32(2**32 - 2**count))
 
 
 def unless_extreme(value: jax.Array, bits: jax.Array) -> jax.Array:
-    """`bits` as float32, except where a carry could have made infinity, or a number of a NaN."""
+    """`bits` as float32, or `value` where rounding might have overflowed or destroyed a NaN."""
     rounded = lax.bitcast_convert_type(bits, jnp.float32)
     return jnp.where(jnp.abs(value) < float(jnp.finfo(jnp.bfloat16).max), rounded, value)
 
@@ -105,7 +108,7 @@ def unless_extreme(value: jax.Array, bits: jax.Array) -> jax.Array:
 def _key_and_term(seed: jax.Array, step: jax.Array) -> tuple[jax.Array, jax.Array]:
     """A hash of the seed, and this step's term of the low-discrepancy sequence.
 
-    That is van der Corput's, shuffled: each bit of the step is flipped by a hash of the bits
+    It is van der Corput's, scrambled: each bit of the step is flipped by a hash of the bits
     above it, and the bits are reversed. Any 2ᵏ aligned steps then spread evenly, and every n-th
     step is no worse than independent. A fixed stride, even the golden ratio, nearly repeats at some
     n, and a weight that gets a gradient every n steps would stall.
@@ -121,7 +124,7 @@ def _checksum(name: str) -> int:
 
 
 def _hash(counter: jax.Array) -> jax.Array:
-    """The middle of `_mix`. The counter's stride and the role are the other multiplications."""
+    """A cheap hash: `_mix` without its last step. Callers multiply by a stride and by a role."""
     bits = (counter ^ (counter >> 16)) * np.uint32(0x85EBCA6B)
     return bits ^ (bits >> 13)
 

@@ -15,7 +15,7 @@ _FLOAT32_EXPONENT_BITS = 8
 
 
 def round_to(value: ArrayLike, dtype: DTypeLike) -> jax.Array:
-    """The float32 number that a cast of `value` to `dtype` stands for (nearest, ties to even)."""
+    """Rounds `value` as a cast to `dtype` would (nearest, ties to even), but returns float32."""
     value = jnp.asarray(value).astype(jnp.float32)
     info = jnp.finfo(dtype)
     if info.bits >= 32:
@@ -32,14 +32,14 @@ def round_to(value: ArrayLike, dtype: DTypeLike) -> jax.Array:
 
 
 def widen(word: jax.Array) -> jax.Array:
-    """A narrow word as float32, even if the compiler skipped the cast that made it."""
+    """Casts a narrow array to float32, and rounds it in case XLA dropped the cast that made it."""
     if not jnp.issubdtype(word.dtype, jnp.floating):
         return word.astype(jnp.float32)
     return round_to(word, word.dtype)
 
 
 def saturate(value: jax.Array, dtype: DTypeLike) -> jax.Array:
-    """A cast that stops at the largest number. Infinity gives NaN, so that the step is skipped.
+    """A cast that clips to the largest finite number. Infinity gives NaN, to skip the step.
 
     A dtype without NaN, such as fp4, gives its largest number, and a scale must carry the NaN.
     """

@@ -1,4 +1,4 @@
-"""Sorts the parameters and the Optax state by parameter, and puts the trees together again."""
+"""Groups each parameter with its tensors in the Optax state, and rebuilds the trees from groups."""
 
 import collections
 from collections.abc import Iterator, Sequence
@@ -24,7 +24,7 @@ from policies.tracing import PyTree, paths
 class Group(NamedTuple):
     """A leaf of the parameters, and the tensors of the state that belong to it and have its shape.
 
-    Moments that belong to no leaf, as under `optax.flatten`, get zeros to stand in for one.
+    Moments that belong to no parameter, as under `optax.flatten`, get a dummy parameter of zeros.
     """
 
     name: str
@@ -44,7 +44,7 @@ class Group(NamedTuple):
         return self.layout.read(self.layout.unpack(self.tensors))
 
     def stored_under(self, policy: Spec) -> list[Stored]:
-        """Fresh tensors, in a policy's formats."""
+        """The group's tensors, encoded in a policy's formats for a new optimizer state."""
         formats = [tensor.format for tensor in self.tensors]
         if self.is_weight:
             formats[0] = storage.get(policy.at(self.name).formats.weights)
@@ -56,7 +56,7 @@ class Group(NamedTuple):
         layout = layouts.choose(formats, self.slots)
         layout.check(policy, self.name)
 
-        # XLA would work out a constant's scales while compiling, for minutes in a large model.
+        # An opaque zero stops XLA constant-folding the scales, which takes minutes in a big model.
         zero = jax.lax.optimization_barrier(jnp.float32(0))
         weight, *state = (tensor.read() for tensor in self.tensors)
         values = layout.to_store([weight, *(value + zero for value in state)])
@@ -97,7 +97,7 @@ class Groups:
 
     @classmethod
     def of(cls, params: PyTree, state: PolicyState) -> "Groups":
-        """Of the words that a model holds, and of the rest."""
+        """The groups of a model's `params`, each joined with its low word from `state`."""
         whole = _join(params, state)
         leaves = jax.tree.leaves_with_path(whole, is_leaf=_is_tensor)
         return cls(whole, state.inner, [paths.name_of(p) for p, x in leaves if is_stored(x)])
@@ -111,7 +111,7 @@ class Groups:
 
     @property
     def leaf_count(self) -> int:
-        """How many groups, from the first, have a leaf of the parameters."""
+        """The number of leaves of the parameters. Their groups come before any dummy ones."""
         return int(self._params.num_leaves)
 
     def params_with(self, leaves: Sequence[Any]) -> PyTree:
@@ -119,7 +119,7 @@ class Groups:
         return self._params.unflatten(leaves[: self.leaf_count])
 
     def low_words_with(self, tensors: Sequence[Sequence[Stored]]) -> PyTree:
-        """`PolicyState.weights`."""
+        """The tree of low words, for `PolicyState.weights`."""
         pairs = zip(self, tensors, strict=True)
         return self.params_with([new[0].rest() if g.is_weight else None for g, new in pairs])
 
@@ -136,7 +136,7 @@ class Groups:
 
 
 def has_layers(tensors: Sequence[Stored]) -> bool:
-    """Whether every word and scale has a part for each index of the leading axis."""
+    """Whether every word and scale has the weight's leading axis, and so can be cut by layer."""
     return all(jnp.shape(x)[:1] == tensors[0].shape[:1] for x in jax.tree.leaves(tensors))
 
 
@@ -154,7 +154,7 @@ def _is_tensor(node: object) -> bool:
 
 
 def _join(params: PyTree, state: PolicyState) -> PyTree:
-    """A whole `Stored` for each weight. Other leaves stay as they are."""
+    """`params` with each weight joined to its low word as a `Stored`. Other leaves don't change."""
 
     def whole(path: KeyPath, word: Any, rest: Stored | None) -> Any:
         if rest is None:

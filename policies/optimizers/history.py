@@ -13,17 +13,19 @@ _DEFAULT_CAPACITY = 1024
 
 
 class Amax(struct.PyTreeNode):
-    """`values` is [matmuls, tensors] for one step, and [steps, matmuls, tensors] for a history.
+    """The maximum magnitudes of fp8 tensors, for one step or as a history.
 
-    `matmuls` is how many the measured loss runs. A loss with another number has other matmuls in
-    the same rows, and starts without a past.
+    Attributes:
+      values: [matmuls, tensors] for one step, and [steps, matmuls, tensors] for a history.
+      matmuls: how many matmuls the measured loss runs. A loss with another number would have other
+        matmuls in the same rows, so it starts with an empty history.
     """
 
     values: jax.Array
     matmuls: jax.Array
 
     def table(self) -> jax.Array:
-        """The history as a `StatsTable` table."""
+        """The maxima over the history, in the shape of `StatsTable.table`."""
         return jnp.pad(self.values.max(axis=0)[..., None], [(0, 0), (0, 0), (0, len(FIGURES) - 1)])
 
     def after(self, step: "Amax", finite: jax.Array) -> "Amax":
@@ -56,4 +58,4 @@ def capacity(policy: Spec, model: ModelOrParams = None, example: PyTree = None) 
             f"the model can't be called on example= ({error}); "
             "give its argument, or a tuple of them"
         ) from error
-    return 2 * count_rows(traced.jaxpr) + 8  # a loss may call the model twice, and multiply too
+    return 2 * count_rows(traced.jaxpr) + 8  # a loss may call the model twice, and add matmuls

@@ -1,4 +1,4 @@
-"""Formats for the leaves that no policy stores, so that one update serves them too."""
+"""Pass-through formats for leaves that a policy doesn't store, so one update handles all leaves."""
 
 from typing import Any
 
@@ -30,7 +30,7 @@ class Plain(Format):
 
 
 class Other(Plain):
-    """A leaf of the parameters that is trained but is no weight, such as a complex one."""
+    """A leaf of the parameters that is trained but isn't a weight, such as a complex array."""
 
     def decode(self, words: Words) -> jax.Array:
         return as_float32(jnp.asarray(words.word))
@@ -44,7 +44,7 @@ class Fixed(Other):
 
 
 def as_float32(leaf: Any) -> jax.Array:
-    """Optax takes its dtypes from its inputs, so it gets float32, and zeros for integers."""
+    """A leaf as Optax should get it: float32, with zeros for an integer. Complex stays as is."""
     leaf = unscale(leaf)
     if paths.is_float(leaf):
         return widen(leaf)

@@ -32,7 +32,7 @@ class Slot(NamedTuple):
       index: among the state's leaves, where a `Stored` is one leaf.
       path: from the state's root.
       leaf: an array or a `Stored`.
-      role: "first_moment" or "second_moment", or None for what isn't recognised.
+      role: "first_moment" or "second_moment", or None if it isn't a recognised moment.
       node: the path of the recognised state that holds it.
       has_pair: whether that state has both moments.
       layout: the `Layout` class of a state that rounds its own tensors.

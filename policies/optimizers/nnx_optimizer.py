@@ -30,7 +30,7 @@ class Optimizer(nnx.Optimizer[Any]):
         params = nnx.state(model, wrt)
         metadata = {
             paths.name_of(path): variable.get_metadata()
-            for path, variable in jax.tree.leaves_with_path(params, is_leaf=_is_variable)
+            for path, variable in jax.tree.leaves_with_path(params, is_leaf=paths.is_variable)
         }
         shapes = {name: leaf.shape for name, leaf in paths.by_name(params).items()}
 
@@ -88,7 +88,7 @@ class Optimizer(nnx.Optimizer[Any]):
           1
         """
         nnx.update(model, params)
-        variables = jax.tree.leaves(self.opt_state, is_leaf=_is_variable)
+        variables = jax.tree.leaves(self.opt_state, is_leaf=paths.is_variable)
         for variable, value in zip(variables, jax.tree.leaves(state), strict=True):
             variable.set_value(value)
         self.step[...] += 1
@@ -102,7 +102,3 @@ class Optimizer(nnx.Optimizer[Any]):
     def skipped_in_a_row(self) -> jax.Array:
         """How many steps were skipped since the last good one."""
         return state_of(self).skipped_in_a_row
-
-
-def _is_variable(node: object) -> bool:
-    return isinstance(node, nnx.Variable)

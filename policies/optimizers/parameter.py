@@ -43,17 +43,15 @@ class Parameter(struct.PyTreeNode):
         return tuple(self.grad.shape)
 
 
-def update(parameter: Parameter, skip: ArrayLike, scales: Scales | None = None) -> list[Stored]:
+def update(parameter: Parameter, skip: ArrayLike, scales: Scales) -> list[Stored]:
     """The parameter's new tensors. With `skip`, they have their old bits."""
     _, values = propose(parameter)
-    if scales is None:
-        scales, _ = find_scales(parameter, values)
     new = parameter.layout.pack(write(parameter, values, scales, skip))
     return [tensor.narrowed() for tensor in new]
 
 
 def propose(parameter: Parameter) -> tuple[jax.Array, list[jax.Array]]:
-    """Reads, and runs Optax. Gives its update, and the value that each tensor should now hold."""
+    """Decodes and runs Optax. Returns its update, and the new value to encode for each tensor."""
     layout = parameter.layout
     weight, *moments = layout.read(layout.unpack(parameter.tensors))
     change, *updated = parameter.rule(as_float32(parameter.grad), weight, *moments)

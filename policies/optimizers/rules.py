@@ -1,4 +1,4 @@
-"""Runs an Optax update, and cuts out of it the part that belongs to one parameter.
+"""Traces an Optax update, and extracts the computation for each parameter as a `Rule`.
 
 Optax works on whole trees, but most of what it does to a parameter is elementwise, given a few
 scalars such as the rate and the gradient's norm. As a `Rule`, that part can be run again: in a
@@ -37,7 +37,8 @@ class _Operation(NamedTuple):
     """An equation, and where its arguments lie among a rule's inputs, operands and results.
 
     Attributes:
-      product: a tensor and a scalar whose product is the same but for the last bit; or none.
+      product: the places of a tensor and a scalar whose product equals the result, but for the last
+        bit; empty if there are none.
     """
 
     eqn: Equation
@@ -67,6 +68,7 @@ class Rule(struct.PyTreeNode):
 
     @classmethod
     def between(cls, inputs: Sequence[Value], outputs: Sequence[Value]) -> "Rule":
+        """The rule that computes `outputs` from `inputs`, found by walking back from `outputs`."""
         shape, seen = np.shape(inputs[0].array), set(inputs)
         given: list[Value] = []
         products: dict[Value, Sequence[Value]] = {}  # has every computed value, in order
@@ -155,20 +157,20 @@ class _Recording(interpreter.Rules[Value]):
 
 
 def _as_product(value: Value) -> Sequence[Value]:
-    """A tensor and a scalar factor, for a division by a scalar or for clipping by a norm."""
+    """`value` as `(tensor, scalar factor)` if it divides by a scalar or clips by a norm; or ()."""
     if _operation_on(value, scalar=1) == "div":
         return value.inputs[0], Value(np.float32(1) / value.inputs[1].array)
     if _operation_on(value, scalar=0) == "select_n" and len(value.inputs) == 3:
-        is_short, clipped, tensor = value.inputs
+        within_limit, clipped, tensor = value.inputs
         unit = _as_product(clipped.inputs[0]) if _operation_on(clipped, scalar=1) == "mul" else ()
         if unit and unit[0] is tensor:
-            factor = jnp.where(is_short.array, 1, unit[1].array * clipped.inputs[1].array)
+            factor = jnp.where(within_limit.array, 1, unit[1].array * clipped.inputs[1].array)
             return tensor, Value(factor)
     return ()
 
 
 def _operation_on(value: Value, scalar: int) -> str | None:
-    """The primitive that made a float32 `value`, if its argument at that place is a scalar."""
+    """The name of the primitive that made a float32 `value`, if argument `scalar` is a scalar."""
     if value.eqn is None or value.array.dtype != jnp.float32 or len(value.inputs) <= scalar:
         return None
     return None if np.ndim(value.inputs[scalar].array) else str(value.eqn.primitive.name)

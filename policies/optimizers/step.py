@@ -48,10 +48,10 @@ def take(
     allowed: ArrayLike = True,
     layer: jax.Array | None = None,
 ) -> tuple[PyTree, PolicyState, jax.Array]:
-    """The new parameters and state, not yet `counted`, and whether the step was taken.
+    """Takes a step. Returns the parameters, the state before `counted`, and whether it was taken.
 
-    It is skipped unless it is `allowed` and its gradients are finite. With `layer`, they are the
-    gradients of that layer of each stack, and Optax's counters wait for the step's last part.
+    The step is skipped unless it is `allowed` and `grads` are finite. With `layer`, `grads` are for
+    that layer of each stack, and Optax's counters advance only in the final call, without `layer`.
     """
     groups, parameters, slots = propose(
         inner, grads, state, params, extra, layer=layer, trace=kernels.name == "pallas"
@@ -122,11 +122,10 @@ def propose(
         change = updates[index] if index < len(updates) else given[0]
         results = [change, *(slots[slot.index] for slot in group.slots)]
         rule = Rule.between(given, results)
-        if any(tensor.format.is_random for tensor in group.tensors):  # then no last bit matters
+        if any(tensor.format.is_random for tensor in group.tensors):  # so last bits don't matter
             rule = rule.replace(shortcuts=("div", "select_n"))
-        noise = Noise.of(
-            state.seed, _clock(group, groups, state), group.name, group.tensors[0].shape
-        )
+        count = _update_count(group, groups, state)
+        noise = Noise.of(state.seed, count, group.name, group.tensors[0].shape)
         grad = grads[group.name]
         parameters.append(Parameter(group.name, group.layout, group.tensors, grad, rule, noise))
     return Proposal(groups, parameters, [value.array for value in slots])
@@ -156,8 +155,8 @@ def _inputs(group: Group, grad: Any, layer: jax.Array | None) -> list[jax.Array]
     return [as_float32(grad), *group.read()]
 
 
-def _clock(group: Group, groups: Groups, state: PolicyState) -> jax.Array:
-    """The number of updates so far. Rounding errors cancel best between consecutive numbers."""
+def _update_count(group: Group, groups: Groups, state: PolicyState) -> jax.Array:
+    """The number of real updates so far, which indexes the noise: consecutive indices work best."""
     for slot in group.slots:  # under `MultiSteps`, most calls only add to a sum
         for end, key in enumerate(slot.path):
             if key == jax.tree_util.GetAttrKey("acc_grads"):

@@ -29,7 +29,7 @@ class Wrapped(optax.GradientTransformationExtraArgs):
     def apply(
         self, grads: PyTree, state: PolicyState, params: PyTree, **extra: object
     ) -> tuple[PyTree, PolicyState]:
-        """The new `(params, state)`."""
+        """Takes one step, and returns the new `(params, state)`."""
         state = state_of(state, self.policy)
         given = Gradients.checked(grads, self.policy)
         by_name = step.gradients_by_name(given.tree, params)
@@ -108,5 +108,5 @@ def _init(
 
 
 def _difference(new: jax.Array, old: jax.Array) -> jax.Array:
-    """An update that `optax.apply_updates` turns into `new`. In bfloat16 it would often miss."""
+    """The float32 update that `optax.apply_updates` turns into `new`; bfloat16 would often miss."""
     return as_float32(new) - as_float32(old) if is_inexact(old) else jnp.zeros_like(old)

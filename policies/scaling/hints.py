@@ -133,7 +133,7 @@ def _identity(name: str) -> Primitive:
 
 
 def _on_each_pass(name: str) -> Primitive:
-    """An identity with a setting for each pass. Transposing it swaps the two."""
+    """An identity primitive with a `forward` and a `backward` parameter, swapped on transposing."""
     primitive = _identity(name)
 
     def transpose(

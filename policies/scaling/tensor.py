@@ -1,4 +1,4 @@
-"""A tensor as the scale rules see it."""
+"""`Tensor`: an array with the scale and the tags that `scalify` tracks for it."""
 
 import dataclasses
 import functools
@@ -29,11 +29,12 @@ class Tensor:
     exact whatever the scale. The exponent matters only when the value is rounded.
 
     Attributes:
-      exponent: None for a tensor that takes any scale: zeros, infinities and masks.
-      dtype: of the data; None for a constant, which takes the dtype of what it meets.
+      exponent: None for a tensor that any scale suits: zeros, infinities and masks.
+      dtype: of the data; None for a constant, which adopts the other operands' dtype.
       masked: holds a mask's huge constant, and so can't be narrowed at the others' scale.
       squares: is made of squares, whose sum grows as N and not as √N.
       stacked: has a scale for each iteration of a scan.
+      headroom: how many powers of two smaller the rounded data is kept, against overflow.
     """
 
     array: Any
@@ -48,10 +49,8 @@ class Tensor:
     def tree_flatten(self) -> tuple[Any, Any]:
         static = self.exponent is None or isinstance(self.exponent, int)
         tags = (self.dtype, self.rounded, self.masked, self.squares, self.stacked, self.headroom)
-        return (self.array, None if static else self.exponent), (
-            self.exponent if static else None,
-            tags,
-        )
+        leaf, constant = (None, self.exponent) if static else (self.exponent, None)
+        return (self.array, leaf), (constant, tags)
 
     @classmethod
     def tree_unflatten(cls, static: Any, leaves: Any) -> "Tensor":
@@ -69,7 +68,7 @@ class Tensor:
         return self.exponent + self.headroom if self.headroom else self.exponent
 
     def value(self) -> Any:
-        """As float32."""
+        """The true value, `data * scale`, as float32."""
         if self.rounded:
             return _value(self.array, self.exponent, self.headroom)
         return self.array if self.array.dtype == FLOAT32 else self.array.astype(FLOAT32)
@@ -88,7 +87,7 @@ class Tensor:
         return Tensor(value, exponent, self.dtype, squares=self.squares)
 
     def rounded_to(self, dtype: np.dtype | None, *, headroom: bool = True) -> "Tensor":
-        """With real data of `dtype`. Float32 needs no scale, so it stays unrounded."""
+        """In rounded form, with data of `dtype`. Float32 needs no scale, so it stays unrounded."""
         if dtype is None or dtype.itemsize >= 4:
             return self.unrounded().replace(dtype=dtype)
         if self.rounded and self.array.dtype == dtype:
@@ -102,7 +101,7 @@ class Tensor:
         )
 
     def materialized(self) -> "Tensor":
-        """As it is kept in memory."""
+        """In the form that is stored in memory: rounded, unless it is a mask or a scalar."""
         if self.masked or self.exponent is None or jnp.ndim(self.array) == 0:
             return self
         if self.rounded and self.array.dtype.itemsize < self.dtype.itemsize:
@@ -110,7 +109,7 @@ class Tensor:
         return self.rounded_to(self.dtype)
 
 
-# Jitted, so that each is one cached equation to a trace that makes thousands of them.
+# Jitted to speed up tracing: a trace calls these thousands of times, and reuses one cached jaxpr.
 @functools.partial(jax.jit, static_argnums=2)
 def _value(data: jax.Array, exponent: Exponent, headroom: int) -> jax.Array:
     return times(data.astype(FLOAT32), exponent + headroom)

@@ -19,7 +19,7 @@ from policies.tracing import Aval, Equation, Function, calls, interpreter, paths
 
 # The scope around each use of the fallback, followed by the primitive's name.
 FALLBACK = "scaling_fallback."
-_MASK = -1e4  # a constant at or below this hides an element, and says nothing of the others' size
+_MASK = -1e4  # a constant at or below this is taken for a mask, and doesn't count toward a scale
 _SLACK = 12  # how many powers of two a result's peak may lie from the scale that the rules gave it
 
 
@@ -70,7 +70,7 @@ class Scalify(interpreter.Rules[Any]):
         if not jnp.issubdtype(jax.typeof(array).dtype, jnp.floating):
             return array
         if isinstance(array, jax.Array):
-            # Measuring is free unless the scale comes to be used.
+            # XLA removes this measurement if the scale is never used.
             return Tensor(array, None, array.dtype).measured("l2")
         return _constant(np.asarray(array, np.float32))
 
@@ -107,27 +107,18 @@ class Scalify(interpreter.Rules[Any]):
             dtype = FLOAT32
         value = value.with_one_scale().unrounded().rounded_to(dtype)
         exponent = exponents.LOWEST if value.exponent is None else value.exponent
-        return Tensor(
-            jnp.asarray(value.array),
-            jnp.int32(exponent),
-            dtype,
-            value.rounded,
-            headroom=value.headroom,
-        )
+        array, exponent = jnp.asarray(value.array), jnp.int32(exponent)
+        return Tensor(array, exponent, dtype, value.rounded, headroom=value.headroom)
 
     def unify(self, value: Any, aval: Aval) -> Any:
         if not isinstance(value, Tensor):
             return value
-        # Unrounded, and of no dtype of its own where the trace names none, so that branches agree.
+        # So that branches agree: unrounded, and with a dtype only if the traced one is narrow.
         plain = self.carry(value.unrounded().replace(dtype=FLOAT32), aval, None)
         return plain.replace(dtype=aval.dtype if aval.dtype.itemsize < 4 else None)
 
     def unstack(self, value: Any) -> Any:
-        if (
-            not isinstance(value, Tensor)
-            or value.exponent is None
-            or isinstance(value.exponent, int)
-        ):
+        if not isinstance(value, Tensor) or isinstance(value.exponent, int | None):
             return value
         length, rest = len(value.array), value.exponent.shape[1:]
         exponent = jnp.broadcast_to(value.exponent, (length, *rest))
@@ -148,7 +139,7 @@ class Scalify(interpreter.Rules[Any]):
 
 
 def _not_differentiable(eqn: Equation, values: list[Any]) -> list[Any]:
-    """Inlining a function drops its custom derivative, which a `grad` outside must not miss."""
+    """Makes an outer `grad` raise, since inlining `eqn` silently drops its custom derivative."""
 
     @jax.custom_jvp
     def guard(array: jax.Array) -> jax.Array:
@@ -219,7 +210,7 @@ def _as_scaled_array(value: Tensor) -> ScaledArray:
 
 
 def _kept_in_range(value: Tensor) -> Tensor:
-    """The rules only guess. A result keeps their scale unless it would lose its range by it."""
+    """Keeps the scale that the rules predicted, unless it is far from the measured peak's."""
     if value.has_many_scales:
         return value
     peak = exponents.measure(jnp.asarray(value.array), "max")
@@ -228,6 +219,6 @@ def _kept_in_range(value: Tensor) -> Tensor:
 
 
 def _as_traced(value: Any, aval: Aval) -> jax.Array:
-    return (
-        jnp.asarray(value.value(), aval.dtype) if isinstance(value, Tensor) else jnp.asarray(value)
-    )
+    if isinstance(value, Tensor):
+        return jnp.asarray(value.value(), aval.dtype)
+    return jnp.asarray(value)

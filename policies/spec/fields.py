@@ -191,9 +191,8 @@ def normalise_fields(settings: Any) -> None:
             object.__setattr__(settings, field, dtype_name(field, value, DTYPES))
     if isinstance(settings.optimizer, Mapping):
         object.__setattr__(settings, "optimizer", from_fields(Formats, settings.optimizer))
-    if settings.fp8 is not None and not (
-        isinstance(settings, Override) and settings.fp8 == "inherit"
-    ):
+    inherits = isinstance(settings, Override) and settings.fp8 == "inherit"
+    if settings.fp8 is not None and not inherits:
         object.__setattr__(settings, "fp8", from_fields(Fp8, settings.fp8))
 
 

@@ -1,9 +1,9 @@
 """Moments as small codes, in blocks of 32 that share a power-of-two scale.
 
-A code `c` means `sign(c) * (|c| / top) ** power * 2 ** (scale - 127)`. The power spends codes on
-small values, so a seldom-used row keeps its size beside a busy one. Codes are rounded
-stochastically. A power-of-two scale seldom moves, so a code is seldom rounded again for its
-neighbours' sake.
+A code `c` means `sign(c) * (|c| / top) ** power * 2 ** (scale - 127)`. The power puts more codes
+near zero, so a seldom-used row keeps its size in a block with a busy one. Codes are rounded
+stochastically. A power-of-two scale seldom changes, so a change in one element seldom forces the
+others in its block to be rounded again.
 
 The Pallas kernels run this arithmetic too, so it keeps to operations that all of them have.
 """
@@ -28,8 +28,8 @@ from policies.storage.two_pass import Reduction, ScaledFormat, magnitude, reduce
 _ONE = 0x3F800000  # the bits of 1.0
 _TOO_LARGE = 254  # a scale whose inverse is no normal float32
 # The lowest codes lie up to 256 times apart. Rounding may change a moment by no more than this
-# factor in the direction that lengthens the step, or one huge gradient would fling its block away.
-_MOST = 2.5
+# factor in the direction that lengthens the step, or one huge gradient could wreck its whole block.
+_MAX_FACTOR = 2.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,18 +37,18 @@ class Block(ScaledFormat):
     """Signed codes, rounded so that the moment is unbiased.
 
     Attributes:
-      has_fast_log: whether a logarithm is one instruction, as in a GPU's kernel. No code changes.
+      has_fast_log: whether a logarithm is one instruction, as in a GPU's kernel. It only
+        affects speed: the codes are the same.
     """
 
     has_fast_log: bool = False
     squarings: ClassVar[int]  # the power is 2 ** squarings
-    top: ClassVar[int]
+    top: ClassVar[int]  # the largest code
 
     def decode(self, words: Words) -> jax.Array:
         code = self._code(words.word)
-        return self._signed_level(code.astype(jnp.float32)) * _float(
-            _spread(words.scale, code) << 23
-        )
+        level = self._signed_level(code.astype(jnp.float32))
+        return level * _float(_spread(words.scale, code) << 23)
 
     def reductions(self, old: jax.Array | None, value: jax.Array) -> list[Reduction]:
         return [_block_maximum(magnitude(value))]
@@ -60,8 +60,8 @@ class Block(ScaledFormat):
     def scale_for(self, old: jax.Array | None, peak: jax.Array) -> jax.Array:
         """The exponent of the first power of two at or above `peak`, which is a `magnitude`.
 
-        A block at rest keeps its `old` one, though its peak be a few last places over it, or one
-        code under half of it.
+        So that an unchanged block keeps its bits, `old` stays if the peak is a few ulps over that
+        scale, or at most one code under half of it.
         """
         peak = jnp.minimum(peak, _TOO_LARGE << 23)
         least = jnp.maximum((peak + (0x7FFFFF - 0x80)) >> 23, 1)
@@ -74,7 +74,7 @@ class Block(ScaledFormat):
     def encode_at(self, scale: jax.Array, value: jax.Array, noise: jax.Array | None) -> Words:
         fraction = jnp.abs(value) * _float((254 - _spread(scale, value)) << 23)
         estimate, chance = self._estimate(fraction), 0.5 if noise is None else uniform(noise)
-        # The rounded code is this one or the one below, and exact levels tell which.
+        # The right code is this one or the one below. Comparing with an exact threshold decides.
         code = jnp.clip((estimate + chance).astype(jnp.int32), 1, self.top)
         threshold = self._threshold(code.astype(jnp.float32), chance)
         code = jnp.where(fraction < threshold, code - 1, code)
@@ -98,6 +98,7 @@ class Block(ScaledFormat):
         return code
 
     def _level(self, code: jax.Array) -> jax.Array:
+        """The fraction of the scale that a non-negative `code` stands for."""
         return self._raised(code * (1 / self.top))
 
     def _raised(self, root: jax.Array) -> jax.Array:
@@ -112,7 +113,7 @@ class Block(ScaledFormat):
         return level
 
     def _estimate(self, fraction: jax.Array) -> jax.Array:
-        """`top * fraction ** (1 / power)`, or under 0.7 more, without the cost of square roots.
+        """`top * fraction ** (1 / power)`, too high by under 0.7, without taking square roots.
 
         Shifting a float's bits gives the root within 4%, and a Newton step from there overshoots.
         """
@@ -128,6 +129,7 @@ class Block(ScaledFormat):
         return upper - chance * (upper - self._level(code - 1))
 
     def _finish(self, code: jax.Array, estimate: jax.Array, value: jax.Array) -> jax.Array:
+        """Gives the rounded `code` its sign. Subclasses also bound it, by `_MAX_FACTOR`."""
         return jnp.where(value < 0, -code, code)
 
 
@@ -136,15 +138,15 @@ class Signed8(Block):
     squarings, top = 2, 127
 
     def _finish(self, code: jax.Array, estimate: jax.Array, value: jax.Array) -> jax.Array:
-        most = (estimate * _MOST ** (1 / self._power)).astype(jnp.int32)
+        most = (estimate * _MAX_FACTOR ** (1 / self._power)).astype(jnp.int32)
         return super()._finish(jnp.minimum(code, most), estimate, value)
 
 
 class Unsigned8(Block):
-    """Rounded so that the code is unbiased, and not the moment.
+    """Unsigned codes, rounded so that the code is unbiased rather than the moment.
 
-    Rounding makes a slow moment wander by a sixth of its value. If that left its mean right, the
-    mean of 1/√v would be too large, which acts as a higher rate. This way the two effects cancel.
+    Rounding makes a slow moment wander by a sixth of its value. If the mean of v were exact, the
+    mean of 1/√v would be too large, like a higher learning rate. This rounding's bias cancels that.
     """
 
     roles = ("second_moment",)
@@ -158,7 +160,7 @@ class Unsigned8(Block):
 
     def _finish(self, code: jax.Array, estimate: jax.Array, value: jax.Array) -> jax.Array:
         # The update divides by this moment, so one that isn't zero never becomes zero.
-        least = (estimate * _MOST ** (-1 / self._power)).astype(jnp.int32) + 1
+        least = (estimate * _MAX_FACTOR ** (-1 / self._power)).astype(jnp.int32) + 1
         return jnp.where(value > 0, jnp.maximum(code, least), 0)
 
 
@@ -168,7 +170,7 @@ class Ratio5(Block):
     roles = ("first_moment",)
     partner = ("weights", "bfloat16_low3")
     squarings, top = 1, 15
-    spare_bits = 3  # at the end of each word
+    spare_bits = 3  # the low bits of each byte, which hold the weight's low word
 
     def _code(self, word: jax.Array) -> jax.Array:
         return word.astype(jnp.int32) >> self.spare_bits
@@ -181,9 +183,9 @@ class Ratio5(Block):
 
 
 def rough_root(value: jax.Array, squarings: int = 1, less: int = 0) -> jax.Array:
-    """`value ** 0.5 ** squarings` or up to 7% more, by shifting its bits, and then `less` of them.
+    """Approximates `value ** 0.5 ** squarings`, up to 7% too high, by shifting its bits.
 
-    It is cheap, never zero, and alike on every chip.
+    `less` is subtracted from the result's bits. It is cheap, never zero, and the same on any chip.
     """
     bits = lax.bitcast_convert_type(value, jnp.int32)
     return _float((bits >> squarings) + (_ONE - (_ONE >> squarings) - less))
@@ -192,7 +194,7 @@ def rough_root(value: jax.Array, squarings: int = 1, less: int = 0) -> jax.Array
 def find_scales_in_bytes(
     tensors: Sequence[Stored], values: Sequence[jax.Array]
 ) -> tuple[list[Any], list[Any], jax.Array]:
-    """The old scales, the new ones and whether all is finite, in the form that suits a TPU.
+    """`find_scales` for a TPU: the old scales, the new ones, and whether all values are finite.
 
     Each element's scale is found before the maximum is taken, which is more arithmetic, but writes
     a byte for each block and not four. The old scales go through the same reduction: the compiler
@@ -206,11 +208,8 @@ def find_scales_in_bytes(
     maxima = reduce_together([_block_maximum(term.astype(jnp.uint8)) for term in terms])
     old, new = (dict(zip(found, maxima[start::2], strict=True)) for start in (0, 1))
     finite = jnp.all(functools.reduce(jnp.maximum, new.values()) < _TOO_LARGE)
-    return (
-        [old.get(i) for i in range(len(tensors))],
-        [new.get(i) for i in range(len(tensors))],
-        finite,
-    )
+    indices = range(len(tensors))
+    return [old.get(i) for i in indices], [new.get(i) for i in indices], finite
 
 
 def _block_maximum(terms: jax.Array) -> Reduction:
@@ -219,7 +218,7 @@ def _block_maximum(terms: jax.Array) -> Reduction:
 
 
 def _spread(scale: jax.Array, like: jax.Array) -> jax.Array:
-    """A scale for each element of `like`, as int32. Where that is zero, it may be 1 instead."""
+    """Each element's block scale, as int32. Where `like` is zero, the result may be 1 instead."""
     scales = blocking.spread(scale, like.shape)
     if scales.dtype != jnp.int32:  # without a select, a TPU would store all scales again, widened
         scales = lax.platform_dependent(

@@ -27,14 +27,14 @@ class LowBits(Format):
             low = (_bits(value) - _bits(high) + self.first_rounding) >> dropped
             return Words(high, jnp.minimum(low, 2 ** (self.bits - 1) - 1))
         # The noise is added first, and the last bit rules out a tie, so the low word never needs
-        # clipping, which would be a wall that small updates can't cross. The high word is a plain
-        # cast, since TPU compilers fuse nothing else with the low one.
+        # clipping, which would stop small updates from carrying into the high word. That word is a
+        # plain cast, the only form that TPU compilers fuse with the low word.
         bits = lax.bitcast_convert_type(value, jnp.uint32) + (noise >> (32 - dropped))
         value = unless_extreme(value, bits | 1)
         return Words(value, self._last_bits(value) >> dropped)
 
     def _last_bits(self, value: jax.Array) -> jax.Array:
-        """The bits of `value` less those of its nearest bfloat16."""
+        """The bit pattern of `value` minus that of its nearest bfloat16."""
         return _bits(value) << 16 >> 16
 
     def decode(self, words: Words) -> jax.Array:
@@ -63,7 +63,8 @@ def _bits(value: jax.Array) -> jax.Array:
 
 FORMATS = [
     LowBits("bfloat16_low8", Words("bfloat16", "int8"), bits=8, first_rounding=2**7),
-    # Truncated, so that weights fill all 8 low words evenly. To nearest, few would start at the
-    # inner edge of their rounding cell, and the high word would miss a third of a move toward zero.
+    # Truncated at first, so that all 8 values of the low word are equally common. If rounded to
+    # nearest, few weights would start at the edge of their bfloat16 interval that faces zero, and
+    # the high words would miss a third of a move toward zero.
     Low3("bfloat16_low3", Words("bfloat16", "int8"), bits=3, first_rounding=0),
 ]

@@ -1,4 +1,4 @@
-"""Collage's pair: the nearest word, and a second word for what is left."""
+"""Collage's pair: a high word rounded to nearest, and a low word for its rounding error."""
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ class Pair(Word):
         dtype = self.dtypes.word
         high = round_to(value, dtype)
         low = self._round_low(value - high, noise)
-        # A low word of exactly half a place makes a tie, which could split the other way later.
+        # A low word of exactly half an ulp is a tie, which could round to another high word later.
         if noise is None:
             info = jnp.finfo(dtype)
             step = jnp.maximum(jnp.abs(low) * float(info.epsneg), float(info.smallest_subnormal))
@@ -25,7 +25,7 @@ class Pair(Word):
         # float32 temporary on some TPUs.
         low = value - round_to(value, dtype)
         if jnp.dtype(dtype) == jnp.float16:
-            # Infinity gets no low word. A TPU fuses the cast only if the low word reads it so.
+            # Infinity gets no low word. Testing the cast's bits is the only form that a TPU fuses.
             bits = lax.bitcast_convert_type(value.astype(dtype), jnp.uint16)
             low = jnp.where(bits & 0x7FFF == 0x7C00, 0, low)
         return Words(value, low)

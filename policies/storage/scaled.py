@@ -18,7 +18,7 @@ _HEADROOM = 2.0**14  # the largest that the data may be, within a factor of 2
 
 @dataclasses.dataclass(frozen=True)
 class Scaled(ScaledFormat):
-    """Another format, on data whose mean square is about 1."""
+    """Divides a tensor by a scale that brings its mean square near 1, and stores it in `inner`."""
 
     inner: Format
     roles: ClassVar[tuple[str, ...]] = ("weights", "first_moment")
@@ -42,7 +42,7 @@ class Scaled(ScaledFormat):
         size = self._size(lax.bitcast_convert_type(peak, jnp.float32), mean_square)
         scale = exponents.power_of_two(exponents.exponent_of(size))
         if old is not None:
-            # Rounding may have taken a tensor at rest just across a power of two.
+            # Keep the old scale if it nearly fits: rounding alone may cross a power of two.
             suits = (size == 0) | ((size >= 0.98 * old) & (size <= 2.04 * old))
             scale = jnp.where(suits, old, scale)
         return scale, peak < INFINITY
@@ -58,7 +58,7 @@ class Scaled(ScaledFormat):
 
 
 class PeakScaled(Scaled):
-    """For squares, which span twice the range: the largest lies at the top of float16's."""
+    """For second moments, which span twice the range: the peak is put near float16's maximum."""
 
     roles = ("second_moment",)
 

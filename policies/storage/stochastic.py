@@ -1,4 +1,4 @@
-"""Words rounded up or down at random, so that small changes survive on average."""
+"""Formats with stochastic rounding, under which small changes survive on average."""
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +29,7 @@ class StochasticPair(Pair):
 
 
 def round_at_random(value: jax.Array, dtype: DTypeLike, noise: jax.Array) -> jax.Array:
-    """One of the two numbers of a 16-bit `dtype` around `value`, without bias, as float32."""
+    """Rounds `value` stochastically to a 16-bit `dtype`, without bias. The result is float32."""
     info, wide = jnp.finfo(dtype), jnp.finfo(jnp.float32)
     if info.nexp == wide.nexp:
         return drop_bits(value, wide.nmant - info.nmant, noise)

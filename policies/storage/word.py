@@ -1,4 +1,4 @@
-"""One float, rounded to nearest."""
+"""The plain formats: one float for each element, rounded to nearest."""
 
 import jax
 

@@ -87,7 +87,11 @@ class Traced:
     def finish(
         self, results: list[Any], output: Callable[[Any], Any], change: Callable[[Any, Any], Any]
     ) -> Any:
-        """The function's result, by `output(result)`. Variables get `change(result, aval)`."""
+        """Rebuilds the function's result from the jaxpr's `results`, and updates its variables.
+
+        Each array that it returns goes through `output(result)`, and each changed variable through
+        `change(result, aval)`.
+        """
         count = len(self.static)
         outputs = [
             output(r) if s is None else s for r, s in zip(results, self.static, strict=False)

@@ -1,4 +1,4 @@
-"""The one walk over a jaxpr.
+"""The jaxpr interpreter that all of the library's transforms share.
 
 `evaluate` runs a jaxpr on values of any pytree type. It rebuilds control flow around them, and
 hands every other equation to a set of `Rules`.
@@ -24,10 +24,10 @@ CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 
 
 class Rules(Generic[V]):
-    """What a walk does with values of type `V`. The defaults run arrays as they were traced."""
+    """How `evaluate` treats values of type `V`. The defaults run arrays as they were traced."""
 
-    name_stack = ""  # of the equations around the jaxpr being walked
-    counts_iterations = False
+    name_stack = ""  # of the equations that enclose the current jaxpr
+    counts_iterations = False  # whether `enter` needs a scan's iteration number
 
     def lift(self, array: Any) -> V:
         """A constant as a value."""
@@ -61,7 +61,7 @@ class Rules(Generic[V]):
         return value
 
     def carry(self, value: V, aval: Aval, like: V | None) -> V:
-        """`value` in a form that a loop can keep: that of `like`, after the first iteration."""
+        """`value` as a loop's carry. After the first iteration, it must have the form of `like`."""
         return value
 
     def unify(self, value: V, aval: Aval) -> V:
@@ -73,7 +73,7 @@ class Rules(Generic[V]):
         return value
 
     def stacked(self, value: V) -> V:
-        """A value from a scan's stacked outputs."""
+        """A scan's stacked output as one value again: the inverse of `unstack`."""
         return value
 
     def predicate(self, value: V) -> jax.Array:
@@ -114,6 +114,7 @@ def bind(eqn: Equation, arrays: Sequence[Any], **changes: object) -> list[Any]:
 
 
 def opened(jaxpr: Jaxpr) -> Any:
+    """The plain jaxpr inside a `ClosedJaxpr`, or `jaxpr` itself."""
     return getattr(jaxpr, "jaxpr", jaxpr)
 
 
@@ -143,7 +144,7 @@ def user_line(eqn: Equation) -> str:
 
 
 def call(rules: Rules[V], eqn: Equation, values: list[V]) -> list[V]:
-    """Runs a call's body in line."""
+    """Inlines a call's body, keeping its input and output shardings as constraints."""
 
     def constrained(items: list[V], key: str) -> list[V]:
         shardings = eqn.params.get(key, [None] * len(items))

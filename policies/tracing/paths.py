@@ -44,8 +44,8 @@ def owners(
 ) -> list[str | None]:
     """For each leaf of an optimizer's state, the parameter that it belongs to, or None.
 
-    The state holds copies of the parameters' tree, so a leaf's path ends in its parameter's. Where
-    several endings are names, as with `w` and `mu/w`, the most complete copy decides.
+    The state holds copies of the parameters' tree, so a leaf's path ends in its parameter's path.
+    If several suffixes name parameters, as `w` and `mu/w` may, the most complete copy wins.
     """
     # A mask leaves an empty node in place of a parameter, or of a whole branch.
     nodes = jax.tree.leaves_with_path(state, is_leaf=lambda x: is_leaf(x) or _is_empty(x))
@@ -84,13 +84,13 @@ def is_float(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
 
 
+def is_variable(node: object) -> bool:
+    return isinstance(node, nnx.Variable)
+
+
 def unbox(tree: PyTree) -> PyTree:
     """`tree` with each NNX Variable replaced by its value."""
-    return jax.tree.map(
-        lambda leaf: leaf.get_value() if isinstance(leaf, nnx.Variable) else leaf,
-        tree,
-        is_leaf=lambda leaf: isinstance(leaf, nnx.Variable),
-    )
+    return jax.tree.map(lambda x: x.get_value() if is_variable(x) else x, tree, is_leaf=is_variable)
 
 
 def map_weights(
@@ -100,7 +100,7 @@ def map_weights(
 ) -> PyTree:
     """Maps `on_weight(name, leaf)` over the weights in `params`, and `otherwise` over the rest.
 
-    Integers are no weights, nor is anything beside the `params` collection of Linen's variables.
+    The weights are the floating-point leaves; in Linen's variables, only those under `params`.
     """
     is_variables = isinstance(params, Mapping) and not isinstance(params, nnx.State)
     prefix = "params/" if is_variables and "params" in params else ""
@@ -129,6 +129,6 @@ def absolute_scope(name: str) -> Any:
 
 
 def scope_of(name_stack: str) -> str:
-    """The path that a JAX name stack stands for, without marks such as `jvp(...)`."""
+    """The path that a JAX name stack stands for, without wrappers such as `jvp(...)`."""
     scopes = _TRANSFORM.sub("", name_stack).rpartition(_ABSOLUTE)[2]
     return "/".join(filter(None, scopes.split("/")))

@@ -22,7 +22,11 @@ from policies.training.microbatches import accumulate
 
 
 class Passes(NamedTuple):
-    """What the two passes give. `figures` is a `StatsTable` table for each microbatch."""
+    """The results of the forward and backward passes.
+
+    `changes` has the NNX variables that the loss changed. `figures` is a `StatsTable.table` for
+    each microbatch.
+    """
 
     loss: jax.Array
     aux: Any
@@ -49,7 +53,7 @@ def value_and_grad(
         stats = None if history is None else StatsTable(history.table(), made_for=history.matmuls)
         step = Differentiation(loss_fn, has_aux, model, optimizer, args, kwargs, stats)
         passes = step.run(microbatches, weight_fn)
-        step.call.commit(unless_poisoned(passes.changes, step.call.state))
+        step.call.commit(revert_nonfinite(passes.changes, step.call.state))
         grads, maxima = passes.grads, None
         if stats is not None:
             maxima = Amax(passes.figures[..., 0].max(axis=0), jnp.int32(stats.matmuls))
@@ -93,9 +97,7 @@ class Differentiation:
             return scaling.unscale(grads), (loss, (aux, figures), _overwrite(state, changes))
 
         def weigh(batch: list[Any]) -> Any:
-            _, (_, *args), _ = self.call.rebuild(
-                self.call.params, self.call.state, batch + self.keywords
-            )
+            _, (_, *args), _ = self._arguments(self.call.state, batch)
             return 1 if weight_fn is None else weight_fn(*args)
 
         inputs = (self.params, self.call.state, self.batch, microbatches, self.optimizer_state)
@@ -110,7 +112,7 @@ class Differentiation:
         def narrowed(name: str, grad: jax.Array) -> jax.Array:
             settings = self.policy.at(name)
             dtype = jnp.dtype(settings.gradient_dtype or settings.param_dtype)
-            # Fp8 has too little range to spare for the rules' guess.
+            # Fp8 has too little range for a predicted scale, so measure it.
             return scaling.cast(scaling.rescale(grad) if dtype.itemsize == 1 else grad, dtype)
 
         def scaled_passes(*inputs: PyTree) -> Passes:
@@ -134,17 +136,17 @@ class Differentiation:
 
         return Passes(loss, aux, jax.tree.map(finish, grads), changes, figures)
 
+    def _arguments(self, state: calls.State, batch: list[Any]) -> tuple[list[Any], Any, Any]:
+        return self.call.rebuild(self.call.params, state, batch + self.keywords)
+
     def _objective(self, params: PyTree, table: Any, state: calls.State, batch: list[Any]) -> Any:
-        objects, (model, *args), kwargs = self.call.rebuild(
-            self.call.params, state, batch + self.keywords
-        )
+        objects, (model, *args), kwargs = self._arguments(state, batch)
         if self.is_nnx:
             nnx.update(model, params)
-        # A copy, so that the caller's keeps no tracer.
+        # A copy, so that no tracer leaks into the caller's table.
         stats = None if self.stats is None else dataclasses.replace(self.stats, table=table)
-        output = autocast(self.policy, self.loss_fn, stats)(
-            model if self.is_nnx else params, *args, **kwargs
-        )
+        loss_fn = autocast(self.policy, self.loss_fn, stats)
+        output = loss_fn(model if self.is_nnx else params, *args, **kwargs)
         if self.stats is not None and stats is not None:
             self.stats.matmuls = stats.matmuls
         loss, aux = _loss_and_aux(output, self.has_aux)
@@ -165,8 +167,8 @@ def _loss_and_aux(output: PyTree, has_aux: bool) -> tuple[jax.Array, Any]:
     return loss.astype(jnp.float32), aux
 
 
-def unless_poisoned(changes: calls.State, state: calls.State) -> calls.State:
-    """A step that is skipped must not leave NaN in a running statistic."""
+def revert_nonfinite(changes: calls.State, state: calls.State) -> calls.State:
+    """Reverts variables that became non-finite, so a skipped step leaves no NaN in a statistic."""
     before = paths.by_name(state)
 
     def choose(path: KeyPath, new: jax.Array) -> jax.Array:
@@ -179,6 +181,6 @@ def unless_poisoned(changes: calls.State, state: calls.State) -> calls.State:
 
 
 def _overwrite(state: calls.State, changes: calls.State) -> nnx.State[Any, Any]:
-    """`state` with its new values. A loop's carry has no room for variables made on the way."""
+    """`state` with its new values. New variables are dropped: a scan's carry can't grow."""
     new = dict(nnx.to_flat_state(changes))
     return nnx.from_flat_state((path, new.get(path, old)) for path, old in nnx.to_flat_state(state))

@@ -1,7 +1,7 @@
-"""Takes each layer's gradient as the backward pass makes it, so that no stack of them exists.
+"""Consumes each layer's gradient as the backward pass makes it, so the full stack never exists.
 
 The backward pass of a scan over layers is another scan, whose stacked outputs are the gradients.
-This runs it with something of the caller's in its carry, which gets each slice instead.
+`stream` adds the caller's state to that scan's carry, and folds each layer's gradient into it.
 """
 
 import collections
@@ -35,8 +35,8 @@ def stream(
       carry: the start of `carry = absorb(carry, layer, gradients by name)`.
       absorb: gets gradients with a leading axis of 1.
       accepts: whether a stacked parameter's gradient should go to `absorb`.
-      weights_in: the weights that the carry overwrites. The scan reads them there, or XLA would
-        have to keep a copy.
+      weights_in: finds the weights that the carry holds and overwrites. The scan reads them from
+        the carry, or XLA would have to keep a copy.
     """
     jaxpr, shapes = jax.make_jaxpr(backward, return_shape=True)(params)
     names = list(paths.by_name(params))
@@ -48,7 +48,7 @@ def stream(
 
 
 class _Plain(interpreter.Rules[Any]):
-    """Runs every equation whole. None stands for a gradient that was taken."""
+    """Runs each equation as traced. None stands for a gradient that `absorb` has consumed."""
 
     def handler(self, eqn: Equation) -> Callable[..., list[Any]]:
         return lambda _, eqn, xs: [None] if xs and xs[0] is None else interpreter.bind(eqn, xs)
@@ -73,12 +73,9 @@ class _Streaming(_Plain):
         carries = first_x - first_carry
         taken = [self._gradients.get(var) for var in eqn.outvars[carries:]]
         overwritten = set(taken) & set(self.weights_in(self.carry_))
-        sources = [
-            name
-            if isinstance(var, core.Var) and (name := self._weights.get(var)) in overwritten
-            else None
-            for var in eqn.invars[first_x:]
-        ]
+        carried = {var: name for var, name in self._weights.items() if name in overwritten}
+        stacked = eqn.invars[first_x:]
+        sources = [carried.get(var) if isinstance(var, core.Var) else None for var in stacked]
 
         def step(both: Any, sliced: Any) -> Any:
             (own, carry), (layer, xs) = both, sliced
@@ -94,9 +91,7 @@ class _Streaming(_Plain):
             others = [y if name is None else None for name, y in ys]
             return (results[:carries], self.absorb(carry, layer, grads)), others
 
-        xs = [
-            x if name is None else None for name, x in zip(sources, values[first_x:], strict=True)
-        ]
+        xs = [x if n is None else None for n, x in zip(sources, values[first_x:], strict=True)]
         (own, self.carry_), ys = lax.scan(
             step,
             (values[first_carry:first_x], self.carry_),

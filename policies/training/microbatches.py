@@ -1,4 +1,4 @@
-"""Gradient accumulation: one batch in parts, with the whole batch's loss and gradient."""
+"""Gradient accumulation: runs a batch in parts, and gives the whole batch's loss and gradient."""
 
 import functools
 from collections.abc import Callable
@@ -29,10 +29,10 @@ def accumulate(
 ) -> tuple[jax.Array, PyTree, PyTree, PyTree]:
     """The weighted mean of `grads, (loss, aux, state) = part_fn(params, state, batch)`.
 
-    The sum is float32, or bfloat16 rounded stochastically: to nearest it would be off by a third
-    after 1,024 parts.
+    The sum is float32, or bfloat16 rounded stochastically: rounded to nearest, it would be off by a
+    third after 1,024 parts.
     """
-    sizes = sorted({len(leaf) for leaf in batch if _is_cut(leaf)})
+    sizes = sorted({len(leaf) for leaf in batch if _is_batched(leaf)})
     if len(sizes) != 1:
         raise PolicyError(
             f"microbatches need arrays with one leading length, and the batch has {sizes}; "
@@ -42,7 +42,7 @@ def accumulate(
         raise PolicyError(f"microbatches={count} doesn't divide the batch of {sizes[0]}")
 
     def cut(leaf: Any) -> Any:
-        if _is_cut(leaf):
+        if _is_batched(leaf):
             return leaf.reshape(count, -1, *leaf.shape[1:])
         return jax.random.split(leaf, count) if _is_key(leaf) else None
 
@@ -60,7 +60,7 @@ def accumulate(
         (totals, state), (index, share, part) = carry, inputs
 
         def shared(value: jax.Array) -> jax.Array:
-            # A part that counts for nothing may have a mean of 0/0.
+            # A part with zero weight may have a mean of 0/0.
             return jnp.where(share == 0, 0, share * value)
 
         def add(name: str, total: jax.Array, grad: jax.Array, layer: ArrayLike = 0) -> jax.Array:
@@ -77,7 +77,7 @@ def accumulate(
             return totals | {n: with_layer(totals[n], layer, total) for n, total in new.items()}
 
         backward = functools.partial(part_fn, state=state, batch=fill(part))
-        if is_narrow and not policy.propagates:  # then the sum is the only whole gradient
+        if is_narrow and not policy.propagates:  # add each layer at once, and never stack them
             totals, grads, (loss, aux, state) = stream(backward, params, totals, add_layer)
         else:
             grads, (loss, aux, state) = backward(params)
@@ -86,9 +86,8 @@ def accumulate(
         return (totals, state), (shared(loss), aux)
 
     def zeros(leaf: jax.Array) -> jax.Array:
-        return jnp.zeros_like(
-            leaf, "complex64" if jnp.iscomplexobj(leaf) else policy.accumulation_dtype
-        )
+        dtype = "complex64" if jnp.iscomplexobj(leaf) else policy.accumulation_dtype
+        return jnp.zeros_like(leaf, dtype)
 
     start = paths.by_name(jax.tree.map(zeros, shaped))
     (totals, state), (losses, aux) = lax.scan(
@@ -98,7 +97,7 @@ def accumulate(
     return losses.sum(), aux, grads, state
 
 
-def _is_cut(leaf: Any) -> bool:
+def _is_batched(leaf: Any) -> bool:
     return paths.is_array(leaf) and leaf.ndim > 0
 
 

@@ -20,9 +20,9 @@ from policies.optimizers.wrapper import Wrapped
 from policies.spec import Spec
 from policies.tracing import Function, ModelOrParams, PyTree, paths
 from policies.training import layerwise
-from policies.training.gradients import Differentiation, unless_poisoned
+from policies.training.gradients import Differentiation, revert_nonfinite
 
-# Optax's states that mean the same for a layer as for a stack, and whose scalars only count steps.
+# Optax states that can be updated one layer at a time. Their scalars only count steps.
 _SEPARABLE = frozenset(
     "EmptyState MaskedNode MaskedState PartitionState ScaleByScheduleState WeightDecaySchedule "
     "InjectHyperparamsState InjectStatefulHyperparamsState WrappedScheduleState TraceState "
@@ -36,7 +36,7 @@ Propose = Callable[[], tuple[list[Parameter], jax.Array]]
 
 
 class Meter(Protocol):
-    """Adds up figures about each layer's update, since no caller can see the gradients."""
+    """Accumulates statistics of each layer's update, since the caller never sees the gradients."""
 
     start: PyTree
 
@@ -48,7 +48,7 @@ class Meter(Protocol):
 class _Progress(NamedTuple):
     params: PyTree
     state: PolicyState
-    finite: jax.Array  # whether every gradient so far was
+    finite: jax.Array  # whether every gradient so far was finite
     totals: PyTree  # the meter's
 
 
@@ -91,7 +91,7 @@ def release(
             )
         progress = update(progress, None, others)
         optimizer.write(model, progress.params, progress.state.counted(progress.finite))
-        call.call.commit(unless_poisoned(passes.changes, call.call.state))
+        call.call.commit(revert_nonfinite(passes.changes, call.call.state))
         result = (passes.loss, passes.aux) if has_aux else passes.loss
         return (result, meter.finish(progress.totals)) if meter else result
 

@@ -51,7 +51,7 @@ class Kernels:
         target = self._target(parameter)
         if not self._why_not_pallas(parameter, target):
             return pallas.start(parameter, layer, target)
-        if target.platform == "cpu" and layer is None and cpu.gains(parameter):
+        if target.platform == "cpu" and layer is None and cpu.is_faster(parameter):
             return cpu.start(parameter)
         return xla.start(parameter, layer, target.platform)
 
@@ -66,14 +66,18 @@ class Kernels:
     def _why_not_pallas(self, parameter: Parameter, target: Target) -> str | None:
         if self.name == "xla":
             return "it was asked for"
-        if obstacle := pallas.obstacle(parameter, target):
-            return obstacle
+        if reason := pallas.why_unsupported(parameter, target):
+            return reason
         if self.name == "pallas":
-            if target.lack:
-                raise PolicyError(f"kernel='pallas' needs {target.lack}; use 'auto'")
+            if target.missing:
+                raise PolicyError(f"kernel='pallas' needs {target.missing}; use 'auto'")
             return None
-        if target.is_interpreted or target.lack:
-            return f"the kernel needs {target.lack}" if target.lack else "this chip has no kernel"
+        if target.is_interpreted or target.missing:
+            return (
+                f"the kernel needs {target.missing}"
+                if target.missing
+                else "this chip has no kernel"
+            )
         if target.may_be_split:
             return pallas.UNKNOWN_SHARDING
         if target.device is None:

@@ -1,4 +1,4 @@
-"""Tries the Pallas kernel against the XLA path, on a small tile, on the very device."""
+"""Checks the Pallas kernel against the XLA path, on a small sample on the actual device."""
 
 import concurrent.futures
 import functools
@@ -15,14 +15,14 @@ from policies.optimizers.parameter import Parameter
 from policies.storage import Stored
 
 _SHAPE = (2, 64, 256)
-# The two may round a division differently, and so a few elements to neighbouring codes.
-_MOST_DIFFERENT, _MOST_ERROR = 0.01, 0.02
+# The two paths may round a division differently, which moves a few elements to the next code.
+_MAX_DIFFERENT, _MAX_ERROR = 0.01, 0.02
 
 _results: dict[Any, str | None] = {}
 
 
 def disagreement(like: Parameter, target: Target) -> str | None:
-    """What went wrong with these formats and this rule, or None. Each kind is tried once."""
+    """How the kernel fails for a parameter like this, or None. Each kind is checked once."""
     formats = tuple(tensor.format for tensor in like.tensors)
     key = (target.device, like.layout, formats, like.grad.dtype, like.rule.signature)
     if key not in _results:
@@ -43,12 +43,12 @@ def _compare(like: Parameter, target: Target) -> str | None:
         if _different(by_pallas(sample, np.True_), sample.tensors) > 0:
             return "it changed a skipped step's bits"
         expected, found = by_xla(sample, np.False_), by_pallas(sample, np.False_)
-        if (share := _different(found, expected)) > _MOST_DIFFERENT:
+        if (share := _different(found, expected)) > _MAX_DIFFERENT:
             return f"{share:.1%} of its words differ from the XLA path's"
         read = jax.jit(lambda tensors: like.layout.read(like.layout.unpack(tensors)))
         for old, ours, theirs in zip(*map(read, (sample.tensors, found, expected)), strict=True):
             moved = np.linalg.norm(np.subtract(theirs, old))
-            if not np.linalg.norm(np.subtract(ours, theirs)) <= _MOST_ERROR * moved:
+            if not np.linalg.norm(np.subtract(ours, theirs)) <= _MAX_ERROR * moved:
                 return "its values differ from the XLA path's"
     return None
 

@@ -18,8 +18,8 @@ from policies.storage.two_pass import find_scales
 _LEAST = 2**16  # elements; a smaller tensor isn't worth compiling a branch for
 
 
-def gains(whole: Parameter) -> bool:
-    """Outside `jit` it doesn't, since the branch would be compiled at every step."""
+def is_faster(whole: Parameter) -> bool:
+    """Whether this path beats the XLA path. Outside `jit`, it would compile at every step."""
     return isinstance(whole.grad, jax.core.Tracer) and math.prod(whole.shape) >= _LEAST
 
 

@@ -39,7 +39,7 @@ if "idx" in inspect.signature(_load).parameters:
 def update(
     whole: Parameter, layer: jax.Array, skip: jax.Array, interpret: Any = None
 ) -> list[Stored]:
-    """The gradient's leading axis starts at `layer` of the tensors'."""
+    """The new tensors. The gradient covers the tensors' leading axis from index `layer` on."""
     arrays = Tiles(whole.replace(tensors=list(map(_with_fast_log, whole.tensors))), layer, skip)
     *leading, rows, columns = whole.shape
     width = math.gcd(columns, COLUMNS_A_THREAD * _THREADS)
@@ -54,7 +54,7 @@ def update(
         grid_names=("tile",),
         interpret=interpret,
         compiler_params=plgpu.CompilerParams(
-            approx_math=True,  # square roots and divisions within 2 last places, as XLA's are
+            approx_math=True,  # square roots and divisions within 2 ulps, as XLA's are
             unsafe_no_auto_barriers=True,  # no thread reads what another wrote
             lowering_semantics=plgpu.LoweringSemantics.Lane,
         ),

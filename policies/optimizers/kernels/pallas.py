@@ -1,4 +1,4 @@
-"""Which parameters and chips the one-pass kernels take, and how they run on a mesh."""
+"""Decides whether the Pallas kernels support a parameter, and launches them on a mesh."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ UNKNOWN_SHARDING = "its sharding isn't known; give shardings= to wrap or prepare
 _LANES = 128
 
 
-def obstacle(whole: Parameter, target: Target) -> str | None:
+def why_unsupported(whole: Parameter, target: Target) -> str | None:
     """Why the kernel can't update this parameter, or None if it can."""
     weight, *moments = (tensor.format for tensor in whole.tensors)
     if not (isinstance(weight, LowBits) and moments and all(isinstance(m, Block) for m in moments)):
@@ -74,7 +74,7 @@ def _update(whole: Parameter, layer: jax.Array, skip: jax.Array, target: Target)
 def _update_shards(
     whole: Parameter, layer: jax.Array, skip: jax.Array, target: Target, sharding: NamedSharding
 ) -> list[Stored]:
-    """Each device updates its own shard, with the random bits of its place in the whole."""
+    """Each device updates its own shard, with the random bits of the shard's global indices."""
 
     def on_device(shard: Parameter, layer: jax.Array, skip: jax.Array) -> list[Stored]:
         lengths = zip(_axes(sharding, shard.shape), shard.shape, strict=True)

@@ -1,4 +1,4 @@
-"""Where a traced array will lie when its program runs."""
+"""Works out, while tracing, the device and the sharding that an array will have at run time."""
 
 from typing import Any, NamedTuple
 
@@ -29,7 +29,7 @@ class Target(NamedTuple):
     def of(
         cls, array: jax.Array, given: NamedSharding | None, seen: NamedSharding | None
     ) -> "Target":
-        """The array's sharding was `given` by the user, or `seen` by `init` outside a trace."""
+        """The target of `array`, whose sharding the user has `given` or `init` has `seen`."""
         sharding = jax.typeof(array).sharding
         mesh, types = sharding.mesh, set(sharding.mesh.axis_types)
         known = given or seen
@@ -55,7 +55,7 @@ class Target(NamedTuple):
         return self.platform not in ("tpu", "cuda")
 
     @property
-    def lack(self) -> str | None:
+    def missing(self) -> str | None:
         """What this GPU needs for the kernel and doesn't have."""
         if self.platform != "cuda":
             return None

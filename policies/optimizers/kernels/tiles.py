@@ -1,4 +1,4 @@
-"""What the Pallas kernels share: the arrays that go in, and a `Parameter` for a part of them."""
+"""What the Pallas kernels share: flattening a `Parameter` to arrays, and updating one tile."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -38,7 +38,7 @@ class Tiles:
         self.integers, self.floats = (
             jnp.stack(
                 [jnp.astype(x, dtype) for x, f in zip(scalars, is_float, strict=True) if f == kind]
-                + [jnp.zeros((), dtype)]  # so that there is one
+                + [jnp.zeros((), dtype)]  # so that the stack is never empty
             )
             for kind, dtype in ((False, jnp.int32), (True, jnp.float32))
         )
@@ -74,7 +74,7 @@ def peaks(tile: Parameter, values: Sequence[jax.Array]) -> list[jax.Array]:
 
 
 def scales_for(tile: Parameter, maxima: Sequence[jax.Array]) -> Scales:
-    """From the maxima of `peaks`."""
+    """Each tensor's new scale, or None, from the block maxima of `peaks`."""
     remaining = iter(maxima)
     return [
         t.format.scale_for(t.scale, next(remaining)) if isinstance(t.format, Block) else None

@@ -16,13 +16,13 @@ from policies.optimizers.kernels.tiles import Tiles
 from policies.optimizers.parameter import Parameter
 from policies.storage import Stored
 
-# So many rows have the 32 rows of scales that a TPU needs to move bytes. Twice this many columns
-# would leave no room in a v5e's fast memory for float32 gradients.
+# 1024 rows have 32 rows of scales, the fewest rows of bytes that a TPU can transfer. Twice as many
+# columns would leave no room in a v5e's VMEM for float32 gradients.
 _ROWS, _COLUMNS = 1024, 256
 
 
 def update(whole: Parameter, layer: jax.Array, skip: jax.Array, interpret: bool) -> list[Stored]:
-    """The gradient's leading axis starts at `layer` of the tensors'."""
+    """The new tensors. The gradient covers the tensors' leading axis from index `layer` on."""
     arrays = Tiles(whole, layer, skip)
     *leading, rows, columns = whole.shape
     height, width = min(rows, _ROWS), min(columns, _COLUMNS)
@@ -39,7 +39,7 @@ def update(whole: Parameter, layer: jax.Array, skip: jax.Array, interpret: bool)
     kept, size = [*arrays.words, *arrays.scales], math.prod(whole.shape)
     moved = 2 * sum(x.nbytes for x in kept) * size // arrays.words[0].size + whole.grad.nbytes
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in kept]
-    if not interpret:  # or XLA would copy whatever is small to fast memory, and back
+    if not interpret:  # pinned to HBM, or XLA would copy small arrays to VMEM and back
         kept = [pltpu.with_memory_space_constraint(x, pltpu.HBM) for x in kept]
         shapes = [pltpu.HBM(x.shape, x.dtype) for x in shapes]
     new = pl.pallas_call(

@@ -21,7 +21,10 @@ from policies.tracing import PyTree, stacks
 
 
 class Started(NamedTuple):
-    """An update that waits to hear whether the step is skipped, which any gradient can cause."""
+    """An update that has checked its gradient, and has written nothing yet.
+
+    Any parameter's gradient can skip the whole step, so `finish(skip)` is called after all checks.
+    """
 
     finite: jax.Array
     finish: Callable[[jax.Array], list[Stored]]
@@ -30,10 +33,10 @@ class Started(NamedTuple):
 def start(whole: Parameter, layer: jax.Array | None, platform: str) -> Started:
     part = whole if layer is None else parameter.layer_of(whole, layer)
     if platform == "tpu":
-        # A v5e copies arithmetic that has no division into a second pass for the high word.
+        # Keep the division: without one, a v5e repeats the arithmetic in a pass for the high word.
         shortcuts = tuple(name for name in part.rule.shortcuts if name != "div")
         part = part.replace(rule=part.rule.replace(shortcuts=shortcuts))
-    if part.rule.is_elementwise:  # a GPU would work these scalars out again for each element
+    if part.rule.is_elementwise:  # without a barrier, a GPU recomputes the scalars per element
         rule, noise = lax.optimization_barrier((part.rule, part.noise))
         part = part.replace(rule=rule, noise=noise)
     scales: Scales = [None] * len(part.tensors)
@@ -46,8 +49,8 @@ def start(whole: Parameter, layer: jax.Array | None, platform: str) -> Started:
 
     def finish(skip: jax.Array) -> list[Stored]:
         new = parameter.update(part, skip, scales)
-        # TPU compilers fuse a weight's two words only if they meet the high one first. The barrier
-        # sees to that, in whichever order the caller returns them.
+        # TPU compilers fuse a weight's two words only if the high one comes first. The barrier
+        # fixes that order, whichever order the caller returns them in.
         new = _behind_barrier(new, [tensor.scale for tensor in new])
         if layer is None:
             return new
@@ -57,7 +60,7 @@ def start(whole: Parameter, layer: jax.Array | None, platform: str) -> Started:
 
 
 def is_finite(grads: PyTree) -> jax.Array:
-    """By the sums that clipping by the global norm takes too, so that one read serves both."""
+    """Whether the gradients' squared norm is finite. Clipping shares the sum, and so the read."""
     wide = jax.tree.map(as_float32, grads, is_leaf=is_scaled)
     return jnp.isfinite(optax.tree.norm(wide, squared=True))
 
@@ -66,7 +69,7 @@ def _first_pass(part: Parameter, platform: str) -> tuple[Scales, Scales, jax.Arr
     """The old scales, the new ones, and whether the gradient and the new values are finite."""
     scaled = [i for i, t in enumerate(part.tensors) if isinstance(t.format, ScaledFormat)]
     _, values = parameter.propose(part)
-    # The gradient is checked on the way, which spares reading it again.
+    # A bad gradient becomes NaN in a reduced value, so that checking it needs no second read.
     is_good = jnp.square(as_float32(part.grad)) < jnp.inf
     values[scaled[-1]] = jnp.where(is_good, values[scaled[-1]], jnp.nan)
     if platform == "tpu" and all(isinstance(part.tensors[i].format, block.Block) for i in scaled):
@@ -75,6 +78,6 @@ def _first_pass(part: Parameter, platform: str) -> tuple[Scales, Scales, jax.Arr
 
 
 def _behind_barrier(tensors: list[Stored], scales: Scales) -> list[Stored]:
-    """The same words with these scales, which stay outside, since a TPU would copy them."""
+    """Puts the words behind a barrier. `scales` stay outside it, or a TPU would copy them."""
     words = lax.optimization_barrier([tensor.replace(scale=None) for tensor in tensors])
     return [tensor.replace(scale=scale) for tensor, scale in zip(words, scales, strict=True)]

@@ -1,4 +1,4 @@
-"""The ways in which a parameter's tensors share their bytes."""
+"""Chooses a parameter's `Layout`: how its weight and moments share their bytes."""
 
 from collections.abc import Sequence
 

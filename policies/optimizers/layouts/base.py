@@ -22,7 +22,7 @@ class Layout:
     """
 
     roles: tuple[str | None, ...]
-    # The extra arguments under which Optax gives the update that it intends, before any rounding.
+    # Extra arguments that make the optimizer return its intended update, before any rounding.
     intent: ClassVar[Mapping[str, Any]] = {}
 
     def check(self, policy: Spec, name: str) -> None:
@@ -33,7 +33,7 @@ class Layout:
         return list(formats)
 
     def unpack(self, tensors: Sequence[Stored]) -> list[Stored]:
-        """The tensors as they are kept, made into ones that can each be read alone."""
+        """Separates tensors that share bytes, so that each can be decoded alone."""
         return list(tensors)
 
     def pack(self, tensors: Sequence[Stored]) -> list[Stored]:
@@ -41,7 +41,7 @@ class Layout:
         return list(tensors)
 
     def read(self, tensors: Sequence[Stored]) -> list[jax.Array]:
-        """What Optax sees of unpacked tensors."""
+        """Decodes unpacked tensors to the values that Optax gets."""
         return [tensor.read() for tensor in tensors]
 
     def to_store(self, values: Sequence[jax.Array]) -> list[jax.Array]:

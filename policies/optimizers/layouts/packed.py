@@ -21,7 +21,7 @@ _BITS = Ratio5.spare_bits
 
 @dataclasses.dataclass(frozen=True)
 class Packed(Layout):
-    ratios: tuple[int, ...]  # which tensors are first moments. Each one's second follows it
+    ratios: tuple[int, ...]  # the indices of first moments; each one's second moment is next
 
     @classmethod
     def of(cls, roles: tuple[str | None, ...], formats: Sequence[Format]) -> "Packed | None":

@@ -1,4 +1,4 @@
-"""The scale rules, by family. Each takes a primitive's inputs to be independent Gaussians."""
+"""The scale rules, a file for each kind of primitive. They assume independent Gaussian inputs."""
 
 import collections
 

@@ -113,7 +113,7 @@ def _clamp(eqn: Equation, low: Maybe, exponent: Maybe, high: Maybe) -> Maybe:
 @rule("pow polynomial iota bitcast_convert_type", "Measured", takes_many_scales=True)
 def _measured(eqn: Equation, values: list[Any]) -> list[Any]:
     (array,) = run_on_values(eqn, values)
-    return _fresh(eqn, values, array) if paths.is_float(array) else [array]
+    return _with_measured_scale(eqn, values, array) if paths.is_float(array) else [array]
 
 
 @rule("convert_element_type", "The operand's; measured for an integer", takes_many_scales=True)
@@ -125,12 +125,13 @@ def _convert(eqn: Equation, values: list[Any]) -> list[Any]:
         array = jnp.asarray(value).astype(FLOAT32)
         if eqn.invars[0].aval.dtype == bool:
             return results(eqn, values, [array], 0)
-        return _fresh(eqn, values, array)
+        return _with_measured_scale(eqn, values, array)
     if dtype == eqn.invars[0].aval.dtype:
         return values  # only drops a weak type
-    # Rounding to 16 bits waits for a matmul or for memory, as it does under XLA.
+    # As under XLA, rounding to 16 bits is put off until the value is multiplied or stored.
     return [value.rounded_to(dtype) if dtype.itemsize == 1 else value.replace(dtype=dtype)]
 
 
-def _fresh(eqn: Equation, values: list[Any], array: Any) -> list[Any]:
+def _with_measured_scale(eqn: Equation, values: list[Any], array: Any) -> list[Any]:
+    """`array` as a result whose scale is measured."""
     return results(eqn, values, [array], Tensor(array, None, None).measured("l2").exponent)

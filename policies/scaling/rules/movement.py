@@ -22,7 +22,7 @@ def _move(eqn: Equation, values: list[Any]) -> list[Any]:
         return interpreter.bind(eqn, values)
     fill = eqn.params.get("fill_value")
     if not source.rounded or (fill and fill == fill and abs(fill) != float("inf")):
-        source = source.unrounded()  # a gather's fill is a true value, and no data
+        source = source.unrounded()  # a gather's fill value is unscaled, so the source must be
         source = source.replace(array=source.value())
     return [
         source.replace(array=moved) for moved in interpreter.bind(eqn, [source.array, *indices])
@@ -47,7 +47,7 @@ def _scatter_add(eqn: Equation, values: list[Any]) -> list[Any]:
     target, indices, updates = values
     if not isinstance(target, Tensor):
         return interpreter.bind(eqn, values)
-    # Made anew, since the traced one may add in a narrow dtype.
+    # A new scatter, since the traced one's combiner may add in a narrow dtype.
     options = {key: eqn.params[key] for key in ("indices_are_sorted", "unique_indices", "mode")}
     numbers = eqn.params["dimension_numbers"]
     total = lax.scatter_add(target.value(), indices, updates.value(), numbers, **options)

@@ -3,8 +3,6 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from policies.numerics.exponents import times
 from policies.scaling.rules.reductions import log2
 from policies.scaling.rules.registry import rule, run_on_values, shifted, tensors_in
@@ -20,7 +18,8 @@ def _product(eqn: Equation, values: list[Any]) -> list[Any]:
         return [Tensor(array, None, traced).measured("l2") if traced.kind in "fV" else array]
 
     both_fp8 = all(value.dtype is not None and value.dtype.itemsize == 1 for value in values)
-    operand_dtype = common_dtype(values, max((v.aval.dtype for v in eqn.invars), key=_itemsize))
+    widest = max((var.aval.dtype for var in eqn.invars), key=lambda dtype: dtype.itemsize)
+    operand_dtype = common_dtype(values, widest)
     keeps_fp8 = both_fp8 and (
         eqn.primitive.name == "dot_general" or values[0].dtype == values[1].dtype
     )
@@ -34,15 +33,11 @@ def _product(eqn: Equation, values: list[Any]) -> list[Any]:
     if left.rounded:  # one at a time: the product of the two scales could leave float32's range
         total = times(times(total, left.data_exponent), right.data_exponent)
     exponent = shifted(shifted(left.exponent, right.exponent), log2(_contracted(eqn)) // 2)
-    # Operands traced narrow with a float32 result ask for that result.
+    # Narrow operands with a float32 result mean that the user asked for float32.
     wide = traced == FLOAT32 and eqn.invars[0].aval.dtype.itemsize < 4
     dtype = FLOAT32 if wide else common_dtype(values, traced)
     masked = left.masked or right.masked
     return [Tensor(total, exponent, dtype, masked=masked).materialized()]
-
-
-def _itemsize(dtype: np.dtype[Any]) -> int:
-    return dtype.itemsize
 
 
 def _contracted(eqn: Equation) -> int:

@@ -9,7 +9,7 @@ from policies.tracing import Equation
 
 
 def log2(count: int) -> int:
-    """Rounded down."""
+    """floor(log2(count)), and 0 for a count of 0."""
     return max(count, 1).bit_length() - 1
 
 

@@ -1,4 +1,4 @@
-"""The table of rules by primitive, and the one fallback."""
+"""The table of scale rules by primitive, the helpers that rules share, and the fallback."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -10,7 +10,7 @@ from jax import lax
 from policies.numerics import exponents
 from policies.numerics.exponents import Exponent
 from policies.scaling.tensor import FLOAT32, Tensor, common_dtype
-from policies.tracing import Equation, interpreter, paths
+from policies.tracing import Aval, Equation, interpreter, paths
 
 Run = TypeVar("Run", bound=Callable[[Equation, list[Any]], list[Any]])
 
@@ -39,6 +39,7 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
 
 
 def largest(found: Iterable[Exponent | None]) -> Exponent | None:
+    """The largest exponent, ignoring None. It stays a Python int if they all are."""
     known = list({id(e): e for e in found if e is not None}.values())
     static = [e for e in known if isinstance(e, int)]
     traced = [e for e in known if not isinstance(e, int)]
@@ -48,6 +49,7 @@ def largest(found: Iterable[Exponent | None]) -> Exponent | None:
 
 
 def shifted(exponent: Exponent | None, by: Exponent | None) -> Exponent | None:
+    """`exponent + by`, or None if either is None. Adding a static 0 emits no operation."""
     if exponent is None or by is None:
         return None
     if isinstance(exponent, int) and isinstance(by, int):
@@ -60,21 +62,20 @@ def shifted(exponent: Exponent | None, by: Exponent | None) -> Exponent | None:
 def run_on_values(eqn: Equation, values: list[Any]) -> list[Any]:
     """Runs a primitive on the true values: in float32, unless it is tied to its traced dtypes."""
     tied = eqn.primitive.name == "bitcast_convert_type" or any(interpreter.bodies(eqn))
-    arrays = [
-        value
-        if not isinstance(value, Tensor)
-        else jnp.asarray(value.value(), var.aval.dtype)
-        if tied
-        else value.value()
-        for value, var in zip(values, eqn.invars, strict=True)
-    ]
-    return interpreter.bind(eqn, arrays)
+
+    def operand(value: Any, aval: Aval) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        return jnp.asarray(value.value(), aval.dtype) if tied else value.value()
+
+    pairs = zip(values, eqn.invars, strict=True)
+    return interpreter.bind(eqn, [operand(value, var.aval) for value, var in pairs])
 
 
 def results(
     eqn: Equation, values: list[Any], arrays: list[Any], exponent: Exponent | None, **tags: bool
 ) -> list[Any]:
-    """`arrays`, true values, as tensors with the scale `2 ** exponent`."""
+    """Wraps the unscaled `arrays` of `eqn` as `Tensor`s with the scale `2 ** exponent`."""
     outputs = []
     for array, var in zip(arrays, eqn.outvars, strict=True):
         if paths.is_float(var.aval):
