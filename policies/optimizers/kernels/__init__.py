@@ -16,7 +16,13 @@ NAMES = ("auto", "xla", "pallas")
 
 
 class Update(NamedTuple):
-    """Which kernel, "pallas" or "xla", updates the parameter at `path`, and why it isn't Pallas."""
+    """Which kernel updates one parameter: an entry of `Report.updates`.
+
+    Attributes:
+      path: the parameter's path.
+      kernel: "pallas" or "xla".
+      reason: why the kernel isn't Pallas; empty if it is.
+    """
 
     path: str
     kernel: str
@@ -28,8 +34,8 @@ class Kernels:
 
     Attributes:
       name: one of `NAMES`.
-      shardings: of the parameters, by name. A trace on a mesh of Auto axes doesn't show them.
-      seen: the same, as `init` last found them.
+      shardings: the user's, by parameter name. A trace on a mesh of Auto axes doesn't show them.
+      seen: the shardings of the parameters that `init` was last called on.
     """
 
     def __init__(self, name: str, shardings: PyTree = None) -> None:
@@ -45,7 +51,7 @@ class Kernels:
         target = self._target(parameter)
         if not self._why_not_pallas(parameter, target):
             return pallas.start(parameter, layer, target)
-        if target.platform == "cpu" and layer is None and cpu.gains(parameter):
+        if target.platform == "cpu" and layer is None and cpu.is_faster(parameter):
             return cpu.start(parameter)
         fold = target.fuses_no_reshape and not pallas.obstacle(parameter, target)
         return xla.start(parameter, layer, target.platform, fold)
@@ -61,14 +67,18 @@ class Kernels:
     def _why_not_pallas(self, parameter: Parameter, target: Target) -> str | None:
         if self.name == "xla":
             return "it was asked for"
-        if obstacle := pallas.obstacle(parameter, target):
-            return obstacle
+        if reason := pallas.why_unsupported(parameter, target):
+            return reason
         if self.name == "pallas":
-            if target.lack:
-                raise PolicyError(f"kernel='pallas' needs {target.lack}; use 'auto'")
+            if target.missing:
+                raise PolicyError(f"kernel='pallas' needs {target.missing}; use 'auto'")
             return None
-        if target.is_interpreted or target.lack:
-            return f"the kernel needs {target.lack}" if target.lack else "this chip has no kernel"
+        if target.is_interpreted or target.missing:
+            return (
+                f"the kernel needs {target.missing}"
+                if target.missing
+                else "this chip has no kernel"
+            )
         if target.may_be_split:
             return pallas.UNKNOWN_SHARDING
         if target.device is None:
