@@ -53,7 +53,7 @@ class Kernels:
             return pallas.start(parameter, layer, target)
         if target.platform == "cpu" and layer is None and cpu.is_faster(parameter):
             return cpu.start(parameter)
-        fold = target.fuses_no_reshape and not pallas.obstacle(parameter, target)
+        fold = target.fuses_no_reshape and not pallas.why_unsupported(parameter, target)
         return xla.start(parameter, layer, target.platform, fold)
 
     def describe(self, parameter: Parameter) -> Update:
