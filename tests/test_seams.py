@@ -2,6 +2,9 @@
 
 import dataclasses
 import json
+import shutil
+import subprocess
+import sys
 from unittest import mock
 
 import jax
@@ -51,23 +54,59 @@ def test_a_format():
     assert policies.memory(*end).by_role["second_moment"] == 2
 
 
-def test_a_recipe():
+INT8 = policies.Quantizer("int8", block="row", scale="float32")
+
+
+@pytest.mark.parametrize(
+    ("quantizers", "error"),
+    [
+        ([INT8] * 3, 0.02),
+        ([INT8, policies.Quantizer("float8_e4m3fn"), INT8], 0.08),
+        ([dataclasses.replace(INT8, block=8)] * 3, 0.02),
+        ([policies.Quantizer("float8_e4m3fn", 128, "e8m0")] * 3, 0.08),
+    ],
+)
+def test_a_recipe(quantizers, error):
     @recipes.register
-    class Int8(recipes.Recipe):
-        name = "int8_rows"
+    class Mine(recipes.Recipe):
+        name = "mine"
 
         def quantizer(self, tensor):
-            return policies.Quantizer("int8", block="row", scale="float32")
+            return quantizers[tensor]
 
     def loss(params, x):
         return jnp.sum((x @ params) ** 2)
 
-    policy = policies.Policy(fp8=policies.Fp8(scaling="int8_rows"))
+    policy = policies.Policy(fp8=policies.Fp8(scaling="mine"))
     params, x = np.random.default_rng(0).normal(size=(2, 16, 16)).astype("f")
     state = policy.wrap(optax.sgd(1)).init(params)
     _, grads = jax.jit(policy.value_and_grad(loss))(params, state, x)
-    assert 1e-3 < relative_error(grads, jax.grad(loss)(params, x)) < 0.02
-    assert str(jax.make_jaxpr(policy.transform(loss))(params, x)).count("i8[16,16]") >= 2
+    assert 1e-3 < relative_error(grads, jax.grad(loss)(params, x)) < error
+
+
+@pytest.mark.slow
+def test_a_new_file_is_found(tmp_path):
+    for package in ("policies", "zoo"):
+        shutil.copytree(runs.ROOT / package, tmp_path / package)
+    files = {
+        "policies/storage": "word import Word, Words; FORMATS = [Word('new', Words('float16'))]",
+        "policies/compute/recipes": "base import Recipe; RECIPES = [type('R', (Recipe,), NEW)]",
+        "zoo/data/tasks": "text import Text; TASKS = [type('T', (Text,), NEW)()]",
+        "zoo/models/families": "gpt import GPT, Family; FAMILIES = "
+        "[Family(**NEW, model=GPT, activation='relu', norm_eps=1e-5)]",
+    }
+    for folder, line in files.items():
+        code = f"NEW = dict(name='new'); from {folder.replace('/', '.')}.{line}"
+        (tmp_path / folder / "a_new_one.py").write_text(code)
+    use = """
+import policies
+from zoo.config import Run
+policies.storage.get("new"), policies.Fp8(scaling="new")
+new = Run.from_dict({"model": {"family": "new"}, "data": {"task": "new"}})
+print(new.task.name, Run().task.name)
+"""
+    found = subprocess.check_output([sys.executable, "-c", use], cwd=tmp_path, text=True)
+    assert found.split() == ["new", "text"]
 
 
 def test_a_family(tmp_path, capsys):

@@ -23,7 +23,7 @@ def matmul(
     row: jax.Array | None,
     rates: bool,
 ) -> jax.Array:
-    """Runs `eqn` in fp8, on both passes. `row` is the matmul's row of `StatsTable.table`."""
+    """Runs `eqn` quantized, in both passes. `row` is the matmul's row of `StatsTable.table`."""
     name, recipe = eqn.primitive.name, RECIPES[settings.scaling](settings)
     if name != "dot_general" and (name != "conv_general_dilated" or recipe.depends_on_axes):
         raise PolicyError(
@@ -50,14 +50,14 @@ def matmul(
     def forward(left: jax.Array, right: jax.Array, row: jax.Array) -> Any:
         operands = [product.quantize(i, x, past(i, row)) for i, x in enumerate((left, right))]
         saved = (left, right) if recipe.depends_on_axes else operands
-        figures = [measure(LEFT, left, row), measure(RIGHT, right, row)]
-        return product.forward(*operands), (saved, row, figures)
+        stats = [measure(LEFT, left, row), measure(RIGHT, right, row)]
+        return product.forward(*operands), (saved, row, stats)
 
     def backward(residuals: Any, gradient: jax.Array) -> Any:
-        saved, row, figures = residuals
+        saved, row, stats = residuals
         grads = product.backward(saved, gradient, past(GRADIENT, row))
-        figures = [*figures, measure(GRADIENT, gradient, row)]
-        return *grads, None if row is None else jnp.stack(figures)
+        stats = [*stats, measure(GRADIENT, gradient, row)]
+        return *grads, None if row is None else jnp.stack(stats)
 
     run.defvjp(forward, backward)
     return run(left, right, row)

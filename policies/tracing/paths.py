@@ -46,6 +46,8 @@ def owners(
 
     The state holds copies of the parameters' tree, so a leaf's path ends in its parameter's path.
     If several suffixes name parameters, as `w` and `mu/w` may, the most complete copy wins.
+    `optax.tree_map_params` would need the optimizer, which `state_shardings` and `full_precision`
+    aren't given, and it fails under `optax.flatten`.
     """
     # A mask leaves an empty node in place of a parameter, or of a whole branch.
     nodes = jax.tree.leaves_with_path(state, is_leaf=lambda x: is_leaf(x) or _is_empty(x))

@@ -43,6 +43,7 @@ class Lease:
 
     def __init__(self, root: epath.Path) -> None:
         self._root, self._path = root, root / workdir.LOCK
+        # Not a space: release 0.1 writes one, and takes another lock, so its lease is watched.
         self._holder = f"{socket.gethostname()}/{uuid.uuid4().hex}"
         self._stack, self._done = contextlib.ExitStack(), threading.Event()
         self._is_held = self._is_lost = False

@@ -16,6 +16,8 @@ NAMES = ("adamw", "collage_adamw", "lion", "sgd", "muon")
 
 @dataclasses.dataclass(frozen=True)
 class OptimizerConfig(Section):
+    """The `optimizer.*` keys, which docs/training.md describes."""
+
     prefix = "optimizer."
 
     name: str = "adamw"

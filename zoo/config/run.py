@@ -18,6 +18,8 @@ from zoo.runtime.settings import Section
 
 @dataclasses.dataclass(frozen=True)
 class CheckpointConfig(Section):
+    """The `checkpoint.*` keys."""
+
     prefix = "checkpoint."
 
     every: int = 125  # 0: only the last step

@@ -67,7 +67,7 @@ class Family:
     Attributes:
       name: the value of `model.family` that selects it.
       model: makes the `nnx.Module`, as `model(config, rngs)`. The module must have `config`,
-        `features` and `logits`, as `Decoder` does.
+        `features` and `logits`. To write text it must be a `Decoder`, or a subclass.
       activation: the default of `model.activation`.
       norm_eps: the default of `model.norm_eps`.
       architectures: its counterparts in `transformers`. Without one, it can't be exported.

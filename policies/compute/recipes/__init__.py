@@ -5,7 +5,7 @@ from policies.spec import RECIPES
 
 __all__ = ["Recipe", "names", "register"]
 
-RECIPES.register_package(__name__, "KINDS")
+RECIPES.register_package(__name__, "RECIPES")
 
 
 def register(recipe: type[Recipe]) -> type[Recipe]:

@@ -1,11 +1,13 @@
 """The interface of a recipe."""
 
+import math
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from policies.errors import PolicyError
 from policies.numerics import Axes, Quantized, Quantizer, round_to
 from policies.spec import Fp8
 
@@ -38,6 +40,13 @@ class Recipe:
 
     def __init__(self, settings: Fp8) -> None:
         self.settings = settings
+        quantizers = [self.quantizer(tensor) for tensor in (LEFT, RIGHT, GRADIENT)]
+        self._blocks = {quantizer.block for quantizer in quantizers}
+        self._in_blocks = not self._blocks <= {"tensor", "row"}
+        if self._in_blocks and len(self._blocks) > 1:
+            raise PolicyError(f"the recipe {self.name!r} must give all tensors one length of block")
+        if any(quantizer.rounding == "stochastic" for quantizer in quantizers):
+            raise PolicyError(f"the recipe {self.name!r} gets no random bits; round to nearest")
 
     def quantizer(self, tensor: int) -> Quantizer:
         """How to quantize `tensor`. By default, operands are e4m3 and the gradient is e5m2."""
@@ -46,7 +55,7 @@ class Recipe:
     @property
     def depends_on_axes(self) -> bool:
         """Whether scales follow the contracted axes, so the backward pass must quantize again."""
-        return any(self.quantizer(tensor).block != "tensor" for tensor in (LEFT, RIGHT, GRADIENT))
+        return self._blocks != {"tensor"}
 
     def peak(self, x: jax.Array, past: jax.Array) -> jax.Array | None:
         """The magnitude to compute the scale of `x` from; None to measure its maximum."""
@@ -70,10 +79,14 @@ class Recipe:
         `numbers` are its dimension numbers, and `place` is its `out_sharding`.
         Scaling the operands first would compile to a bfloat16 matmul.
         """
-        wide = jnp.int32 if jnp.issubdtype(left.data.dtype, jnp.integer) else jnp.float32
-        total = lax.dot_general(
-            left.data, right.data, numbers, preferred_element_type=wide, out_sharding=place
-        )
+        if self._in_blocks:
+            return _block_dot(left, right, *numbers)
+        operands = left.data, right.data
+        integers = [jnp.issubdtype(x.dtype, jnp.integer) for x in operands]
+        if any(integers) and not all(integers):  # bfloat16 holds both exactly
+            operands = left.data.astype(jnp.bfloat16), right.data.astype(jnp.bfloat16)
+        wide = jnp.int32 if all(integers) else jnp.float32
+        total = lax.dot_general(*operands, numbers, preferred_element_type=wide, out_sharding=place)
         (contracted, batch), total = numbers, total.astype(jnp.float32)
         free = left.data.ndim - len(contracted[0]) - len(batch[0])
         for side, scale in enumerate((left.scale, right.scale)):
@@ -89,3 +102,19 @@ class Recipe:
 
     def _units(self, tensor: int, x: jax.Array, contracted: Axes, past: jax.Array) -> jax.Array:
         return self.quantizer(tensor).normalize(x, contracted, self.peak(x, past)).data
+
+
+def _block_dot(left: Quantized, right: Quantized, contracted: Any, batch: Any) -> jax.Array:
+    """Lays the operands out as [batch, free, contracted], which JAX's MXFP8 matmul takes."""
+    operands, shapes = [], []
+    for side, operand in enumerate((left, right)):
+        # The contracted axes were moved last, which moved the batch axes forward.
+        shared = [axis - sum(c < axis for c in contracted[side]) for axis in batch[side]]
+        moved = [jnp.moveaxis(array, shared, range(len(shared))) for array in operand]
+        leading, free = moved[0].shape[: len(shared)], moved[0].shape[len(shared) : -1]
+        operands.append([x.reshape(math.prod(leading), math.prod(free), -1) for x in moved])
+        shapes.append(free)
+    (lhs, lhs_scale), (rhs, rhs_scale) = operands
+    options: dict[str, Any] = {"lhs_scale": lhs_scale, "rhs_scale": rhs_scale}
+    options.update(dimension_numbers=(((2,), (2,)), ((0,), (0,))), preferred_element_type="float32")
+    return lax.scaled_dot(lhs, rhs, **options).reshape((*leading, *shapes[0], *shapes[1]))

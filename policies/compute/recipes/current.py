@@ -7,4 +7,4 @@ class Current(Recipe):
     name, granularities = "current", ("tensor", "row")
 
 
-KINDS = [Current]
+RECIPES = [Current]

@@ -14,4 +14,4 @@ class Delayed(Recipe):
         return jax.lax.cond(past > 0, lambda: past, lambda: jnp.abs(x.astype("f")).max(initial=0))
 
 
-KINDS = [Delayed]
+RECIPES = [Delayed]

@@ -22,4 +22,4 @@ class Propagate(Recipe):
         return x.astype("float32") * (1 / hints.get_scale(x))
 
 
-KINDS = [Propagate]
+RECIPES = [Propagate]

@@ -65,7 +65,7 @@ class Target(NamedTuple):
 
     @property
     def fuses_no_reshape(self) -> bool:
-        """Then spreading a block's scale over its elements would write a whole array."""
+        """Whether the compiler stops fusing at a reshape, and so stores a scale per element."""
         return self.platform == "tpu" and jax.__version_info__ < (0, 12)
 
     @property

@@ -32,7 +32,7 @@ class Started(NamedTuple):
 
 
 def start(whole: Parameter, layer: jax.Array | None, platform: str, fold: bool = False) -> Started:
-    """With `fold`, each block gets an axis of its own. Its rows must be whole blocks."""
+    """Starts an update. `fold` gives blocks their own axis, and needs rows in multiples of 32."""
     part = whole if layer is None else parameter.layer_of(whole, layer)
     unfolded, part = part.tensors, _folded(part) if fold else part
     if platform == "tpu":
@@ -67,13 +67,13 @@ def start(whole: Parameter, layer: jax.Array | None, platform: str, fold: bool =
 
 
 def is_finite(grads: PyTree) -> jax.Array:
-    """Whether the gradients' squared norm is finite. Clipping shares the sum, and so the read."""
+    """Whether the gradients' squared norm is finite. Clipping needs the same sum, so it is free."""
     wide = jax.tree.map(as_float32, grads, is_leaf=is_scaled)
     return jnp.isfinite(optax.tree.norm(wide, squared=True))
 
 
 def _folded(part: Parameter) -> Parameter:
-    """The same, as [..., blocks, 32, columns]. The barrier keeps the reshapes out of the passes."""
+    """Reshapes to [..., blocks, 32, columns], behind a barrier that keeps the reshape there."""
     (*leading, rows, columns), (*outer, row, column) = part.shape, part.noise.strides
     shape, arrays = (*leading, rows // BLOCK, -1, columns), (part.grad, part.tensors)
     grad, tensors = lax.optimization_barrier(jax.tree.map(lambda x: x.reshape(shape), arrays))

@@ -18,13 +18,13 @@ def register(task: Task) -> None:
 
     Examples:
       >>> from zoo import data
-      >>> class LastToken(data.Text):
-      ...     name = "last_token"
+      >>> class Backwards(data.Text):
+      ...     name = "backwards"
       ...
-      ...     def loss(self, model, batch, key=None):
-      ...         weights = batch["weights"].at[:, :-1].set(0)
-      ...         return super().loss(model, {**batch, "weights": weights}, key)
-      >>> data.register(LastToken())  # doctest: +SKIP
+      ...     def scores(self, score, model, batch, key):
+      ...         batch = {"inputs": batch["targets"][:, ::-1], "targets": batch["inputs"][:, ::-1]}
+      ...         return super().scores(score, model, batch, key)
+      >>> data.register(Backwards())  # doctest: +SKIP
     """
     _TASKS.register(task)
 

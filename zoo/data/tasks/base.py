@@ -25,7 +25,7 @@ class Task:
 
     Training calls `loss` and `weight`, the `evaluate` command calls `sums` and `figures`, and
     `plan` calls `batch_shapes`. Both `loss` and `sums` run the model through `scores`, so a task
-    with other heads need only override that.
+    with other heads need only override that. One that overrides `loss` must keep `sums` in step.
 
     Attributes:
       name: the value of `data.task` that selects it.

@@ -43,7 +43,7 @@ class Text(Task):
     """Next-token prediction, and the base of any task on one long stream of tokens.
 
     It reads, tokenizes and splits the source. A subclass sets its own `name`, and overrides
-    `examples` to cut other examples from the stream, or `loss` to score them differently.
+    `examples` to cut other examples from the stream, or to give their targets other weights.
     """
 
     name = "text"

@@ -38,6 +38,9 @@ def read(theirs: Mapping[str, Any]) -> ModelConfig:
     if not isinstance(kind, str) or kind not in known:
         raise _unsupported("model_type", kind, ", ".join(known))
     family, architecture = known[kind]
+    readers = [f.name for f in FAMILIES.values() for a in f.architectures if a.model_type == kind]
+    if len(readers) > 1:
+        raise UserError(f"{' and '.join(readers)} both claim model_type={kind!r}; change one")
     keys = {**USUAL_KEYS, **architecture.keys}
     classes = theirs.get("architectures") or []
     for name in classes:
@@ -45,7 +48,7 @@ def read(theirs: Mapping[str, Any]) -> ModelConfig:
             raise _unsupported("architectures", name, ", ".join(architecture.classes))
     theirs = _with_flat_rotary(theirs)
     for key in _UNSUPPORTED:
-        if theirs.get(key):
+        if theirs.get(key) and key not in {*architecture.fixed, *dict(keys.values())}:
             raise _unsupported(key, theirs[key], "a model without it")
     for key, (ours, default) in architecture.fixed.items():
         if theirs.get(key, default) != ours:
