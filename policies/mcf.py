@@ -14,3 +14,4 @@ Yu et al., "Collage: Light-Weight Low-Precision Strategy for LLM Training", arXi
 """
 
 from policies.numerics.pairs import *  # noqa: F403
+from policies.numerics.pairs import __all__  # noqa: F401

@@ -3,8 +3,14 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from policies.optimizers.gradients import Gradients
+
+
+def mostly_slow(values, *quick):
+    """Parameters of which `make test` runs only the `quick` ones."""
+    return [x if x in quick else pytest.param(x, marks=pytest.mark.slow) for x in values]
 
 
 def bits(tree):

@@ -24,6 +24,7 @@ tokenizers huggingface_hub matplotlib gcsfs torch transformers""".split()
 SETTING = {"device": "none", "toy": True, "versions": {}}
 
 
+@pytest.mark.slow
 def test_the_toy_run_needs_only_jax_flax_and_optax(tmp_path):
     for name in ABSENT:  # on the path, so that the workers lack them too
         (tmp_path / f"{name}.py").write_text(f"raise ModuleNotFoundError({name!r})")
@@ -101,6 +102,7 @@ def run(folder, seconds, **chosen):
     return results.verdict()[0], {name: list(rows.values()) for name, rows in found.items()}
 
 
+@pytest.mark.slow
 def test_a_failing_part_doesnt_stop_the_rest(tmp_path):
     first = part_of(disagrees, raises, overflows, dies, is_check=True)
     status, found = run(tmp_path, 600, first=first, last=part_of(passes, passes, isolated=True))

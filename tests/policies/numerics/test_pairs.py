@@ -104,6 +104,7 @@ def exact_fast_two_sum(a, b, dtype):
     return high, nearest(b - nearest(high - a, dtype), dtype)
 
 
+@pytest.mark.slow
 @each_compiler
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
 def test_grow_and_scale_on_every_fp8_pair_and_word(compile, dtype):

@@ -9,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import policies
 from policies.optimizers.gradients import Gradients
-from tests.helpers import as_gradients, bits, flat
+from tests.helpers import as_gradients, bits, flat, mostly_slow
 
 
 def scale_by_value():
@@ -81,7 +81,9 @@ STORAGE = {
 }
 
 
-@pytest.mark.parametrize("name", sorted(STORAGE.values()))
+@pytest.mark.parametrize(
+    "name", mostly_slow(sorted(STORAGE.values()), "collage_plus", "collage_6byte")
+)
 def test_invariants(optimizer, name):
     policy, (plain, reference) = policies.get(name), optimizer
     tx = policy.wrap(plain)

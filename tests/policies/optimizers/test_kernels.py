@@ -19,7 +19,7 @@ from policies.optimizers.kernels.target import Target
 from policies.storage import block
 from policies.storage.two_pass import find_scales
 from tests.excess_precision import COMPILERS
-from tests.helpers import bits, equations, flat
+from tests.helpers import bits, equations, flat, mostly_slow
 
 each_block_preset = pytest.mark.parametrize("name", ["collage_8bit", "collage_6byte"])
 SHAPES = {"matrix": (256, 256), "stack": (2, 64, 128), "bias": (40,)}
@@ -79,7 +79,7 @@ def updates(name, tx, kernel, params):
     return {update.path: update for update in report.updates}
 
 
-@each_block_preset
+@pytest.mark.parametrize("name", mostly_slow(["collage_8bit", "collage_6byte"], "collage_6byte"))
 def test_the_kernel_takes_the_xla_paths_steps(name):
     assert_same_training(train(name, "pallas"), train(name, "xla"))
     policy = policies.get(name)
@@ -114,6 +114,7 @@ def test_the_gpus_kernel_takes_them_too(name, monkeypatch):
     assert set(calls) == {"stack"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axes", [(None, "x"), ("x", None)])
 def test_on_a_mesh_each_device_updates_its_shard(axes):
     mesh = jax.make_mesh((2,), ("x",), (AxisType.Auto,))
@@ -212,7 +213,10 @@ def test_auto_checks_the_kernel_on_the_device(kernel, fault, monkeypatch):
 
 
 @pytest.mark.parametrize("compile", COMPILERS.values(), ids=COMPILERS)
-@pytest.mark.parametrize("name", ["collage_plus", "collage_6byte", "collage_scalify", "bf16"])
+@pytest.mark.parametrize(
+    "name",
+    mostly_slow(["collage_plus", "collage_6byte", "collage_scalify", "bf16"], "collage_plus"),
+)
 def test_the_cpus_arrangement_takes_the_same_steps(name, compile, monkeypatch):
     expected = train(name, "xla")
     monkeypatch.setattr(cpu, "_LEAST", 1)
@@ -254,6 +258,7 @@ def test_an_optimizer_that_has_been_on_a_mesh_still_serves_one_device():
     assert state.count == 1
 
 
+@pytest.mark.slow
 @each_block_preset
 @pytest.mark.parametrize("fold", [False, True])
 def test_the_tpus_arrangements_take_the_same_steps(name, fold, monkeypatch):

@@ -13,6 +13,7 @@ import policies
 from policies import scaling, storage
 from policies.optimizers.gradients import Gradients
 from tests.excess_precision import COMPILERS
+from tests.helpers import mostly_slow
 
 
 def formats_of(name):
@@ -144,7 +145,7 @@ def test_that_would_find_a_pair_that_rounds_to_nearest(monkeypatch):
 
 
 @pytest.mark.parametrize("compile", COMPILERS.values(), ids=COMPILERS)
-@pytest.mark.parametrize("name", ["collage_plus", "collage_light"])
+@pytest.mark.parametrize("name", mostly_slow(["collage_plus", "collage_light"], "collage_plus"))
 def test_a_gain_of_1_follows_a_fine_tuning_rate(name, compile):
     case = (optax.adamw(1e-5), jnp.ones(SHAPE), lambda step: 1e-3 * (noise(step) - 0.1), 5000)
     assert share(moved(name, *case, compile), moved(None, *case)) == pytest.approx(1, abs=0.1)
@@ -164,6 +165,7 @@ def test_lights_second_moment_decays_at_a_high_beta():
     assert share(moved("collage_light", *case), moved(None, *case)) == pytest.approx(1, abs=0.05)
 
 
+@pytest.mark.slow
 def test_no_period_of_multi_steps_resonates():
     def missed(period):
         tx = optax.MultiSteps(optax.adamw(1e-5), period)
@@ -202,6 +204,7 @@ def test_a_huge_gradient_does_not_fling_its_block_away(name):
     assert float(steps.max()) < 8 * rate
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["collage_8bit", "collage_6byte"])
 def test_a_rounded_second_moment_leaves_the_rate_as_it_is(name):
     """Its noise would make 1/√v too large on average, which acts as a higher rate."""

@@ -6,13 +6,14 @@ import pytest
 
 import policies
 from benchmarks import update_traffic
+from tests.helpers import mostly_slow
 
 pytestmark = pytest.mark.skipif(
     not importlib.util.find_spec("libtpu"), reason="needs the tpu extra"
 )
 
 
-@pytest.mark.parametrize("topology", update_traffic.TOPOLOGIES)
+@pytest.mark.parametrize("topology", mostly_slow(update_traffic.TOPOLOGIES, "v5p:2x2x1"))
 @pytest.mark.parametrize(
     ("name", "floor"), [("collage_light", 18), ("collage_plus", 22), ("fp32", 28)]
 )

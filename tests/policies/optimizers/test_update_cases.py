@@ -11,7 +11,7 @@ import pytest
 import policies
 from policies import PolicyError, scaling, storage
 from tests.excess_precision import COMPILERS
-from tests.helpers import bits, run_steps
+from tests.helpers import bits, mostly_slow, run_steps
 
 each_compiler = pytest.mark.parametrize("compile", COMPILERS.values(), ids=COMPILERS)
 ACCURATE = ["fp32", "collage_light", "collage_plus", "collage_8bit"]
@@ -37,6 +37,7 @@ def test_plain_bf16_stops_learning():
     assert policies.full_precision(*end) == 1
 
 
+@pytest.mark.slow
 @each_compiler
 @pytest.mark.parametrize("name", [*ACCURATE[1:], "stochastic", "collage_6byte"])
 @pytest.mark.parametrize(("steps", "expected"), [(1000, 0.632), (4000, 0.0314)])
@@ -79,7 +80,9 @@ def test_a_pair_follows_float32_in_every_element():
     assert np.max(np.abs(ends[0] - ends[1]) / (np.abs(weights) + 0.02)) < 2**-12
 
 
-@pytest.mark.parametrize("name", ["stochastic", "collage_8bit", "collage_6byte"])
+@pytest.mark.parametrize(
+    "name", mostly_slow(["stochastic", "collage_8bit", "collage_6byte"], "collage_6byte")
+)
 def test_frozen_parameters_and_idle_steps_keep_their_bits(name):
     policy = policies.get(name)
     params = dict(
@@ -123,6 +126,7 @@ def test_a_seldom_used_row_moves_as_in_float32(size, narrow):
     assert float(jnp.abs(rows[0]).max()) < 3 * float(jnp.abs(rows[1]).max())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "leaves", "norm"), [("bfloat16", [[1.0]] * 400, 20), ("float16", [[200.0] * 4], 400)]
 )

@@ -171,6 +171,7 @@ def test_control_flow_custom_derivatives_and_vmap(name):
     assert max(errors(jax.jit(scalify(fn))(*as_scaled(inputs, "float16")), expected)) < 0.02
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "loss_fn", "batch"),
     [

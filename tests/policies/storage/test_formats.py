@@ -8,7 +8,7 @@ from policies import PolicyError, storage
 from policies.numerics.blocking import block_axis
 from policies.numerics.noise import random_bits, uniform
 from tests.excess_precision import COMPILERS, with_excess_precision
-from tests.helpers import bits, relative_error
+from tests.helpers import bits, mostly_slow, relative_error
 
 # The largest error of a tensor's norm that each format may make.
 ERRORS = {
@@ -58,7 +58,9 @@ def test_excess_precision_changes_no_bit(name):
 
 
 @each_format
-@pytest.mark.parametrize("shape", [(), (0, 3), (33,), (300, 5), (3, 3, 40, 2)])
+@pytest.mark.parametrize(
+    "shape", mostly_slow([(), (0, 3), (33,), (300, 5), (3, 3, 40, 2)], (), (300, 5))
+)
 def test_any_shape_round_trips(name, shape):
     value = sample(name, shape)
 
@@ -108,6 +110,7 @@ def test_random_rounding_has_no_bias(name, decays):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [n for n in RANDOM if "weights" in storage.get(n).roles])
 def test_steps_far_below_the_last_place_add_up(name):
     def step(stored, index):

@@ -10,6 +10,7 @@ from flax import nnx
 
 import policies
 import zoo
+from tests.helpers import mostly_slow
 from tests.zoo.models.make_reference import FOLDER, inputs
 from zoo import config, data
 from zoo.data import tasks
@@ -43,7 +44,7 @@ def tiny(request, tmp_path_factory):
     return weights.into_model(shape, drawn), next(dataset.train_batches(4, 0, 0))
 
 
-@pytest.mark.parametrize("preset", policies.names())
+@pytest.mark.parametrize("preset", mostly_slow(policies.names(), "collage_6byte", "collage_fp8"))
 def test_every_family_has_gradients_under_every_preset(tiny, preset):
     (model, batch), policy = tiny, policies.get(preset)
 
@@ -124,6 +125,7 @@ def test_the_cache_gives_the_logits_of_the_whole_text(name):
     np.testing.assert_allclose(np.concatenate([first, second], 1), whole, atol=2e-5)
 
 
+@pytest.mark.slow
 def test_generation_goes_on_from_half_a_window_when_it_is_full():
     model = zoo.from_pretrained(FOLDER / "gpt2")
     logits = functools.partial(nnx.jit(lambda model, tokens: model(tokens)), model)

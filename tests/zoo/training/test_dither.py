@@ -117,8 +117,8 @@ def test_a_fresh_head_is_not_dithered(root, tmp_path):
     ("policy", "dither"),
     [
         ("fp32", True),
-        ("collage_plus", True),
-        ("collage_plus", False),
+        slow("collage_plus", True),
+        slow("collage_plus", False),
         slow("mixed_bf16", True),
         slow("collage_6byte", True),
     ],

@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 
 import policies
-from tests.helpers import bits, equations, flat, relative_error
+from tests.helpers import bits, equations, flat, mostly_slow, relative_error
 from tests.zoo import runs
 from zoo import config
 from zoo.checkpoints import checksums, store, workdir
@@ -58,8 +58,7 @@ def fresh(trainer):
     return trainer.start(0, weights)
 
 
-SPREAD = ("collage_plus", "scalify_fp16")
-PRESETS = [pytest.param(n, marks=() if n in SPREAD else pytest.mark.slow) for n in policies.names()]
+PRESETS = mostly_slow(policies.names(), "collage_plus")
 
 
 @pytest.mark.parametrize(
@@ -132,6 +131,7 @@ def test_the_pallas_kernel_gives_the_same_losses(release, text, tmp_path):
     assert losses["pallas"] == pytest.approx(losses["xla"], abs=2e-3)
 
 
+@pytest.mark.slow
 def test_without_log_edq_the_step_has_no_measurement(text):
     def traced(**keys):
         trainer, _ = set_up(text, **keys)

@@ -74,6 +74,7 @@ def test_the_output_is_plain_lines_with_a_table_and_a_sample(copy, text, capsys)
     assert store.steps(workdir.absolute(copy / "checkpoints")) == [STEPS, STEPS + 2]
 
 
+@pytest.mark.slow
 def test_a_run_logs_its_mfu_and_traces_the_steps_asked_for(copy, text, capsys):
     flags = ["--peak_tflops=0.001", f"--profile_steps={STEPS + 1}-{STEPS + 1}"]
     assert main(["train", *runs.flags(copy, text, steps=STEPS + 2), *flags]) == 0
