@@ -7,7 +7,7 @@ UV ?= uv
 # Packages are installed without bytecode, which is written as they are first imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-all test-reference lint docs pins
+.PHONY: train test test-all test-reference tpu-compiler lint docs pins
 
 train: $(VENV)/base.installed
 	$(BIN)/python train.py --config=configs/gpt_collage.py $(ARGS)
@@ -24,6 +24,10 @@ test-all: $(VENV)/dev.installed
 test-reference: $(VENV)/dev.installed
 	$(BIN)/python -m pip install --quiet --constraint requirements/dev.txt torch==2.13.0 'transformers>=5,<6'
 	$(BIN)/python -m pytest tests/zoo/pretrained/test_transformers.py -m 'not download' $(ARGS)
+
+# The tests that compile for a TPU skip without this. Not every platform or package index has it.
+tpu-compiler: $(VENV)/dev.installed
+	$(BIN)/python -m pip install --quiet --constraint requirements/dev.txt 'jax[tpu]'
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .

@@ -23,4 +23,4 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: make ${{ matrix.targets }} PYTHON=python
+      - run: make tpu-compiler ${{ matrix.targets }} PYTHON=python
