@@ -19,6 +19,7 @@ from jax.extend import source_info_util
 from policies import mcf, scaling, storage
 from policies.compute import recipes
 from policies.compute.fused import fused
+from policies.compute.scopes import in_float32
 from policies.diagnostics.descent import Descent, descent
 from policies.diagnostics.fp8_rates import Fp8Rates, fp8_rates
 from policies.diagnostics.memory import Memory, memory
@@ -27,15 +28,17 @@ from policies.errors import EscapedMatmulWarning, KernelWarning, PolicyError
 from policies.numerics import Quantizer
 from policies.optimizers.collage import collage_adamw
 from policies.optimizers.gradients import gradient_tree, map_gradients
+from policies.optimizers.hyperparams import set_hyperparams
 from policies.optimizers.kernels import Update
 from policies.optimizers.nnx_optimizer import Optimizer
 from policies.optimizers.sharding import state_shardings
 from policies.optimizers.state import PolicyState
-from policies.optimizers.weights import full_precision, optax_state
+from policies.optimizers.weights import full_precision, optax_state, set_weights
 from policies.policy import Policy
 from policies.presets import get, names
 from policies.spec import Formats, Fp8, Override
 from policies.training.dithering import dither
+from policies.training.train_state import TrainState
 
 __all__ = [
     "Descent",
@@ -53,6 +56,7 @@ __all__ = [
     "PolicyState",
     "Quantizer",
     "Report",
+    "TrainState",
     "Update",
     "collage_adamw",
     "descent",
@@ -62,6 +66,7 @@ __all__ = [
     "fused",
     "get",
     "gradient_tree",
+    "in_float32",
     "map_gradients",
     "mcf",
     "memory",
@@ -70,6 +75,8 @@ __all__ = [
     "recipes",
     "report",
     "scaling",
+    "set_hyperparams",
+    "set_weights",
     "state_shardings",
     "storage",
 ]

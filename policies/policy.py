@@ -81,7 +81,7 @@ class Policy(Spec):
           >>> model.kernel[...].dtype.name
           'bfloat16'
         """
-        prepared = modules.copy_under(self, model, transform)
+        prepared = modules.copy_under(self, model, transform, wrt)
         before = modules.binding_of(model).policy
         rounded = any(w.dtype != "float32" for w in paths.by_name(nnx.state(model, wrt)).values())
         if before is not None and rounded and storage.get(before.formats.weights).dtypes.low:

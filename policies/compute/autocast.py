@@ -6,23 +6,22 @@ traced type of a loop's carry or of a branch, and no constant is rounded.
 
 import math
 import warnings
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from policies.compute import custom_derivatives, lookup, operations, quantized_matmul
+from policies.compute import custom_derivatives, lookup, operations, quantized_matmul, scopes
 from policies.compute.stats import TENSORS, StatsTable
 from policies.compute.value import Value
 from policies.errors import EscapedMatmulWarning, PolicyError
 from policies.scaling import hints
 from policies.spec import Spec
+from policies.spec.base import PRESETS
 from policies.tracing import Aval, Equation, Jaxpr, interpreter, paths
 from policies.tracing.interpreter import bind
-
-# The named scope that marks each matmul that follows a policy. It survives differentiation.
-POLICY_SCOPE = "policy_matmul"
 
 
 class Autocast(interpreter.Rules[Value]):
@@ -32,6 +31,7 @@ class Autocast(interpreter.Rules[Value]):
         self, policy: Spec, jaxpr: Jaxpr, narrow_outputs: list[bool], stats: StatsTable | None
     ) -> None:
         self.policy = policy
+        self._name = policy.name if policy.name in PRESETS else "custom"
         self.counts_iterations = stats is not None
         self._cursor = stats.begin(jaxpr) if stats else None
         self.scopes: set[str] = set()  # every scope seen so far, to check overrides against
@@ -60,13 +60,20 @@ class Autocast(interpreter.Rules[Value]):
     def unify(self, value: Value, aval: Aval) -> Value:
         return Value.of(value.astype(aval.dtype))
 
+    def handler(self, eqn: Equation) -> Callable[..., list[Value]]:
+        stack, name, run = self.stack_at(eqn), eqn.primitive.name, super().handler(eqn)
+        is_kernel = scopes.MATMUL in stack  # see `fused`
+        if is_kernel or scopes.has(stack, scopes.NESTED):
+            return lambda _, eqn, values: [Value.of(r) for r in _as_traced(eqn, values)]
+        if scopes.has(stack, scopes.FLOAT32) and name not in operations.MOVEMENT:
+            return lambda rules, eqn, values: run(rules, eqn, _widened(eqn, values))
+        return run
+
     def apply(self, eqn: Equation, values: list[Value]) -> list[Value]:
         name = eqn.primitive.name
         if name in interpreter.MATMULS:
             return [self._matmul(eqn, values)]
-        if any(interpreter.bodies(eqn)) and POLICY_SCOPE in self.stack_at(eqn):
-            return [Value.of(result) for result in _as_traced(eqn, values)]  # a fused kernel
-        if name in interpreter.CUSTOM_DERIVATIVES and not operations.is_elementwise(eqn):
+        if operations.needs_policy_inside(eqn):
             return custom_derivatives.rebuild(self, eqn, values)
         if all(getattr(out.aval, "dtype", None) == jnp.float32 for out in eqn.outvars):
             if name == "convert_element_type" and eqn.invars[0].aval.dtype == jnp.float32:
@@ -75,15 +82,20 @@ class Autocast(interpreter.Rules[Value]):
                 return _move(eqn, values)
             if operations.is_elementwise(eqn):
                 return self._elementwise(eqn, values)
-        if any(interpreter.matmuls_inside(eqn)):
+        if any(interpreter.matmuls_inside(eqn)) and not self._is_in_float32(eqn):
             self._escapes(eqn)
         keeps_identity = name in operations.MOVEMENT or name == "convert_element_type"
         weight = values[0].weight if keeps_identity and name != "gather" else None
-        logarithmic = name in operations.LOGARITHMS or (keeps_identity and values[0].logarithmic)
+        logarithmic = operations.is_logarithm(eqn) or (keeps_identity and values[0].logarithmic)
         results = _as_traced(eqn, values)
         return [Value.of(r, weight=weight, logarithmic=logarithmic) for r in results]
 
+    def _is_in_float32(self, eqn: Equation) -> bool:
+        return scopes.has(self.stack_at(eqn), scopes.FLOAT32)
+
     def _settings(self, eqn: Equation, *weights: str) -> Spec:
+        if self._is_in_float32(eqn):
+            return Spec()
         if not self.policy.overrides:
             return self.policy
         scope = paths.scope_of(self.stack_at(eqn))
@@ -94,7 +106,8 @@ class Autocast(interpreter.Rules[Value]):
         """Warns, or raises if strict, that the policy can't reach the matmuls inside `eqn`."""
         message = (
             f"the matmuls inside {eqn.primitive.name} at {interpreter.user_line(eqn)} don't follow "
-            f"{self.policy.name}; cast their operands yourself, or transform the inner function"
+            f"{self.policy.name}; call a kernel through policies.fused, or keep them as they "
+            "are with policies.in_float32()"
         )
         if self.policy.strict:
             raise PolicyError(message)
@@ -102,36 +115,49 @@ class Autocast(interpreter.Rules[Value]):
             warnings.warn(message, EscapedMatmulWarning, stacklevel=2)
 
     def _matmul(self, eqn: Equation, values: list[Value]) -> Value:
-        stack = self.stack_at(eqn)
-        # Leave it alone if a nested policy has handled it, or the user has quantized the operands.
-        if POLICY_SCOPE in stack or not all(_is_unquantized(value) for value in values[:2]):
+        if not all(_is_unquantized(value) for value in values[:2]):
             return Value.of(_as_traced(eqn, values)[0])
         weights = [value.weight for value in values if value.weight is not None]
         if not weights and operations.is_outer_product(eqn):
             return Value.of(operations.outer_product(eqn, *(v.astype(jnp.float32) for v in values)))
         settings = self._settings(eqn, *weights)
-        dtype, recipe = jnp.dtype(settings.compute_dtype), settings.fp8
-        label = weights[0] if weights else paths.scope_of(stack)
-        with paths.absolute_scope(label), jax.named_scope(POLICY_SCOPE):
+        label = weights[0] if weights else paths.scope_of(self.stack_at(eqn))
+        dtype = jnp.dtype(settings.compute_dtype)
+        # A matmul whose operands the user made narrow keeps the result's dtype that it asked for.
+        is_own = all(var.aval.dtype.itemsize < 4 for var in eqn.invars[:2])
+        asked = eqn.outvars[0].aval.dtype
+        wanted = asked if is_own or asked.itemsize < 4 else dtype
+        with paths.absolute_scope(label), jax.named_scope(f"{scopes.MATMUL}/{self._name}"):
             operands = [v.astype(dtype) if paths.is_float(v) else v.array for v in values]
-            if recipe is None or not (weights or recipe.attention):
+            is_empty = not all(jnp.size(operand) for operand in operands)
+            if settings.fp8 and (weights or settings.fp8.attention) and not is_empty:
+                return Value.of(
+                    self._quantized(eqn, settings, values, operands, label).astype(wanted)
+                )
+            precision = None
+            if dtype == jnp.float32:
                 # By default, accelerators round float32 operands to bfloat16 or TF32.
-                precision = (lax.Precision.HIGHEST,) * 2 if dtype == jnp.float32 else None
-                (result,) = bind(eqn, operands, precision=precision, preferred_element_type=dtype)
-                return Value.of(result)
+                precision = (lax.Precision.HIGHEST,) * 2
+                if self.policy.propagates:
+                    operands[:2] = [hints.cast(x, dtype, gradient=dtype) for x in operands[:2]]
+            total = jnp.promote_types(dtype, wanted)
+            (result,) = bind(eqn, operands, precision=precision, preferred_element_type=total)
+            return Value.of(result.astype(wanted))
 
-            for side, value in enumerate(values[:2]):
-                if value.weight is not None and settings.gradient_dtype is not None:
-                    # Narrow the weight's gradient where it is made, so a scan stacks it narrow.
-                    operands[side] = hints.cast(operands[side], gradient=settings.gradient_dtype)
-            row, rates = None, False
-            if self._cursor is not None:
-                sides = ["input" if value.weight is None else "weight" for value in values[:2]]
-                tensors = (*sides, TENSORS[2]) if len(set(sides)) == 2 else TENSORS
-                row, rates = self._cursor.row(eqn, label, tensors), self._cursor.stats.rates
-            return Value.of(
-                quantized_matmul.matmul(recipe, eqn, operands[0], operands[1], row, rates)
-            )
+    def _quantized(
+        self, eqn: Equation, settings: Spec, values: list[Value], operands: list[Any], label: str
+    ) -> jax.Array:
+        for side, value in enumerate(values[:2]):
+            if value.weight is not None and settings.gradient_dtype is not None:
+                # Narrow the weight's gradient where it is made, so a scan stacks it narrow.
+                operands[side] = hints.cast(operands[side], gradient=settings.gradient_dtype)
+        row, rates = None, False
+        if self._cursor is not None:
+            sides = ["input" if value.weight is None else "weight" for value in values[:2]]
+            tensors = (*sides, TENSORS[2]) if len(set(sides)) == 2 else TENSORS
+            row, rates = self._cursor.row(eqn, label, tensors), self._cursor.stats.rates
+        assert settings.fp8 is not None
+        return quantized_matmul.matmul(settings.fp8, eqn, operands, row, rates)
 
     def _elementwise(self, eqn: Equation, values: list[Value]) -> list[Value]:
         floats = [value for value in values if paths.is_float(value)]
@@ -160,6 +186,14 @@ def _is_unquantized(value: Value) -> bool:
     return paths.is_float(value) and value.dtype.itemsize > 1
 
 
+def _widened(eqn: Equation, values: list[Value]) -> list[Value]:
+    """`values` in the dtypes that they were traced with."""
+    return [
+        v.replace(array=v.astype(var.aval.dtype), dtype=var.aval.dtype) if v.narrow else v
+        for v, var in zip(values, eqn.invars, strict=True)
+    ]
+
+
 def _as_traced(eqn: Equation, values: list[Value]) -> list[Any]:
     """Runs `eqn` in the dtypes that it was traced with."""
     pairs = zip(values, eqn.invars, strict=True)
@@ -174,7 +208,8 @@ def _move(eqn: Equation, values: list[Value]) -> list[Value]:
     if eqn.primitive.name == "gather":
         rows = lookup.gather(eqn, source.array, indices[0].array)
         return [source.replace(array=rows, weight=None)]
-    if math.prod(eqn.outvars[0].aval.shape) > jnp.size(source.array):
+    grows = math.prod(eqn.outvars[0].aval.shape) > jnp.size(source.array)
+    if grows and not eqn.primitive.name.startswith("all_gather"):  # which should send few bytes
         results = _as_traced(eqn, values)  # the backward pass sums over the copies
     else:
         results = bind(eqn, [value.array for value in values])

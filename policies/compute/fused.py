@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax.extend import source_info_util
 from jax.typing import DTypeLike
 
-from policies.compute import modules
-from policies.compute.autocast import POLICY_SCOPE
+from policies.compute import modules, scopes
+from policies.spec import Spec
 from policies.tracing import Function, PyTree, paths
 
 
@@ -43,7 +43,7 @@ def fused(kernel: Function, plain: Function, *, dtypes: Collection[str]) -> Func
         dtype = _kernel_dtype(traced.name)
         if dtype is None or dtype not in dtypes:
             return plain(*args)
-        with jax.named_scope(POLICY_SCOPE):
+        with jax.named_scope(scopes.MATMUL):
             return _cast(kernel(*_cast(args, dtype)), traced)
 
     return run
@@ -53,7 +53,8 @@ def _kernel_dtype(without_policy: str) -> str | None:
     """The dtype that a kernel would run in here, or None if the policy must see its matmuls."""
     if (policy := modules.tracing.value) is None:
         return without_policy
-    settings = policy.at(paths.scope_of(str(source_info_util.current_name_stack())))
+    stack = str(source_info_util.current_name_stack())
+    settings = Spec() if scopes.has(stack, scopes.FLOAT32) else policy.at(paths.scope_of(stack))
     if policy.propagates or (settings.fp8 is not None and settings.fp8.attention):
         return None
     return str(settings.compute_dtype)

@@ -8,22 +8,26 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import linen, nnx
 
+from policies.compute import scopes
 from policies.errors import PolicyError
+from policies.numerics import ScaledArray
 from policies.scaling import normalization
 from policies.spec import Spec
 from policies.tracing import Function, paths
+from policies.tracing.edits import Path
 
 Model = TypeVar("Model", bound=nnx.Module)
 Transform = Callable[[Spec, Callable[..., Any]], Callable[..., Any]]  # runs a call under a policy
 
-_ATTRIBUTE = "_precision"
+# Without this prefix, `nnx.bridge.ToNNX` would take the attribute for one of its variables.
+_ATTRIBUTE = "to_nnx__precision"
 _METHODS = ("__call__", "attend")
 
 # The policy that is now tracing a function. It covers all that the function calls, so nested
@@ -33,15 +37,29 @@ tracing = jax.make_user_context(None)
 
 @dataclasses.dataclass(frozen=True)
 class Binding:
-    """What is attached to a module under a policy: its path, the policy, and how to apply it."""
+    """What is attached to a module under a policy.
+
+    Attributes:
+      path: within its model.
+      transform: applies the policy; None inside a function that the policy is tracing.
+      model: the model's name in a report; empty for the one that is trained.
+      dtypes: each of the module's own parameters, with the dtype that it was written with.
+    """
 
     path: str = ""
     policy: Spec | None = None
-    transform: Transform | None = None  # None inside a function that the policy is tracing
+    transform: Transform | None = None
+    model: str = ""
+    dtypes: tuple[tuple[str, str], ...] = ()
 
 
-def copy_under(policy: Spec, model: Model, transform: Transform) -> Model:
-    """A copy of `model`, with arrays of its own, whose calls follow `policy`."""
+def copy_under(
+    policy: Spec, model: Model, transform: Transform, wrt: nnx.filterlib.Filter = ...
+) -> Model:
+    """A copy of `model`, with arrays of its own, whose calls follow `policy`.
+
+    A model inside it that is under another policy keeps that, unless it has variables in `wrt`.
+    """
     if not isinstance(model, nnx.Module):
         raise PolicyError(
             f"expected an nnx.Module, not {type(model).__name__}; "
@@ -51,31 +69,91 @@ def copy_under(policy: Spec, model: Model, transform: Transform) -> Model:
     # Shared buffers would be deleted under the original when a step donates the copy's.
     state = jax.tree.map(lambda leaf: jnp.copy(leaf) if paths.is_array(leaf) else leaf, state)
     copy = nnx.merge(graphdef, state, copy=True)
-    names = bind(copy, policy, "", transform)
+    taken = [path for path, _ in nnx.to_flat_state(nnx.state(copy, wrt))]
+    nested = under_other_policies(copy, [policy, binding_of(copy).policy])
+    spared = [root for root in nested if not any(_is_within(path, root) for path in taken)]
+    for module in _modules(copy).values():
+        if _ATTRIBUTE not in vars(module):
+            _attach(module, Binding(dtypes=tuple(_param_dtypes(module))))
+    names = bind(copy, Binding("", policy, transform), spared)
     policy.check_patterns([*names, *paths.weight_names(nnx.state(copy, nnx.Param))])
     return copy
 
 
-def bind(model: object, policy: Spec, prefix: str, transform: Transform | None = None) -> list[str]:
-    """Attaches a `Binding` to every module of `model`, in place, and returns their paths."""
+def under_other_policies(model: object, own: Collection[Spec | None]) -> list[Path]:
+    """The paths of the outermost modules in `model` that were prepared under none of `own`."""
+    bindings = {path: binding_of(module) for path, module in _modules(model).items()}
+    found = {path for path, b in bindings.items() if b.transform and b.policy not in own}
+    return [path for path in found if not any(path[:end] in found for end in range(len(path)))]
+
+
+def bind(model: object, root: Binding, spared: Collection[Path]) -> list[str]:
+    """Puts each module of `model` under the policy of `root`, in place, and returns their paths.
+
+    Those within `spared` keep their policy, and only get a name as a model of their own.
+    """
     names = []
-    for path, module in list(nnx.iter_graph(model, graph=True)):
-        if isinstance(module, nnx.Module) and callable(module):
-            names.append("/".join(filter(None, [prefix, *map(str, path)])))
-            if _ATTRIBUTE not in vars(module):
-                object.__setattr__(module, "__class__", _policy_subclass(type(module)))
-            setattr(module, _ATTRIBUTE, Binding(names[-1], policy, transform))
+    for path, module in _modules(model).items():
+        old = binding_of(module)
+        if (nested := next((s for s in spared if _is_within(path, s)), None)) is not None:
+            _attach(module, dataclasses.replace(old, model=_joined(root.model, nested)))
+        else:
+            names.append(_joined(root.path, path))
+            _attach(module, dataclasses.replace(root, path=names[-1], dtypes=old.dtypes))
     return names
 
 
-def linen_norms(policy: Spec) -> contextlib.AbstractContextManager[Any]:
-    """While entered, Linen's norms get the scale rule that NNX's get when they are bound."""
+def cast_as_written(model: object) -> None:
+    """Gives each parameter of `model` the dtype that it had before it was prepared, in place."""
+    for module in _modules(model).values():
+        for key, dtype in binding_of(module).dtypes:
+            if isinstance(param := vars(module).get(key), nnx.Param):
+                param.set_raw_value(param.get_raw_value().astype(dtype))
+
+
+def _modules(model: object) -> dict[Path, nnx.Module]:
+    nodes = nnx.iter_graph(model, graph=True)
+    return {path: node for path, node in nodes if isinstance(node, nnx.Module) and callable(node)}
+
+
+def _attach(module: nnx.Module, binding: Binding) -> None:
+    if _ATTRIBUTE not in vars(module):
+        object.__setattr__(module, "__class__", _policy_subclass(type(module)))
+    setattr(module, _ATTRIBUTE, binding)
+
+
+def _param_dtypes(module: nnx.Module) -> Iterator[tuple[str, str]]:
+    for key, param in vars(module).items():
+        if isinstance(param, nnx.Param) and paths.is_float(value := param.get_raw_value()):
+            yield key, value.dtype.name
+
+
+def _is_within(path: Path, root: Path) -> bool:
+    return path[: len(root)] == root
+
+
+def _joined(prefix: str, path: Path) -> str:
+    return "/".join(filter(None, [prefix, *map(str, path)]))
+
+
+@contextlib.contextmanager
+def watching_linen(policy: Spec) -> Iterator[set[str]]:
+    """Yields a set that fills with the names of the collections that Linen modules keep state in.
+
+    Linen's norms also get the scale rule that NNX's get when they are bound.
+    """
+    collections: set[str] = set()
 
     def intercept(method: Function, args: Any, kwargs: Any, context: Any) -> Any:
-        is_norm = context.method_name == "__call__" and _is_norm(context.module)
-        return (normalization(method) if is_norm else method)(*args, **kwargs)
+        module, is_call = context.module, context.method_name == "__call__"
+        is_norm = policy.propagates and is_call and _is_norm(module)
+        result = (normalization(method) if is_norm else method)(*args, **kwargs)
+        if module.scope is not None and module.path == ():
+            collections.update(set(module.variables) - {"params", "intermediates"})
+        return result
 
-    return linen.intercept_methods(intercept) if policy.propagates else contextlib.nullcontext()
+    with linen.intercept_methods(intercept):
+        yield collections
 
 
 def _is_norm(module: object) -> bool:
@@ -85,26 +163,53 @@ def _is_norm(module: object) -> bool:
 
 
 def binding_of(module: object) -> Binding:
-    return vars(module).get(_ATTRIBUTE, Binding())
+    return getattr(module, "__dict__", {}).get(_ATTRIBUTE, Binding())
 
 
 @functools.cache
 def _policy_subclass(base: type) -> type:
     """A subclass of `base` whose `__call__` and `attend` follow the module's `Binding`."""
     methods = {
-        name: _method(f) for name in _METHODS if inspect.isfunction(f := getattr(base, name, None))
+        name: _method(function) if name in _METHODS else _explaining(function)
+        for name in dir(base)
+        if inspect.isfunction(function := inspect.getattr_static(base, name, None))
+        and (name in _METHODS or not (name.startswith("_") or hasattr(nnx.Module, name)))
     }
     namespace = {**methods, "__module__": base.__module__, "__doc__": base.__doc__}
     options = {} if getattr(base, "_pytree__is_pytree", True) else {"pytree": False}
     return type(base)(base.__name__, (base,), namespace, **options)
 
 
+def _explaining(original: Function) -> Any:
+    """A method that doesn't follow the policy, with a clear error about scaled weights."""
+
+    @functools.wraps(original)
+    def method(*args: object, **kwargs: object) -> Any:
+        try:
+            return original(*args, **kwargs)
+        except TypeError as error:
+            if ScaledArray.__name__ not in str(error):
+                raise
+            raise PolicyError(
+                f"{original.__qualname__} hands a scaled weight to a function that takes only "
+                f"arrays; read it as param[...], or call policy.transform({original.__qualname__})"
+            ) from error
+
+    return method
+
+
 def _method(original: Function) -> Any:
     @functools.wraps(original)
     def method(self: nnx.Module, *args: object, **kwargs: object) -> Any:
         binding = binding_of(self)
-        if binding.policy and binding.transform and tracing.value != binding.policy:
-            return binding.transform(binding.policy, method)(self, *args, **kwargs)
+        is_foreign = binding.transform and tracing.value not in (None, binding.policy)
+        name = binding.model or (type(self).__name__ if is_foreign else "")
+        with jax.named_scope(f"{scopes.MODEL}{name}:") if name else contextlib.nullcontext():
+            if binding.policy and binding.transform and tracing.value != binding.policy:
+                return binding.transform(binding.policy, method)(self, *args, **kwargs)
+            return run(binding, self, *args, **kwargs)
+
+    def run(binding: Binding, self: nnx.Module, /, *args: object, **kwargs: object) -> Any:
         call: Any = functools.partial(original, self)
         if binding.policy is not None and binding.policy.propagates and _is_norm(self):
             call = normalization(call)

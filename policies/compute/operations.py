@@ -13,7 +13,8 @@ from policies.tracing import Equation, Jaxpr, interpreter, paths
 MOVEMENT = frozenset(
     "reshape transpose squeeze expand_dims slice dynamic_slice gather rev split unstack copy "
     "broadcast_in_dim tile stop_gradient name sharding_constraint reshard pvary device_put "
-    "reduce_window_max reduce_window_min set_scale rescale cast_data".split()
+    "reduce_window_max reduce_window_min set_scale rescale cast_data ppermute all_to_all "
+    "all_gather all_gather_invariant".split()
 )
 
 # These lose no more than the rounding of their result.
@@ -23,9 +24,10 @@ ELEMENTWISE = frozenset(
 )
 
 # A value computed from a logarithm is taken for a loss or a log-probability, and stays float32.
-LOGARITHMS = frozenset({"log", "log1p", "log2"})
+_LOGARITHMS = frozenset({"log", "log1p", "log2"})
 
-_NARROW_BODIES = frozenset({"scan", "while", "cond", "remat2", "custom_vjp_call"})
+_INLINED = interpreter.CALLS | {"shard_map"}
+_NARROW_BODIES = frozenset({"scan", "while", "cond", "remat2"})
 
 
 def is_elementwise(eqn: Equation) -> bool:
@@ -33,9 +35,23 @@ def is_elementwise(eqn: Equation) -> bool:
     name = eqn.primitive.name
     if name == "integer_pow":
         return bool(eqn.params["y"] > 2)  # squares make variances and losses
-    if name == "custom_jvp_call":  # relu, softplus and their kind
-        return not any(interpreter.matmuls_inside(eqn))
+    if name == "custom_jvp_call":  # relu, softplus and their kind, but not logsumexp
+        return not any(interpreter.inside(eqn, interpreter.MATMULS | {"reduce_sum"}))
     return name in ELEMENTWISE
+
+
+def needs_policy_inside(eqn: Equation) -> bool:
+    """Whether `eqn` has a custom derivative whose own operations must follow the policy."""
+    name = eqn.primitive.name
+    has_matmuls = name == "custom_jvp_call" and any(interpreter.matmuls_inside(eqn))
+    return has_matmuls or name == "custom_vjp_call"
+
+
+def is_logarithm(eqn: Equation) -> bool:
+    name = eqn.primitive.name
+    return name in _LOGARITHMS or (
+        name == "custom_jvp_call" and any(interpreter.inside(eqn, _LOGARITHMS))
+    )
 
 
 def is_outer_product(eqn: Equation) -> bool:
@@ -64,7 +80,9 @@ def outer_product(eqn: Equation, left: jax.Array, right: jax.Array) -> jax.Array
 def narrow_outputs(eqn: Equation, body: Jaxpr, narrow: set[Any]) -> list[bool]:
     """Which outputs of a body of `eqn` are narrow, given the `narrow_uses` around it."""
     name, outputs = eqn.primitive.name, interpreter.opened(body).outvars
-    if name not in interpreter.CALLS and name not in ("remat2", "scan"):
+    if name in interpreter.CUSTOM_DERIVATIVES:  # a rule gives the results first, and then more
+        return ([var in narrow for var in eqn.outvars] + [True] * len(outputs))[: len(outputs)]
+    if name not in _INLINED and name not in ("remat2", "scan"):
         return [True] * len(outputs)
     return [
         outer in narrow or (name == "scan" and outer.aval.ndim == inner.aval.ndim)  # a carry
@@ -89,12 +107,12 @@ def narrow_uses(closed: Jaxpr, narrow_results: Sequence[bool]) -> set[Any]:
     for eqn in reversed(jaxpr.eqns):
         name = eqn.primitive.name
         wanted = [out in narrow and paths.is_float(out.aval) for out in eqn.outvars]
-        if name in interpreter.CALLS:
+        if name in _INLINED:
             body = interpreter.body_of(eqn)
             inside = narrow_uses(body, wanted)
             mark(eqn.invars, [var in inside for var in interpreter.opened(body).invars])
         elif name in MOVEMENT or name == "convert_element_type" or is_elementwise(eqn):
             mark(eqn.invars, [any(wanted)] * len(eqn.invars))
-        elif name in interpreter.MATMULS or name in _NARROW_BODIES or name == "custom_jvp_call":
+        elif name in interpreter.MATMULS or name in _NARROW_BODIES or needs_policy_inside(eqn):
             mark(eqn.invars, [True] * len(eqn.invars))
     return narrow

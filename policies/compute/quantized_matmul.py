@@ -1,7 +1,8 @@
-"""A matmul or a convolution on quantized operands, in both passes. A `Recipe` scales them."""
+"""Matmuls and convolutions on quantized operands, in both passes. A `Recipe` scales them."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -12,25 +13,32 @@ from policies.compute.recipes.base import GRADIENT, LEFT, RIGHT, Recipe
 from policies.errors import PolicyError
 from policies.numerics import Axes, Quantized
 from policies.spec import RECIPES, Fp8
-from policies.tracing import Equation, interpreter
+from policies.tracing import Equation, calls, interpreter, manual
+
+Groups = list[jax.Array]
+# By default an H100 sums fp8 products in a short accumulator. That is meant for the forward pass:
+# a weight's gradient sums over every token.
+_FULL_ACCUMULATION = (jax.lax.Precision.HIGHEST,) * 2
 
 
 def matmul(
     settings: Fp8,
     eqn: Equation,
-    left: jax.Array,
-    right: jax.Array,
+    inputs: list[jax.Array],
     row: jax.Array | None,
     rates: bool,
 ) -> jax.Array:
     """Runs `eqn` quantized, in both passes. `row` is the matmul's row of `StatsTable.table`."""
     name, recipe = eqn.primitive.name, RECIPES[settings.scaling](settings)
-    if name != "dot_general" and (name != "conv_general_dilated" or recipe.depends_on_axes):
+    if name not in _PRODUCTS or (name != "dot_general" and recipe.depends_on_axes):
         raise PolicyError(
             f"{name} at {interpreter.user_line(eqn)} can't run under {settings}; "
-            "scale by tensor if it is a convolution, or give it an Override with fp8=None"
+            "use Fp8(scaling='current'), or give it an Override with fp8=None"
         )
-    product = (_Dot if name == "dot_general" else _Convolution)(recipe, eqn, left.dtype)
+    left, right, *groups = inputs  # a ragged matmul has the sizes of its groups too
+    product = _PRODUCTS[name](recipe, eqn, left.dtype)
+    if row is not None:
+        row = manual.varying_like(row, left, right)
 
     def past(tensor: int, row: jax.Array | None) -> Any:
         return 0.0 if row is None else row[tensor, 0]
@@ -44,23 +52,23 @@ def matmul(
         return jnp.stack([peak, *map(jnp.float32, shares)])
 
     @jax.custom_vjp
-    def run(left: jax.Array, right: jax.Array, row: jax.Array) -> jax.Array:
-        return forward(left, right, row)[0]
+    def run(left: jax.Array, right: jax.Array, row: jax.Array, groups: Groups) -> jax.Array:
+        return forward(left, right, row, groups)[0]
 
-    def forward(left: jax.Array, right: jax.Array, row: jax.Array) -> Any:
+    def forward(left: jax.Array, right: jax.Array, row: jax.Array, groups: Groups) -> Any:
         operands = [product.quantize(i, x, past(i, row)) for i, x in enumerate((left, right))]
         saved = (left, right) if recipe.depends_on_axes else operands
         stats = [measure(LEFT, left, row), measure(RIGHT, right, row)]
-        return product.forward(*operands), (saved, row, stats)
+        return product.forward(*operands, *groups), (saved, row, stats, groups)
 
     def backward(residuals: Any, gradient: jax.Array) -> Any:
-        saved, row, stats = residuals
-        grads = product.backward(saved, gradient, past(GRADIENT, row))
+        saved, row, stats, groups = residuals
+        grads = product.backward(saved, gradient, past(GRADIENT, row), *groups)
         stats = [*stats, measure(GRADIENT, gradient, row)]
-        return *grads, None if row is None else jnp.stack(stats)
+        return *grads, None if row is None else jnp.stack(stats), None
 
     run.defvjp(forward, backward)
-    return run(left, right, row)
+    return run(left, right, row, groups)
 
 
 @dataclasses.dataclass
@@ -68,6 +76,8 @@ class _Product:
     recipe: Recipe
     eqn: Equation
     dtype: Any  # of the operands before they are quantized, and of all results
+    forward: ClassVar[Callable[..., jax.Array]]
+    backward: ClassVar[Callable[..., list[jax.Array]]]
 
     @property
     def contracted(self) -> tuple[Any, Any, Any]:
@@ -79,6 +89,12 @@ class _Product:
     ) -> Quantized:
         axes = self.contracted[tensor] if axes is None else axes
         return self.recipe.quantize(tensor, x, axes, past)
+
+    def _scale(self, total: jax.Array, a: Quantized, b: Quantized) -> jax.Array:
+        """A product of elements, times their tensors' scales."""
+        if self.recipe.propagates:
+            return total.astype(self.dtype)
+        return (total.astype(jnp.float32) * a.scale * b.scale).astype(self.dtype)
 
 
 class _Dot(_Product):
@@ -104,7 +120,8 @@ class _Dot(_Product):
             # The gradient's axes are: batch, this side's free, contracted in the other's order.
             summed = [contracted[side][i] for i in np.argsort(contracted[other])]
             order = [*batch[side], *self._free(side), *summed]
-            grad = self.recipe.dot(narrow, partner, numbers, self._placement(side, order))
+            place = self._placement(side, order)
+            grad = self.recipe.dot(narrow, partner, numbers, place, _FULL_ACCUMULATION)
             grads.append(jnp.transpose(grad.astype(self.dtype), np.argsort(order).tolist()))
         return grads
 
@@ -144,7 +161,42 @@ class _Convolution(_Product):
         options = {"precision": None, "preferred_element_type": jnp.dtype(result)}
         return interpreter.bind(self.eqn, [left, right], **options)[0]
 
-    def _scale(self, total: jax.Array, a: Quantized, b: Quantized) -> jax.Array:
-        if self.recipe.propagates:
-            return total
-        return (total.astype(jnp.float32) * a.scale * b.scale).astype(self.dtype)
+
+class _Ragged(_Product):
+    """`lax.ragged_dot`, as in a mixture of experts. All experts' weights share one scale."""
+
+    def forward(self, left: Quantized, right: Quantized, sizes: jax.Array) -> jax.Array:
+        return self._scale(self._run(left.data, right.data, sizes, None), left, right)
+
+    def backward(
+        self, saved: Any, gradient: jax.Array, past: jax.Array, sizes: jax.Array
+    ) -> list[jax.Array]:
+        def pull(left: jax.Array, right: jax.Array, gradient: jax.Array, sizes: jax.Array) -> Any:
+            return [
+                *jax.linear_transpose(lambda x: self._run(x, right, sizes), left)(gradient),
+                *jax.linear_transpose(lambda x: self._run(left, x, sizes), right)(gradient),
+            ]
+
+        # JAX works out the two transposed matmuls in float32, and they then run on fp8 elements.
+        narrow = self.quantize(GRADIENT, gradient, past)
+        data = [q.data for q in (*saved, narrow)]
+        jaxpr = jax.make_jaxpr(pull)(*map(calls.as_float32, data), sizes)
+        grads = interpreter.evaluate(interpreter.Rules(), jaxpr, [*data, sizes])
+        return [self._scale(g, narrow, other) for g, other in zip(grads, saved[::-1], strict=True)]
+
+    def _run(
+        self,
+        left: jax.Array,
+        right: jax.Array,
+        sizes: jax.Array,
+        precision: Any = _FULL_ACCUMULATION,
+    ) -> jax.Array:
+        options = {"precision": precision, "preferred_element_type": jnp.dtype("float32")}
+        return interpreter.bind(self.eqn, [left, right, sizes], **options)[0]
+
+
+_PRODUCTS: dict[str, type[_Product]] = {
+    "dot_general": _Dot,
+    "conv_general_dilated": _Convolution,
+    "ragged_dot_general": _Ragged,
+}

@@ -1,5 +1,6 @@
 """`policy.transform`: traces a function in float32, and runs it under the policy."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -7,14 +8,14 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from policies.compute import modules
+from policies.compute import modules, operations, scopes
 from policies.compute.autocast import Autocast
 from policies.compute.stats import StatsTable
 from policies.compute.value import Value
 from policies.numerics import is_scaled, unscale
 from policies.scaling import scalify
 from policies.spec import Spec
-from policies.tracing import Function, calls, interpreter, paths
+from policies.tracing import Function, PyTree, calls, dataflow, interpreter, paths
 
 
 def transform(policy: Spec, fn: Function) -> Function:
@@ -26,9 +27,11 @@ def transform(policy: Spec, fn: Function) -> Function:
     def transformed(*args: object, **kwargs: object) -> Any:
         if modules.tracing.value == policy:
             return fn(*args, **kwargs)
-        if policy.propagates:
-            return unscale(scalify(forward, strict=policy.strict)(*args, **kwargs))
-        return forward(*args, **kwargs)
+        is_nested = modules.tracing.value is not None
+        with jax.named_scope(scopes.NESTED) if is_nested else contextlib.nullcontext():
+            if policy.propagates:
+                return unscale(scalify(forward, strict=policy.strict)(*args, **kwargs))
+            return forward(*args, **kwargs)
 
     return transformed
 
@@ -39,36 +42,80 @@ def autocast(policy: Spec, fn: Function, stats: StatsTable | None = None) -> Fun
     @functools.wraps(fn)
     def transformed(*args: object, **kwargs: object) -> Any:
         call = calls.Call(args, kwargs)
-        leaves, structure = jax.tree.flatten(unscale(call.inputs))
-        names = _weight_names(call, args)
-        known = [name for name in names if name is not None]
+        inputs, names = unscale(call.inputs), _weight_names(call, args)
+        with modules.watching_linen(policy) as collections:
+            traced, known = _trace(policy, fn, call, inputs, names)
 
-        def show_paths(objects: list[Any]) -> None:
-            for model in objects:
-                known.extend(modules.bind(model, policy, modules.binding_of(model).path))
+        # Rounding these weights would show: in a float32 expression, or in their own next value.
+        through = operations.MOVEMENT - {"gather"} | {"convert_element_type"}
+        whole = dataflow.read_by(traced.jaxpr, scopes.reads_stored_weights, through)
+        whole.update(i for edit, _ in traced.edits if edit.is_param for i in traced.inputs_of(edit))
+        values = []
+        for index, (leaf, name) in enumerate(zip(jax.tree.leaves(inputs), names, strict=True)):
+            if name is not None and index not in whole:
+                leaf = jnp.asarray(leaf, policy.at(name).compute_dtype)
+            values.append(Value.of(leaf, weight=name))
 
-        avals, values = [], []
-        for leaf, name in zip(leaves, names, strict=True):
-            avals.append(leaf if name is None else calls.as_float32(leaf))
-            array = leaf if name is None else jnp.asarray(leaf, policy.at(name).compute_dtype)
-            values.append(Value.of(array, weight=name))
-
-        with modules.tracing(policy), modules.linen_norms(policy):
-            traced = call.trace(fn, jax.tree.unflatten(structure, avals), show_paths)
         # Statistics and caches keep their dtype: a slow average would freeze in a narrow one.
-        is_state = [paths.is_collection(name) for name in traced.names]
-        is_state += [True] * (len(traced.jaxpr.out_avals) - len(is_state))
+        avals = traced.jaxpr.out_avals
+        is_state = [paths.is_collection(name, collections) for name in traced.names]
+        is_state += [True] * (len(avals) - len(is_state))
         rules = Autocast(policy, traced.jaxpr, [not kept for kept in is_state], stats)
         results = interpreter.evaluate(rules, traced.jaxpr, values)
         if not (args and calls.is_object(args[0]) and modules.binding_of(args[0]).policy == policy):
             policy.check_patterns([*known, *rules.scopes])
-        arrays = [
-            result.astype(aval.dtype) if kept else result.rounded()
-            for result, aval, kept in zip(results, traced.jaxpr.out_avals, is_state, strict=True)
-        ]
-        return traced.finish(arrays, jnp.asarray, lambda array, _: jnp.asarray(array))
+
+        def output(index: int, result: Value) -> jax.Array:
+            return jnp.asarray(
+                result.astype(avals[index].dtype if is_state[index] else result.dtype)
+            )
+
+        return traced.finish(results, output, lambda result: jnp.asarray(result.array))
 
     return transformed
+
+
+def _trace(
+    policy: Spec, fn: Function, call: calls.Call, inputs: PyTree, names: list[str | None]
+) -> tuple[calls.Traced, list[str]]:
+    """Traces `fn` on float32 weights. Also gives the paths of its weights and modules.
+
+    A model that was written in a narrow dtype may rely on that, as when a layer's result must match
+    its cache. It is then traced as it was written.
+    """
+    (leaves, structure), models = jax.tree.flatten(inputs), call.object_names(fn)
+    known = [name for name in names if name is not None]
+
+    def trace(as_written: bool) -> calls.Traced:
+        def before(objects: list[Any]) -> None:
+            # The first comes last, so that it keeps the modules that it shares with the others.
+            for model, name in reversed(list(zip(objects, models, strict=True))):
+                if as_written:
+                    modules.cast_as_written(model)
+                old = modules.binding_of(model)
+                spared = modules.under_other_policies(model, [policy, None if name else old.policy])
+                root = modules.Binding(old.path, policy, model=name)
+                known.extend(modules.bind(model, root, spared))
+
+        pairs = zip(leaves, names, strict=True)
+        avals = [x if name is None or as_written else calls.as_float32(x) for x, name in pairs]
+        with modules.tracing(policy):
+            return call.trace(fn, jax.tree.unflatten(structure, avals), before)
+
+    try:
+        traced = trace(as_written=False)
+    except jax.errors.JAXTypeError as error:
+        error.add_note(
+            f"{policy.name} traces this call, as jax.jit does. To branch on an array, use "
+            "lax.cond; or pass the value as a Python number."
+        )
+        raise
+    except TypeError:
+        with contextlib.suppress(TypeError):
+            return trace(as_written=True), known
+        raise
+    widens_state = any(edit.changes_dtype and not edit.is_param for edit, _ in traced.edits)
+    return trace(as_written=True) if widens_state else traced, known
 
 
 def _weight_names(call: calls.Call, args: tuple[Any, ...]) -> list[str | None]:

@@ -1,6 +1,7 @@
 """What a policy really does to a training step, from the traced program and the real state."""
 
 import dataclasses
+import re
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from policies.compute.autocast import POLICY_SCOPE
+from policies.compute import scopes
 from policies.diagnostics.memory import Memory, memory
 from policies.errors import EscapedMatmulWarning
 from policies.optimizers import step
@@ -17,6 +18,7 @@ from policies.optimizers.kernels import Update
 from policies.optimizers.state import OptimizerOrState, params_of, state_of
 from policies.optimizers.wrapper import Wrapped
 from policies.scaling.transform import FALLBACK
+from policies.spec.base import PRESETS
 from policies.tracing import Equation, Function, ModelOrParams, PyTree, calls, interpreter, paths
 from policies.training.gradients import value_and_grad
 
@@ -26,12 +28,14 @@ class Matmul:
     """One matmul or convolution of the step. One inside a scan stands for all its iterations.
 
     Attributes:
-      path: the weight that it reads, or else its module.
+      path: the weight that it reads, or else its module. In a model other than the first, it
+        starts with that model's name.
       direction: "forward", "backward", or "recomputed" for rematerialisation.
       operands: the dtypes of its two operands.
       result: the dtype of its result.
       escaped: whether it runs as it was written, and not as the policy says.
       source: the line of the user's code.
+      policy: the preset that it follows, or "custom"; empty if it escaped or is in a kernel.
     """
 
     path: str
@@ -40,6 +44,7 @@ class Matmul:
     result: str
     escaped: bool
     source: str
+    policy: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +72,8 @@ class Report:
 
     def __str__(self) -> str:
         matmuls = [
-            (m.path or "-", m.direction, " x ".join(m.operands), m.result) for m in self.matmuls
+            (m.path or "-", m.direction, " x ".join(m.operands), m.result, m.policy)
+            for m in self.matmuls
         ]
         roles = [
             (role, ", ".join(self.memory.dtypes[role]), f"{size:.2f}")
@@ -77,7 +83,7 @@ class Report:
         escaped = [f"  {m.direction}, {' x '.join(m.operands)}, {m.source}" for m in self.escaped]
         lines = [
             f"Policy {self.policy}, {self.memory.parameters:,} parameters\n",
-            _table([("matmul", "pass", "operands", "result"), *matmuls]),
+            _table([("matmul", "pass", "operands", "result", "policy"), *matmuls]),
             _table([("role", "dtypes", "bytes a parameter"), *roles, total]),
             *[_table([("weight", "update", "why not Pallas"), *self.updates])] * bool(self.updates),
             f"Escaped matmuls: {len(escaped)}",
@@ -199,13 +205,17 @@ class _Recorder(interpreter.Rules[Any]):
         if not paths.is_float(eqn.outvars[0].aval):
             return
         direction = "backward" if "transpose(" in stack else "forward"
+        path, _, within = paths.scope_of(stack).partition(scopes.MATMUL)
+        model = re.findall(f"{scopes.MODEL}(.*?):", stack)[-1:]
+        policy = within.strip("/").partition("/")[0]
         self.matmuls[id(eqn), stack] = Matmul(
-            path=paths.scope_of(stack).partition(POLICY_SCOPE)[0].rstrip("/"),
+            path="/".join([*model, path]).rstrip("/"),
             direction="recomputed" if "rematted_computation" in stack else direction,
             operands=(left, right),
             result=eqn.outvars[0].aval.dtype.name,
-            escaped=POLICY_SCOPE not in stack,
+            escaped=scopes.MATMUL not in stack and not scopes.has(stack, scopes.FLOAT32),
             source=interpreter.user_line(eqn),
+            policy=policy if policy in (*PRESETS, "custom") else "",
         )
 
 

@@ -1,8 +1,14 @@
 """Divides a tensor into blocks that share a scale. They depend on its shape, never on the mesh."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import NamedSharding
+
+Unary = Callable[[jax.Array], jax.Array]
 
 BLOCK = 32
 MAX_LAYERS = 255  # a leading axis up to this long may be a stack of layers
@@ -30,17 +36,39 @@ def fold(array: jax.Array) -> tuple[jax.Array, tuple[int, ...]]:
         return array, ()
     axis, shape = block_axis(array.shape), array.shape
     size = min(BLOCK, shape[axis])
-    if missing := -shape[axis] % size:
-        array = jnp.pad(array, [(0, missing * (i == axis)) for i in range(array.ndim)])
-    return array.reshape(*shape[:axis], -1, size, *shape[axis + 1 :]), (axis + 1,)
+
+    def folded(array: jax.Array) -> jax.Array:
+        if missing := -shape[axis] % size:
+            array = jnp.pad(array, [(0, missing * (i == axis)) for i in range(array.ndim)])
+        return array.reshape(*shape[:axis], -1, size, *shape[axis + 1 :])
+
+    sharding = jax.typeof(array).sharding
+    spec = list(sharding.spec)
+    if spec[axis] and -(-shape[axis] // size) % (shape[axis] // sharding.shard_shape(shape)[axis]):
+        spec[axis] = None  # too few blocks for its devices
+    spec.insert(axis + 1, None)
+    return _resharding(folded, sharding, spec)(array), (axis + 1,)
 
 
-def spread(by_block: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """Repeats each block's value for all the elements of that block, giving `shape`."""
-    if all(count in (1, length) for count, length in zip(by_block.shape, shape, strict=True)):
-        return jnp.broadcast_to(by_block, shape)
-    axis = block_axis(shape)
-    blocks = (*by_block.shape[: axis + 1], min(BLOCK, shape[axis]), *shape[axis + 1 :])
-    repeated = jnp.broadcast_to(jnp.expand_dims(by_block, axis + 1), blocks)
-    padded = repeated.reshape(*shape[:axis], -1, *shape[axis + 1 :])
-    return lax.slice_in_dim(padded, 0, shape[axis], axis=axis)
+def spread(by_block: jax.Array, like: jax.Array) -> jax.Array:
+    """Repeats each block's value for all the elements of that block in `like`."""
+    shape, sharding = like.shape, jax.typeof(like).sharding
+
+    def repeated(by_block: jax.Array) -> jax.Array:
+        if all(count in (1, length) for count, length in zip(by_block.shape, shape, strict=True)):
+            return jnp.broadcast_to(by_block, shape)
+        axis = block_axis(shape)
+        blocks = (*by_block.shape[: axis + 1], min(BLOCK, shape[axis]), *shape[axis + 1 :])
+        padded = jnp.broadcast_to(jnp.expand_dims(by_block, axis + 1), blocks)
+        padded = padded.reshape(*shape[:axis], -1, *shape[axis + 1 :])
+        return lax.slice_in_dim(padded, 0, shape[axis], axis=axis)
+
+    return _resharding(repeated, sharding, sharding.spec)(by_block)
+
+
+def _resharding(fn: Unary, source: NamedSharding, spec: Sequence[Any]) -> Unary:
+    """`fn`, with its result sharded as `spec`. Explicit axes can't follow a reshape into blocks."""
+    if not any(source.spec):
+        return fn
+    target = source.update(spec=jax.P(*spec))
+    return jax.sharding.auto_axes(fn, axes=source.mesh.explicit_axes, out_sharding=target)

@@ -234,3 +234,14 @@ def _check_component(dtype: DTypeLike) -> None:
     name = jnp.dtype(dtype).name
     if name not in COMPONENT_DTYPES:
         raise PolicyError(unknown("component dtype", name, COMPONENT_DTYPES))
+
+
+def own_low(high: jax.Array, low: jax.Array) -> jax.Array:
+    """`low` as float32, or 0 where it exceeds half an ulp of `high`, and so can't belong to it.
+
+    That is so where a user has assigned the high word. A weight that was set to 0 then stays 0.
+    """
+    info, low = jnp.finfo(high.dtype), widen(low)
+    exponent = jax.lax.bitcast_convert_type(widen(high), jnp.int32) & 0x7F800000
+    half_ulp = jax.lax.bitcast_convert_type(exponent, jnp.float32) * float(info.eps / 2)
+    return jnp.where(jnp.abs(low) > half_ulp, 0, low)

@@ -13,7 +13,7 @@ from policies.numerics.rounding import has_nan, narrow, widen
 
 
 class ScaledArray(struct.PyTreeNode):
-    """The value `data * scale`.
+    """The value `data * scale`. In arithmetic it acts as that float32 array.
 
     Attributes:
       data: any floating dtype. Its mean square is about 1.
@@ -46,6 +46,23 @@ class ScaledArray(struct.PyTreeNode):
     def __getitem__(self, index: Any) -> jax.Array:
         """Part of the value, as float32. This is how `param[...]` reads a scaled weight."""
         return unscale(self)[index]
+
+    def __jax_array__(self) -> jax.Array:
+        return unscale(self)
+
+
+def _on_value(name: str) -> Any:
+    return property(lambda self: getattr(unscale(self), name))
+
+
+# A model's other methods read a scaled weight as they would any array: `x @ self.w`, `self.w.T`.
+_OPERATORS = "add sub mul matmul truediv floordiv mod pow".split()
+for _name in (
+    *(f"__{side}{name}__" for name in _OPERATORS for side in ("", "r")),
+    *"__neg__ __pos__ __abs__ __lt__ __le__ __gt__ __ge__ T mT astype reshape transpose".split(),
+    *"swapaxes squeeze ravel flatten take dot sum mean max min std var".split(),
+):
+    setattr(ScaledArray, _name, _on_value(_name))
 
 
 def is_scaled(node: object) -> bool:

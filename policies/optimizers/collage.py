@@ -36,7 +36,14 @@ class _OwnPairs(Layout):
         return [tensors[0].read().astype(_BF16), *super().read(tensors[1:])]
 
     def weight(self, tensors: Sequence[Stored]) -> jax.Array:
-        return pairs.merge(pairs.Pair(tensors[0].word, tensors[self.roles.index("low_words")].word))
+        high, low = tensors[0].word, tensors[self.roles.index("low_words")].word
+        return widen(high) + pairs.own_low(high, low)
+
+    def with_weight(self, tensors: Sequence[Stored], value: jax.Array) -> list[Stored]:
+        new, index = list(tensors), self.roles.index("low_words")
+        high, low = pairs.split(value)
+        new[0], new[index] = new[0].replace(word=high), new[index].replace(word=low)
+        return new
 
 
 class CollageAdamWState(NamedTuple):
@@ -141,7 +148,9 @@ def collage_adamw(
             direction = _round(_round(mu * mu_correction) / _round(root + _round(eps)))
             decay = _round(_round(jnp.where(decays, weight_decay, 0)) * widen(high))
             intended = _round(-jnp.float32(rate) * _round(direction + decay))
-            weight = pairs.grow(pairs.Pair(high, low), intended.astype(_BF16))
+            weight = pairs.grow(
+                pairs.Pair(high, pairs.own_low(high, low).astype(_BF16)), intended.astype(_BF16)
+            )
             change = intended if collage_intended else widen(weight.high) - widen(high)
             return change, weight.low, mu.astype(_BF16), nu, nu_low
 

@@ -1,24 +1,52 @@
 """The gradients that `policy.value_and_grad` returns, and ways to read and change them."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
-from flax import struct
+from jax.tree_util import GetAttrKey
 
 from policies import scaling
 from policies.errors import PolicyError
-from policies.numerics import widen
+from policies.numerics import is_scaled, widen
+from policies.optimizers.history import Maxima
 from policies.spec import Spec
 from policies.tracing import PyTree, paths
 
 
-class Gradients(struct.PyTreeNode):
-    """Marks gradients as coming from `policy.value_and_grad`, where `jax.grad` would be wrong."""
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True)
+class Gradients:
+    """Marks gradients as coming from `policy.value_and_grad`, where `jax.grad` would be wrong.
+
+    As a pytree its leaves are true values, so that `lax.pmean` and `jax.tree.map` give the right
+    sums. Data and scales, summed apart, would not.
+
+    Attributes:
+      tree: like the parameters. It may hold `ScaledArray`s, until it is first flattened.
+      maxima: this step's, under delayed scaling.
+    """
 
     tree: PyTree
-    maxima: Any = None  # this step's `Amax`, under delayed scaling
+    maxima: Maxima | None = None
+
+    def tree_flatten_with_keys(self) -> tuple[Any, None]:
+        tree = jax.tree.map(_true_value, self.tree, is_leaf=is_scaled)
+        return ((GetAttrKey("tree"), tree), (GetAttrKey("maxima"), self.maxima)), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: Any) -> "Gradients":
+        return cls(*children)
+
+    def __contains__(self, key: object) -> bool:
+        return False  # Linen's own TrainState asks this first; `tx.update` then refuses it
+
+    def __getitem__(self, key: object) -> NoReturn:
+        raise PolicyError(
+            "these gradients are opaque; read them with policies.gradient_tree(grads)"
+        )
 
     @staticmethod
     def needed_by(policy: Spec) -> bool:
@@ -35,6 +63,13 @@ class Gradients(struct.PyTreeNode):
                 "get them from policy.value_and_grad"
             )
         return Gradients(grads)
+
+
+def _true_value(leaf: Any) -> Any:
+    if not is_scaled(leaf):
+        return leaf
+    # bfloat16 holds fp8 data times a power of two exactly.
+    return scaling.unscale(leaf).astype("bfloat16" if leaf.dtype.itemsize == 1 else "float32")
 
 
 def gradient_tree(grads: PyTree) -> PyTree:
@@ -61,7 +96,8 @@ def gradient_tree(grads: PyTree) -> PyTree:
 def map_gradients(fn: Callable[..., jax.Array], grads: PyTree, *more: PyTree) -> Any:
     """Maps a function over the float32 values of gradients.
 
-    Use it in place of `jax.tree.map`, which would apply `fn` to the gradients' scales as well.
+    Unlike `jax.tree.map`, it widens narrow gradients first, and leaves alone the maxima that
+    gradients carry under delayed fp8 scaling.
 
     Args:
       fn: takes one float32 array from each tree of gradients.
@@ -80,5 +116,8 @@ def map_gradients(fn: Callable[..., jax.Array], grads: PyTree, *more: PyTree) ->
     tree = jax.tree.map(fn, *map(gradient_tree, (grads, *more)))
     if not isinstance(grads, Gradients):
         return tree
-    maxima = jax.tree.map(lambda *xs: jnp.stack(xs).max(0), *(g.maxima for g in (grads, *more)))
-    return Gradients(tree, maxima)
+    if grads.maxima is None:
+        return Gradients(tree)
+    maxima = [grads.maxima, *(other.maxima for other in more)]
+    values = jnp.stack([each.values / each.unit for each in maxima]).max(0)
+    return Gradients(tree, Maxima(values, jnp.float32(1), grads.maxima.matmuls))

@@ -164,7 +164,8 @@ def _join(params: PyTree, state: PolicyState) -> PyTree:
         if found != expected:
             raise PolicyError(
                 f"the parameter {paths.name_of(path)!r} is {found}, and {state.policy.name} "
-                f"holds it in {expected}; use policy.cast(params), or the model from policy.prepare"
+                f"holds it in {expected}; start from policy.prepare, policy.cast(params) or "
+                "policies.TrainState, and assign weights with policies.set_weights"
             )
         return rest.joined(word)
 

@@ -12,11 +12,25 @@ from policies.tracing import ModelOrParams, PyTree, calls
 _DEFAULT_CAPACITY = 1024
 
 
-class Amax(struct.PyTreeNode):
-    """The maximum magnitudes of fp8 tensors, for one step or as a history.
+class Maxima(struct.PyTreeNode):
+    """The maximum magnitudes of one step's fp8 tensors. They travel with its gradients.
 
     Attributes:
-      values: [matmuls, tensors] for one step, and [steps, matmuls, tensors] for a history.
+      values: [matmuls, tensors], in multiples of `unit`.
+      unit: 1 at first. What scales or sums the gradients does the same to this, and so cancels.
+      matmuls: how many matmuls the loss runs.
+    """
+
+    values: jax.Array
+    unit: jax.Array
+    matmuls: int = struct.field(pytree_node=False)
+
+
+class Amax(struct.PyTreeNode):
+    """The history of `Maxima`.
+
+    Attributes:
+      values: [steps, matmuls, tensors].
       matmuls: how many matmuls the measured loss runs. A loss with another number would have other
         matmuls in the same rows, so it starts with an empty history.
     """
@@ -28,11 +42,12 @@ class Amax(struct.PyTreeNode):
         """The maxima over the history, in the shape of `StatsTable.table`."""
         return jnp.pad(self.values.max(axis=0)[..., None], [(0, 0), (0, 0), (0, len(FIGURES) - 1)])
 
-    def after(self, step: "Amax", finite: jax.Array) -> "Amax":
+    def after(self, step: Maxima, finite: jax.Array) -> "Amax":
         """The history with one more step, unless that step is skipped."""
         past = jnp.where(self.matmuls == step.matmuls, self.values[:-1], 0)
-        newest = jnp.where(jnp.isfinite(step.values), step.values, 0)
-        longer = Amax(jnp.concatenate([newest[None], past]), step.matmuls)
+        newest = step.values / step.unit
+        newest = jnp.where(jnp.isfinite(newest), newest, 0)
+        longer = Amax(jnp.concatenate([newest[None], past]), jnp.int32(step.matmuls))
         return jax.tree.map(lambda new, old: jnp.where(finite, new, old), longer, self)
 
 

@@ -6,7 +6,7 @@ import jax
 from flax import nnx
 
 from policies.optimizers import sharding
-from policies.optimizers.state import PolicyState, params_of, state_of
+from policies.optimizers.state import PolicyState, params_of, state_of, write_state
 from policies.optimizers.wrapper import Wrapped
 from policies.tracing import PyTree, paths
 
@@ -88,9 +88,7 @@ class Optimizer(nnx.Optimizer[Any]):
           1
         """
         nnx.update(model, params)
-        variables = jax.tree.leaves(self.opt_state, is_leaf=paths.is_variable)
-        for variable, value in zip(variables, jax.tree.leaves(state), strict=True):
-            variable.set_value(value)
+        write_state(self, state)
         self.step[...] += 1
 
     @property

@@ -1,13 +1,13 @@
 """What a wrapped optimizer keeps between steps."""
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from flax import nnx, struct
 
 from policies.errors import PolicyError
-from policies.optimizers.history import Amax
+from policies.optimizers.history import Amax, Maxima
 from policies.optimizers.loss_scale import LossScale
 from policies.spec import Spec
 from policies.tracing import ModelOrParams, PyTree, paths
@@ -38,7 +38,7 @@ class PolicyState(struct.PyTreeNode):
     history: Amax | None
     policy: Spec = struct.field(pytree_node=False)
 
-    def counted(self, finite: jax.Array, maxima: Amax | None = None) -> "PolicyState":
+    def counted(self, finite: jax.Array, maxima: Maxima | None = None) -> "PolicyState":
         """Advances the counters, loss scale and history by a step, skipped unless `finite`."""
         history = self.history
         return self.replace(
@@ -67,6 +67,13 @@ def state_of(optimizer: OptimizerOrState, policy: Spec | None = None) -> PolicyS
             "use one policy for both"
         )
     return paths.unbox(state)
+
+
+def write_state(optimizer: nnx.Optimizer[Any], state: PolicyState) -> None:
+    """The inverse of `state_of`: puts `state` into the optimizer's variables."""
+    variables = jax.tree.leaves(optimizer.opt_state, is_leaf=paths.is_variable)
+    for variable, value in zip(variables, jax.tree.leaves(state), strict=True):
+        variable.set_value(value)
 
 
 def params_of(model: ModelOrParams, optimizer: OptimizerOrState) -> PyTree:

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from policies.errors import PolicyError
 from policies.numerics.noise import Noise
+from policies.numerics.placement import placed_like
 from policies.optimizers import rules
 from policies.optimizers.groups import Group, Groups
 from policies.optimizers.kernels import Kernels
@@ -61,7 +62,7 @@ def take(
     for update in filter(None, started):
         finite &= update.finite
     tensors = [
-        update.finish(~finite) if update else group.tensors
+        placed_like(update.finish(~finite), group.tensors) if update else group.tensors
         for update, group in zip(started, groups, strict=True)
     ]
 

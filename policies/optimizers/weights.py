@@ -8,12 +8,20 @@ import jax.numpy as jnp
 from flax import nnx
 
 from policies import storage
-from policies.errors import PolicyError
+from policies.errors import PolicyError, unknown
 from policies.numerics import unscale
+from policies.numerics.placement import placed_like
 from policies.optimizers.groups import Groups
-from policies.optimizers.state import OptimizerOrState, params_of, state_of
+from policies.optimizers.state import (
+    OptimizerOrState,
+    PolicyState,
+    params_of,
+    state_of,
+    write_state,
+)
 from policies.spec import Spec
 from policies.tracing import ModelOrParams, PyTree, paths
+from policies.tracing.edits import stored_like
 
 
 def cast(policy: Spec, params: PyTree) -> PyTree:
@@ -60,6 +68,69 @@ def full_precision(model: ModelOrParams, optimizer: OptimizerOrState) -> PyTree:
     return paths.map_weights(lambda n, w: jnp.array(unscale(by_name.get(n, w)), jnp.float32), model)
 
 
+def set_weights(
+    model: ModelOrParams, optimizer: OptimizerOrState, weights: PyTree
+) -> tuple[PyTree, PolicyState] | None:
+    """Assigns weights with their low words: the inverse of `full_precision`.
+
+    Assigning to the model alone sets only the high words. The moments don't change.
+
+    Args:
+      model: an NNX model, which is updated in place, or a pytree of parameters.
+      optimizer: its `Optimizer`, also updated in place, or for a pytree its `PolicyState`.
+      weights: a tree like the result of `full_precision`, or any part of one. Each is rounded to
+        the nearest value that its format holds.
+
+    Returns:
+      For a pytree, the new `(params, state)`.
+
+    Examples:
+      >>> import jax.numpy as jnp, optax, policies
+      >>> policy, weights = policies.get("collage_plus"), {"w": jnp.ones(1)}
+      >>> params, state = policy.cast(weights), policy.wrap(optax.sgd(0.1)).init(weights)
+      >>> params, state = policies.set_weights(params, state, {"w": jnp.array([256.5])})
+      >>> policies.full_precision(params, state)["w"].tolist()
+      [256.5]
+    """
+    is_nnx = isinstance(model, nnx.Module) and isinstance(optimizer, nnx.Optimizer)
+    state, groups = state_of(optimizer), Groups.of(params_of(model, optimizer), state_of(optimizer))
+    params = nnx.state(model, nnx.Any(nnx.Param, optimizer.wrt)) if is_nnx else model  # type: ignore[union-attr]
+    held, given = paths.by_name(params), _checked(weights, paths.by_name(params))
+
+    tensors = []
+    for group in groups:
+        new = group.tensors
+        if group.is_weight and group.name in given:
+            layout, value = group.layout, jnp.asarray(given.pop(group.name), jnp.float32)
+            new = layout.pack(layout.with_weight(layout.unpack(new), value))
+            new = placed_like([tensor.narrowed() for tensor in new], group.tensors)
+            held[group.name] = new[0].held()
+        tensors.append(new)
+    for name, value in given.items():  # frozen, or no weight
+        held[name] = placed_like(stored_like(held[name], value), held[name])
+
+    params = jax.tree.unflatten(jax.tree.structure(params), jax.tree.leaves(list(held.values())))
+    state = state.replace(weights=groups.low_words_with(tensors), inner=groups.inner_with(tensors))
+    if not is_nnx:
+        return params, state
+    nnx.update(model, params)
+    write_state(optimizer, state)  # type: ignore[arg-type]
+    return None
+
+
+def _checked(weights: PyTree, held: dict[str, Any]) -> dict[str, jax.Array]:
+    """`weights` by name. They are copies, so that a step may donate its own."""
+    if isinstance(weights, nnx.Module):
+        weights = nnx.state(weights, nnx.Param)
+    given = {name: jnp.array(unscale(value)) for name, value in paths.by_name(weights).items()}
+    for name, value in given.items():
+        if name not in held:
+            raise PolicyError(unknown("parameter", name, held))
+        if value.shape != jnp.shape(held[name]):
+            raise PolicyError(f"{name!r} has the shape {held[name].shape}, not {value.shape}")
+    return given
+
+
 def optax_state(optimizer: OptimizerOrState) -> PyTree:
     """Reads the wrapped Optax optimizer's own state.
 
@@ -67,7 +138,8 @@ def optax_state(optimizer: OptimizerOrState) -> PyTree:
       optimizer: an `Optimizer`, or a `PolicyState`.
 
     Returns:
-      The state as Optax would hold it, with its moments decoded to float32.
+      A copy of the state as Optax would hold it, with its moments decoded to float32. Writing to
+        it changes nothing: see `set_hyperparams`.
 
     Examples:
       >>> import jax.numpy as jnp, optax, policies

@@ -66,7 +66,7 @@ def wrap(
         if Gradients.needed_by(policy):
             raise PolicyError(
                 f"{policy.name} can't go through tx.update and optax.apply_updates; "
-                "use policy.value_and_grad and policy.update"
+                "use policy.value_and_grad and policy.update, or with Linen policies.TrainState"
             )
         new, state = wrapped.apply(updates, state, params, **extra)
         return jax.tree.map(_difference, new, params), state
@@ -76,10 +76,10 @@ def wrap(
     return wrapped
 
 
-def check_wrapped(tx: object, policy: Spec) -> None:
+def check_wrapped(tx: object, policy: Spec | None = None) -> None:
     if not isinstance(tx, Wrapped):
         raise PolicyError("this optimizer isn't under a policy; pass the result of policy.wrap(tx)")
-    if tx.policy != policy:
+    if policy is not None and tx.policy != policy:
         raise PolicyError(
             f"the optimizer was wrapped by {tx.policy.name}, not {policy.name}; "
             "use one policy for both"

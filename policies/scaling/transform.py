@@ -15,7 +15,7 @@ from policies.numerics import ScaledArray, exponents, is_scaled
 from policies.numerics.exponents import times
 from policies.scaling import rules
 from policies.scaling.tensor import FLOAT32, Tensor
-from policies.tracing import Aval, Equation, Function, calls, interpreter, paths
+from policies.tracing import Aval, Equation, Function, calls, interpreter, manual, paths
 
 # The scope around each use of the fallback, followed by the primitive's name.
 FALLBACK = "scaling_fallback."
@@ -53,7 +53,7 @@ def scalify(fn: Function, *, strict: bool = False) -> Function:
         traced = call.trace(fn, jax.tree.unflatten(structure, avals))
         walk = Scalify(strict)
         results = interpreter.evaluate(walk, traced.jaxpr, [walk.lift(leaf) for leaf in leaves])
-        return traced.finish(results, _export, _as_traced)
+        return traced.finish(results, lambda _, result: _export(result), _true_value)
 
     return scalified
 
@@ -107,7 +107,8 @@ class Scalify(interpreter.Rules[Any]):
             dtype = FLOAT32
         value = value.with_one_scale().unrounded().rounded_to(dtype)
         exponent = exponents.LOWEST if value.exponent is None else value.exponent
-        array, exponent = jnp.asarray(value.array), jnp.int32(exponent)
+        array = jnp.asarray(value.array)
+        exponent = manual.varying_like(jnp.int32(exponent), array)
         return Tensor(array, exponent, dtype, value.rounded, headroom=value.headroom)
 
     def unify(self, value: Any, aval: Aval) -> Any:
@@ -131,6 +132,14 @@ class Scalify(interpreter.Rules[Any]):
             return value
         axes = range(value.exponent.ndim, value.array.ndim)
         return value.replace(exponent=jnp.expand_dims(value.exponent, tuple(axes)), stacked=True)
+
+    def into_shards(self, value: Any) -> Any:
+        if not isinstance(value, Tensor) or isinstance(value.exponent, int | None):
+            return value
+        value = value.with_one_scale()
+        if not jax.sharding.get_abstract_mesh().manual_axes:
+            return value
+        return value.unrounded().replace(exponent=manual.maximum(value.exponent))
 
     def constrain(self, value: Any, sharding: NamedSharding) -> Any:
         if not isinstance(value, Tensor):
@@ -218,7 +227,5 @@ def _kept_in_range(value: Tensor) -> Tensor:
     return value.replace(exponent=jnp.where(jnp.abs(peak - guess) > _SLACK, peak, guess))
 
 
-def _as_traced(value: Any, aval: Aval) -> jax.Array:
-    if isinstance(value, Tensor):
-        return jnp.asarray(value.value(), aval.dtype)
-    return jnp.asarray(value)
+def _true_value(value: Any) -> jax.Array:
+    return jnp.asarray(value.value() if isinstance(value, Tensor) else value)

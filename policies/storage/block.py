@@ -22,6 +22,7 @@ from jax.typing import ArrayLike
 
 from policies.numerics import blocking
 from policies.numerics.noise import uniform
+from policies.numerics.placement import placed_like
 from policies.storage.base import Stored, Words, select
 from policies.storage.two_pass import Reduction, ScaledFormat, magnitude, reduce_together
 
@@ -54,7 +55,10 @@ class Block(ScaledFormat):
         return [_block_maximum(magnitude(value))]
 
     def scale_from(self, old: jax.Array | None, *reduced: jax.Array) -> tuple[jax.Array, jax.Array]:
-        scale = self.scale_for(None if old is None else old.astype(jnp.int32), *reduced)
+        (peak,) = reduced
+        if old is not None:
+            old, peak = old.astype(jnp.int32), placed_like(peak, old)
+        scale = self.scale_for(old, peak)
         return scale.astype(jnp.uint8), jnp.all(scale < _TOO_LARGE)
 
     def scale_for(self, old: jax.Array | None, peak: jax.Array) -> jax.Array:
@@ -223,7 +227,7 @@ def _block_maximum(terms: jax.Array, keep_axis: bool = True) -> Reduction:
 
 def _spread(scale: jax.Array, like: jax.Array) -> jax.Array:
     """Each element's block scale, as int32. Where `like` is zero, the result may be 1 instead."""
-    scales = blocking.spread(scale, like.shape)
+    scales = blocking.spread(scale, like)
     if scales.dtype != jnp.int32:  # without a select, a TPU would store all scales again, widened
         scales = lax.platform_dependent(
             tpu=lambda: jnp.where(like != 0, scales, 1), default=lambda: scales

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from policies.numerics import round_to, widen
+from policies.numerics.pairs import own_low
 from policies.storage.base import Words
 from policies.storage.word import Word
 
@@ -34,7 +35,7 @@ class Pair(Word):
         return round_to(low, self.dtypes.low)
 
     def decode(self, words: Words) -> jax.Array:
-        return widen(words.word) + widen(words.low)
+        return widen(words.word) + own_low(words.word, words.low)
 
 
 FORMATS = [Pair(f"{dtype}_pair", Words(dtype, dtype)) for dtype in ("bfloat16", "float16")]

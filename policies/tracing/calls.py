@@ -1,6 +1,8 @@
 """Takes a call apart into arrays, so that JAX can transform a function of NNX objects."""
 
 import dataclasses
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +11,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from policies.numerics import is_scaled
-from policies.tracing import paths
+from policies.tracing import dataflow, edits, paths
+from policies.tracing.edits import Edit, Snapshot
 from policies.tracing.paths import Function
 
 State = nnx.State[Any, Any]
@@ -21,13 +24,22 @@ class Call:
     Attributes:
       objects: the NNX objects among the arguments.
       params: their `nnx.Param`s.
-      state: their other variables, which the call may change.
+      state: their other variables.
+      positional: how many of `arrays` are for positional arguments.
       arrays: an entry for each other leaf: the array, or None for a Python value, which is static.
     """
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._leaves, self._structure = jax.tree.flatten((args, kwargs), is_leaf=is_argument)
-        self.objects = [leaf for leaf in self._leaves if is_object(leaf)]
+        given = [*args, *kwargs.values()]
+        # A variable that is an argument by itself is written in place, as under `nnx.jit`.
+        alone = {id(x) for x in given if paths.is_variable(x) and not isinstance(x, nnx.Param)}
+        leaves, self._structure = jax.tree.flatten_with_path(
+            (args, kwargs), is_leaf=lambda node: is_argument(node) or id(node) in alone
+        )
+        self._leaves = [leaf for _, leaf in leaves]
+        self._places = [path for path, leaf in leaves if _is_node(leaf)]
+        self.positional = sum(path[0].idx == 0 for path, _ in leaves)
+        self.objects = list(filter(_is_node, self._leaves))
         parts: Any = nnx.split(self.objects, nnx.Param, ..., graph=True)
         self._graphdef, self.params, self.state = parts
         self.arrays = [x if paths.is_array(x) or is_scaled(x) else None for x in self._leaves]
@@ -41,15 +53,22 @@ class Call:
         objects = nnx.merge(self._graphdef, params, state, copy=True)
         remaining = iter(objects)
         leaves = [
-            next(remaining) if is_object(leaf) else leaf if array is None else array
+            next(remaining) if _is_node(leaf) else leaf if array is None else array
             for leaf, array in zip(self._leaves, arrays, strict=True)
         ]
         return objects, *jax.tree.unflatten(self._structure, leaves)
 
-    def commit(self, changes: State) -> None:
-        """Writes what the call changed to the caller's objects."""
-        if jax.tree.leaves(changes):
-            nnx.update(self.objects, changes)
+    def object_names(self, fn: Function) -> list[str]:
+        """For each of `objects`, the argument of `fn` that holds it; empty for the first."""
+        parameters = inspect.signature(fn).parameters.values() if self.objects else ()
+        names = dict(enumerate(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD))
+        names[0] = ""
+
+        def name(kind: Any, key: Any, *inner: Any) -> str:
+            argument = key.key if kind.idx else names.get(key.idx, str(key.idx))
+            return "/".join(filter(None, [argument, paths.name_of(inner)]))
+
+        return [name(*place) for place in self._places]
 
     def trace(
         self,
@@ -63,54 +82,68 @@ class Call:
         def flat(params: State, state: State, arrays: list[Any]) -> Any:
             objects, args, kwargs = self.rebuild(params, state, arrays)
             before(objects)
+            snapshot = Snapshot(objects)
             output = fn(*args, **kwargs)
             outputs[:] = jax.tree.leaves_with_path(output)
             arrays_out = jax.tree.map(lambda x: x if paths.is_array(x) else False, output)
-            return arrays_out, changed_state(objects, state)
+            return arrays_out, snapshot.edits()
 
         jaxpr, shapes = jax.make_jaxpr(flat, return_shape=True)(*inputs)
         static = [None if paths.is_array(leaf) else leaf for _, leaf in outputs]
         names = [paths.name_of(path) for path, _ in outputs]
-        return Traced(self, jaxpr, jax.tree.structure(shapes), static, names)
+        return Traced(self, jaxpr, shapes, static, names, tuple(paths.by_name(inputs[0])))
 
 
 @dataclasses.dataclass(frozen=True)
 class Traced:
-    """A call as a jaxpr, whose outputs are the function's and then the variables it changed."""
+    """A call as a jaxpr, whose outputs are the function's and then the arrays that it assigned.
+
+    Attributes:
+      shapes: of the function's result, and of its edits.
+      static: for each of the function's outputs, the Python value; or None for an array.
+      names: their paths.
+      params: the paths of the jaxpr's first inputs, which are the call's `nnx.Param`s.
+    """
 
     call: Call
     jaxpr: Any
-    structure: Any
-    static: list[Any]  # for each of the function's outputs: the Python value, or None for an array
-    names: list[str]  # their paths
+    shapes: tuple[Any, list[Edit]]
+    static: list[Any]
+    names: list[str]
+    params: tuple[str, ...]
+
+    @functools.cached_property
+    def edits(self) -> list[tuple[Edit, range]]:
+        """The edits, each with the places of its arrays among the jaxpr's outputs.
+
+        `nnx.scan` and its kind assign every parameter, changed or not. Unchanged ones are left out.
+        """
+        has_params = any(edit.is_param for edit in self.shapes[1])
+        origins = dataflow.forwarded(self.jaxpr) if has_params else []
+        found, start = [], len(self.static)
+        for edit in self.shapes[1]:
+            places = range(start, start := start + len(edit.arrays))
+            if not edit.is_param or [origins[i] for i in places] != self.inputs_of(edit):
+                found.append((edit, places))
+        return found
+
+    def inputs_of(self, edit: Edit) -> list[int]:
+        """Where the parameter that `edit` assigns lies among the jaxpr's inputs."""
+        prefix = f"{edit.path[0]}/{edit.name}/"
+        return [index for index, name in enumerate(self.params) if f"{name}/".startswith(prefix)]
 
     def finish(
-        self, results: list[Any], output: Callable[[Any], Any], change: Callable[[Any, Any], Any]
+        self, results: list[Any], output: Callable[[int, Any], Any], stored: Callable[[Any], Any]
     ) -> Any:
-        """Rebuilds the function's result from the jaxpr's `results`, and updates its variables.
+        """Rebuilds the function's result from the jaxpr's `results`, and makes its edits.
 
-        Each array that it returns goes through `output(result)`, and each changed variable through
-        `change(result, aval)`.
+        Each array that it returns goes through `output(index, result)`, and each one that it
+        assigns through `stored(result)`.
         """
-        count = len(self.static)
-        outputs = [
-            output(r) if s is None else s for r, s in zip(results, self.static, strict=False)
-        ]
-        changes = map(change, results[count:], self.jaxpr.out_avals[count:])
-        result, changed = self.structure.unflatten([*outputs, *changes])
-        self.call.commit(changed)
-        return result
-
-
-def changed_state(objects: list[Any], before: State) -> State:
-    """The variables of `objects` that are new since `before`, or have new values."""
-    old = {path: jax.tree.leaves(value) for path, value in nnx.to_flat_state(before)}
-    now = nnx.to_flat_state(nnx.state(objects, nnx.Not(nnx.Param), graph=True))
-    return nnx.from_flat_state(
-        (path, value)
-        for path, value in now
-        if list(map(id, jax.tree.leaves(value))) != list(map(id, old.get(path, ())))
-    )
+        made = [edit.replace(arrays=[stored(results[i]) for i in at]) for edit, at in self.edits]
+        edits.apply(made, self.call.objects)
+        outputs = [output(i, results[i]) if s is None else s for i, s in enumerate(self.static)]
+        return jax.tree.unflatten(jax.tree.structure(self.shapes[0]), outputs)
 
 
 def as_float32(weight: Any) -> Any:
@@ -121,6 +154,10 @@ def as_float32(weight: Any) -> Any:
 
 def is_object(node: object) -> bool:
     return isinstance(node, nnx.Pytree)
+
+
+def _is_node(leaf: object) -> bool:
+    return is_object(leaf) or paths.is_variable(leaf)
 
 
 def is_argument(node: object) -> bool:

@@ -5,7 +5,7 @@ hands every other equation to a set of `Rules`.
 """
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Generic, Self, TypeAlias, TypeVar
 
 import jax
@@ -35,7 +35,7 @@ class Rules(Generic[V]):
 
     def handler(self, eqn: Equation) -> Callable[..., list[V]]:
         """The function of `(rules, eqn, values)` that runs `eqn`."""
-        return _CONTROL_FLOW.get(eqn.primitive.name, type(self).apply)
+        return CONTROL_FLOW.get(eqn.primitive.name, type(self).apply)
 
     def apply(self, eqn: Equation, values: list[V]) -> list[V]:
         """Runs an equation that isn't control flow."""
@@ -74,6 +74,10 @@ class Rules(Generic[V]):
 
     def stacked(self, value: V) -> V:
         """A scan's stacked output as one value again: the inverse of `unstack`."""
+        return value
+
+    def into_shards(self, value: V) -> V:
+        """`value` for entering or leaving `shard_map`: its array, then scalars that all share."""
         return value
 
     def predicate(self, value: V) -> jax.Array:
@@ -130,12 +134,16 @@ def bodies(eqn: Equation) -> Iterator[Any]:
         yield from (item for item in items if hasattr(opened(item), "eqns"))
 
 
-def matmuls_inside(eqn: Equation) -> Iterator[Equation]:
-    """The matmuls in an equation's bodies, at any depth."""
+def inside(eqn: Equation, names: Collection[str]) -> Iterator[Equation]:
+    """The equations of these primitives in an equation's bodies, at any depth."""
     for inner in (inner for body in bodies(eqn) for inner in opened(body).eqns):
-        if inner.primitive.name in MATMULS:
+        if inner.primitive.name in names:
             yield inner
-        yield from matmuls_inside(inner)
+        yield from inside(inner, names)
+
+
+def matmuls_inside(eqn: Equation) -> Iterator[Equation]:
+    return inside(eqn, MATMULS)
 
 
 def user_line(eqn: Equation) -> str:
@@ -266,10 +274,33 @@ def _checkpoint(rules: Rules[V], eqn: Equation, values: list[V]) -> list[V]:
     return jax.checkpoint(body, prevent_cse=prevent_cse, policy=eqn.params["policy"])(*values)
 
 
-_CONTROL_FLOW: dict[str, Callable[..., list[Any]]] = {
+def _shard_map(rules: Rules[V], eqn: Equation, values: list[V]) -> list[V]:
+    def apart(values: list[V]) -> tuple[tuple[Any, ...], list[V]]:
+        """The values' arrays, which are sharded, and the rest of them, which isn't."""
+        flat = [jax.tree.flatten(rules.into_shards(value)) for value in values]
+        rest = [jax.tree.unflatten(tree, [False, *leaves[1:]]) for leaves, tree in flat]
+        return tuple(leaves[0] for leaves, _ in flat), rest
+
+    def together(arrays: Sequence[Any], rest: list[V]) -> list[V]:
+        flat = zip(arrays, map(jax.tree.flatten, rest), strict=True)
+        return [jax.tree.unflatten(tree, [array, *leaves[1:]]) for array, (leaves, tree) in flat]
+
+    mapped = jax.shard_map(
+        lambda *inputs: apart(_run(rules, eqn, body_of(eqn), together(*inputs))),
+        mesh=eqn.params["mesh"],
+        in_specs=(tuple(eqn.params["in_specs"]), jax.P()),
+        out_specs=(tuple(eqn.params["out_specs"]), jax.P()),
+        axis_names=eqn.params["newly_manual_axes"],
+        check_vma=eqn.params["check_vma"],
+    )
+    return together(*jax.jit(mapped)(*apart(values)))  # eagerly, it supports fewer primitives
+
+
+CONTROL_FLOW: dict[str, Callable[..., list[Any]]] = {
     **dict.fromkeys(CALLS, call),
     "scan": _scan,
     "while": _while,
     "cond": _cond,
     "remat2": _checkpoint,
+    "shard_map": _shard_map,
 }

@@ -73,9 +73,9 @@ def _is_empty(node: object) -> bool:
     return node is None or (isinstance(node, tuple) and not node)
 
 
-def is_collection(name: str) -> bool:
-    """Whether `name` lies in one of Linen's collections of state, which no gradient should move."""
-    return not _COLLECTIONS.isdisjoint(name.split("/")[:-1])
+def is_collection(name: str, more: Collection[str] = ()) -> bool:
+    """Whether `name` lies in one of Linen's usual collections of state, or in one of `more`."""
+    return not _COLLECTIONS.union(more).isdisjoint(name.split("/")[:-1])
 
 
 def is_array(leaf: object) -> bool:

@@ -2,36 +2,38 @@
 
 import dataclasses
 import functools
+import inspect
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.tree_util import KeyPath
 
 from policies import scaling
 from policies.compute.stats import StatsTable
 from policies.compute.transform import autocast
 from policies.errors import PolicyError
 from policies.optimizers.gradients import Gradients
-from policies.optimizers.history import Amax
+from policies.optimizers.history import Maxima
 from policies.optimizers.state import OptimizerOrState, state_of
 from policies.spec import Spec
-from policies.tracing import Function, ModelOrParams, PyTree, calls, paths
+from policies.tracing import Function, ModelOrParams, PyTree, calls, edits, manual, paths
+from policies.tracing.edits import Edit, Snapshot
 from policies.training.microbatches import accumulate
 
 
 class Passes(NamedTuple):
     """The results of the forward and backward passes.
 
-    `changes` has the NNX variables that the loss changed. `figures` is a `StatsTable.table` for
+    `edits` are what the loss did to its NNX objects. `figures` is a `StatsTable.table` for
     each microbatch.
     """
 
     loss: jax.Array
     aux: Any
     grads: PyTree
-    changes: calls.State
+    edits: list[Edit]
     figures: Any
 
 
@@ -45,7 +47,7 @@ def value_and_grad(
     if not isinstance(microbatches, int) or microbatches < 1:
         raise PolicyError(f"microbatches must be a whole number from 1, not {microbatches!r}")
 
-    @functools.wraps(loss_fn)
+    @with_optimizer(loss_fn)
     def loss_and_grads(
         model: ModelOrParams, optimizer: OptimizerOrState, /, *args: object, **kwargs: object
     ) -> Any:
@@ -53,15 +55,37 @@ def value_and_grad(
         stats = None if history is None else StatsTable(history.table(), made_for=history.matmuls)
         step = Differentiation(loss_fn, has_aux, model, optimizer, args, kwargs, stats)
         passes = step.run(microbatches, weight_fn)
-        step.call.commit(revert_nonfinite(passes.changes, step.call.state))
+        step.commit(passes.edits)
         grads, maxima = passes.grads, None
         if stats is not None:
-            maxima = Amax(passes.figures[..., 0].max(axis=0), jnp.int32(stats.matmuls))
+            values = manual.maximum(passes.figures[..., 0].max(axis=0))
+            maxima = Maxima(values, jnp.float32(1), stats.matmuls)
         if Gradients.needed_by(policy):
             grads = Gradients(grads, maxima)
         return ((passes.loss, passes.aux) if has_aux else passes.loss), grads
 
     return loss_and_grads
+
+
+def with_optimizer(loss_fn: Function) -> Callable[[Function], Function]:
+    """`functools.wraps(loss_fn)`, with the optimizer as the second argument of the signature.
+
+    `jit` finds static and donated arguments by their names there.
+    """
+    signature = inspect.signature(loss_fn)
+    parameters = list(signature.parameters.values())
+    if not parameters or parameters[0].kind > inspect.Parameter.POSITIONAL_OR_KEYWORD:
+        parameters.insert(0, inspect.Parameter("_model", inspect.Parameter.POSITIONAL_ONLY))
+    name = "optimizer_" if "optimizer" in signature.parameters else "optimizer"
+    first = parameters[0].replace(default=inspect.Parameter.empty)
+    parameters[:1] = [first, inspect.Parameter(name, first.kind)]
+
+    def wrap(fn: Any) -> Function:
+        functools.update_wrapper(fn, loss_fn)
+        fn.__signature__ = inspect.Signature(parameters)
+        return fn
+
+    return wrap
 
 
 class Differentiation:
@@ -84,7 +108,7 @@ class Differentiation:
         self.params = nnx.state(model, optimizer.wrt) if self.is_nnx else model  # type: ignore[union-attr]
         args = (model if self.is_nnx else None, *args)
         self.call = calls.Call(args, kwargs)
-        count = len(jax.tree.leaves(args, is_leaf=calls.is_argument))
+        count = self.call.positional
         self.batch, self.keywords = self.call.arrays[:count], self.call.arrays[count:]
 
     def run(self, microbatches: int = 1, weight_fn: Function | None = None) -> Passes:
@@ -93,16 +117,33 @@ class Differentiation:
             return passes._replace(figures=jax.tree.map(lambda table: table[None], passes.figures))
 
         def part(params: PyTree, state: calls.State, batch: list[Any]) -> Any:
-            loss, aux, grads, changes, figures = self.passes(params, state, batch)
-            return scaling.unscale(grads), (loss, (aux, figures), _overwrite(state, changes))
+            loss, aux, grads, made, figures = self.passes(params, state, batch)
+            refuse_written_params(made, "microbatches", "microbatches=1")
+            return scaling.unscale(grads), (loss, (aux, figures), self._state_after(state, made))
 
         def weigh(batch: list[Any]) -> Any:
             _, (_, *args), _ = self._arguments(self.call.state, batch)
             return 1 if weight_fn is None else weight_fn(*args)
 
         inputs = (self.params, self.call.state, self.batch, microbatches, self.optimizer_state)
-        loss, (aux, figures), grads, changes = accumulate(part, weigh, *inputs)
-        return Passes(loss, aux, grads, changes, figures)
+        loss, (aux, figures), grads, state = accumulate(part, weigh, *inputs)
+        objects, _, _ = self._arguments(self.call.state, self.batch)
+        snapshot = Snapshot(objects)
+        nnx.update(objects, state)
+        return Passes(loss, aux, grads, snapshot.edits(), figures)
+
+    def commit(self, made: list[Edit]) -> None:
+        """Makes the loss's edits on the caller's objects, except those that would leave a NaN."""
+        trained = paths.by_name(self.params) if self.is_nnx else {}
+        for edit in made:
+            weight = trained.get(edit.name) if edit.is_param and edit.path[0] == 0 else None
+            if weight is not None and weight.dtype != jnp.float32:
+                raise PolicyError(
+                    f"the loss assigns the trained parameter {edit.name!r}, and rounding that to "
+                    f"{weight.dtype} at every step would lose its updates; store it in float32 "
+                    f"with overrides={{{edit.name!r}: {{'param_dtype': 'float32'}}}}"
+                )
+        edits.apply(made, self.call.objects, _unless_newly_nonfinite)
 
     def passes(self, params: PyTree, state: calls.State, batch: list[Any]) -> Passes:
         table = None if self.stats is None else self.stats.table
@@ -127,22 +168,32 @@ class Differentiation:
         self, params: PyTree, table: Any, state: calls.State, batch: list[Any]
     ) -> Passes:
         backward = jax.grad(self._objective, argnums=(0, 1), has_aux=True, allow_int=True)
-        (grads, figures), (loss, aux, changes) = backward(params, table, state, batch)
+        if table is not None:  # so that each device's maxima come back, and not their sum
+            table = manual.varying(table)
+        (grads, figures), (loss, aux, made) = backward(params, table, state, batch)
 
         def finish(grad: jax.Array) -> jax.Array:
             if grad.dtype == jax.dtypes.float0:
                 return jnp.zeros(grad.shape)
             return grad if self.loss_scale is None else grad / self.loss_scale.scale
 
-        return Passes(loss, aux, jax.tree.map(finish, grads), changes, figures)
+        return Passes(loss, aux, jax.tree.map(finish, grads), made, figures)
 
     def _arguments(self, state: calls.State, batch: list[Any]) -> tuple[list[Any], Any, Any]:
         return self.call.rebuild(self.call.params, state, batch + self.keywords)
+
+    def _state_after(self, state: calls.State, made: list[Edit]) -> calls.State:
+        """`state` with its new values. New variables are dropped: a scan's carry can't grow."""
+        objects, _, _ = self._arguments(state, self.batch)
+        edits.apply(made, objects)
+        new = dict(nnx.to_flat_state(nnx.state(objects, graph=True)))
+        return nnx.from_flat_state((at, new.get(at, old)) for at, old in nnx.to_flat_state(state))
 
     def _objective(self, params: PyTree, table: Any, state: calls.State, batch: list[Any]) -> Any:
         objects, (model, *args), kwargs = self._arguments(state, batch)
         if self.is_nnx:
             nnx.update(model, params)
+        snapshot = Snapshot(objects)
         # A copy, so that no tracer leaks into the caller's table.
         stats = None if self.stats is None else dataclasses.replace(self.stats, table=table)
         loss_fn = autocast(self.policy, self.loss_fn, stats)
@@ -151,7 +202,7 @@ class Differentiation:
             self.stats.matmuls = stats.matmuls
         loss, aux = _loss_and_aux(output, self.has_aux)
         scaled = loss if self.loss_scale is None else loss * self.loss_scale.scale
-        return scaled, (loss, aux, calls.changed_state(objects, state))
+        return scaled, (loss, aux, snapshot.edits())
 
 
 def _loss_and_aux(output: PyTree, has_aux: bool) -> tuple[jax.Array, Any]:
@@ -167,20 +218,17 @@ def _loss_and_aux(output: PyTree, has_aux: bool) -> tuple[jax.Array, Any]:
     return loss.astype(jnp.float32), aux
 
 
-def revert_nonfinite(changes: calls.State, state: calls.State) -> calls.State:
-    """Reverts variables that became non-finite, so a skipped step leaves no NaN in a statistic."""
-    before = paths.by_name(state)
-
-    def choose(path: KeyPath, new: jax.Array) -> jax.Array:
-        old = before.get(paths.name_of(path))
-        if old is None or not paths.is_float(new) or old.shape != new.shape:
-            return new
-        return jnp.where(jnp.isfinite(old).all() & ~jnp.isfinite(new).all(), old, new)
-
-    return jax.tree.map_with_path(choose, changes)
+def refuse_written_params(made: list[Edit], feature: str, remedy: str) -> None:
+    if name := next((edit.name for edit in made if edit.is_param), None):
+        raise PolicyError(
+            f"the loss assigns the parameter {name!r}, which can't be done with {feature}; "
+            f"make it an nnx.Variable if it needs no gradient, or use {remedy}"
+        )
 
 
-def _overwrite(state: calls.State, changes: calls.State) -> nnx.State[Any, Any]:
-    """`state` with its new values. New variables are dropped: a scan's carry can't grow."""
-    new = dict(nnx.to_flat_state(changes))
-    return nnx.from_flat_state((path, new.get(path, old)) for path, old in nnx.to_flat_state(state))
+def _unless_newly_nonfinite(new: Any, old: Any) -> Any:
+    """So that a skipped step leaves no NaN in a statistic."""
+    if not (paths.is_float(new) and paths.is_float(old)) or old.shape != new.shape:
+        return new
+    spoils = jnp.isfinite(old).all() & ~jnp.isfinite(new).all()
+    return jnp.where(spoils, old.astype(new.dtype), new)

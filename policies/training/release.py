@@ -20,7 +20,7 @@ from policies.optimizers.wrapper import Wrapped
 from policies.spec import Spec
 from policies.tracing import Function, ModelOrParams, PyTree, paths
 from policies.training import layerwise
-from policies.training.gradients import Differentiation, revert_nonfinite
+from policies.training.gradients import Differentiation, refuse_written_params, with_optimizer
 
 # Optax states that can be updated one layer at a time. Their scalars only count steps.
 _SEPARABLE = frozenset(
@@ -60,7 +60,7 @@ def release(
 ) -> Callable[..., PyTree]:
     check_policy(policy)
 
-    @functools.wraps(loss_fn)
+    @with_optimizer(loss_fn)
     def train(
         model: ModelOrParams, optimizer: OptimizerOrState, /, *args: object, **kwargs: object
     ) -> Any:
@@ -72,6 +72,7 @@ def release(
 
         def backward(params: PyTree) -> Any:
             passes = call.passes(params, call.call.state, call.batch)
+            refuse_written_params(passes.edits, "gradient release", "policy.value_and_grad")
             return passes.grads, passes._replace(grads=None)
 
         meter = make_meter(model, params) if make_meter else None
@@ -91,7 +92,7 @@ def release(
             )
         progress = update(progress, None, others)
         optimizer.write(model, progress.params, progress.state.counted(progress.finite))
-        call.call.commit(revert_nonfinite(passes.changes, call.call.state))
+        call.commit(passes.edits)
         result = (passes.loss, passes.aux) if has_aux else passes.loss
         return (result, meter.finish(progress.totals)) if meter else result
 

@@ -73,10 +73,17 @@ class Recipe:
         lost = jnp.sum(x != 0) - jnp.sum(rounded != 0)
         return [lost / count, jnp.sum(size > quantizer.largest) / count]
 
-    def dot(self, left: Quantized, right: Quantized, numbers: Any, place: Placement) -> jax.Array:
+    def dot(
+        self,
+        left: Quantized,
+        right: Quantized,
+        numbers: Any,
+        place: Placement,
+        precision: lax.PrecisionLike = None,
+    ) -> jax.Array:
         """`lax.dot_general` of the elements, accumulated in 32 bits and then scaled.
 
-        `numbers` are its dimension numbers, and `place` is its `out_sharding`.
+        `numbers` are its dimension numbers, `place` its `out_sharding`, and `precision` its own.
         Scaling the operands first would compile to a bfloat16 matmul.
         """
         if self._in_blocks:
@@ -86,7 +93,7 @@ class Recipe:
         if any(integers) and not all(integers):  # bfloat16 holds both exactly
             operands = left.data.astype(jnp.bfloat16), right.data.astype(jnp.bfloat16)
         wide = jnp.int32 if all(integers) else jnp.float32
-        total = lax.dot_general(*operands, numbers, preferred_element_type=wide, out_sharding=place)
+        total = lax.dot_general(*operands, numbers, precision, wide, out_sharding=place)
         (contracted, batch), total = numbers, total.astype(jnp.float32)
         free = left.data.ndim - len(contracted[0]) - len(batch[0])
         for side, scale in enumerate((left.scale, right.scale)):

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from policies.compute.recipes.base import Recipe
+from policies.tracing import manual
 
 
 class Delayed(Recipe):
@@ -11,6 +12,7 @@ class Delayed(Recipe):
 
     def peak(self, x: jax.Array, past: jax.Array) -> jax.Array:
         # A branch, so that only a tensor without a history waits for its own maximum.
+        past = manual.varying_like(jnp.float32(past), x)
         return jax.lax.cond(past > 0, lambda: past, lambda: jnp.abs(x.astype("f")).max(initial=0))
 
 

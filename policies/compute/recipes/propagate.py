@@ -15,8 +15,15 @@ class Propagate(Recipe):
     def quantize(self, tensor: int, x: jax.Array, contracted: Axes, past: jax.Array) -> Quantized:
         return Quantized(hints.cast(x, FP8[tensor]), None)  # type: ignore[arg-type]
 
-    def dot(self, left: Quantized, right: Quantized, numbers: Any, place: Placement) -> jax.Array:
-        return jax.lax.dot_general(left.data, right.data, numbers, out_sharding=place)
+    def dot(
+        self,
+        left: Quantized,
+        right: Quantized,
+        numbers: Any,
+        place: Placement,
+        precision: jax.lax.PrecisionLike = None,
+    ) -> jax.Array:
+        return jax.lax.dot_general(left.data, right.data, numbers, precision, out_sharding=place)
 
     def _units(self, tensor: int, x: jax.Array, contracted: Axes, past: jax.Array) -> jax.Array:
         return x.astype("float32") * (1 / hints.get_scale(x))

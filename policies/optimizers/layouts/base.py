@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 
 from policies.spec import Spec
 from policies.storage import Format, Stored
@@ -51,3 +52,10 @@ class Layout:
     def weight(self, tensors: Sequence[Stored]) -> jax.Array:
         """The weight as float32, with all its words, from unpacked tensors."""
         return tensors[0].read()
+
+    def with_weight(self, tensors: Sequence[Stored], value: jax.Array) -> list[Stored]:
+        """The inverse of `weight`: unpacked tensors with another weight, and the same moments."""
+        # A threshold of one half rounds to nearest, and keeps any value that an update has written.
+        format = tensors[0].format
+        half = jnp.full_like(value, jnp.uint32(2**31), jnp.uint32) if format.is_random else None
+        return [format.narrow(format.encode(value, half)), *tensors[1:]]

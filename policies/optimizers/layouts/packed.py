@@ -54,6 +54,12 @@ class Packed(Layout):
                 packed[index] = tensors[index].replace(word=tensors[index].word | low)
         return packed
 
+    def with_weight(self, tensors: Sequence[Stored], value: jax.Array) -> list[Stored]:
+        new = super().with_weight(tensors, value)
+        for index in self.ratios:  # `pack` needs the old low word gone from the byte
+            new[index] = new[index].replace(word=new[index].word >> _BITS << _BITS)
+        return new
+
     def read(self, tensors: Sequence[Stored]) -> list[jax.Array]:
         values = super().read(tensors)
         for index in self.ratios:

@@ -10,26 +10,29 @@ from policies.scaling.tensor import FLOAT32, Tensor, common_dtype
 from policies.tracing import Equation, interpreter
 
 
-@rule("dot_general conv_general_dilated", "a · b · √K, for K contracted elements")
+@rule(
+    "dot_general ragged_dot_general conv_general_dilated", "a · b · √K, for K contracted elements"
+)
 def _product(eqn: Equation, values: list[Any]) -> list[Any]:
     traced = eqn.outvars[0].aval.dtype
     if len(tensors_in(values)) < 2:
         (array,) = run_on_values(eqn, values)
         return [Tensor(array, None, traced).measured("l2") if traced.kind in "fV" else array]
 
+    values, sizes = values[:2], values[2:]  # a ragged matmul has the sizes of its groups too
     both_fp8 = all(value.dtype is not None and value.dtype.itemsize == 1 for value in values)
-    widest = max((var.aval.dtype for var in eqn.invars), key=lambda dtype: dtype.itemsize)
+    widest = max((var.aval.dtype for var in eqn.invars[:2]), key=lambda dtype: dtype.itemsize)
     operand_dtype = common_dtype(values, widest)
     keeps_fp8 = both_fp8 and (
-        eqn.primitive.name == "dot_general" or values[0].dtype == values[1].dtype
+        eqn.primitive.name != "conv_general_dilated" or values[0].dtype == values[1].dtype
     )
     left, right = (
         value.rounded_to(value.dtype if keeps_fp8 else operand_dtype) for value in values
     )
 
     arrays = [value.array if value.rounded else value.value() for value in (left, right)]
-    changes = {"precision": None} if left.rounded else {}
-    (total,) = interpreter.bind(eqn, arrays, preferred_element_type=FLOAT32, **changes)
+    changes = {"precision": None} if left.rounded and not keeps_fp8 else {}
+    (total,) = interpreter.bind(eqn, [*arrays, *sizes], preferred_element_type=FLOAT32, **changes)
     if left.rounded:  # one at a time: the product of the two scales could leave float32's range
         total = times(times(total, left.data_exponent), right.data_exponent)
     exponent = shifted(shifted(left.exponent, right.exponent), log2(_contracted(eqn)) // 2)
@@ -41,7 +44,11 @@ def _product(eqn: Equation, values: list[Any]) -> list[Any]:
 
 
 def _contracted(eqn: Equation) -> int:
-    numbers, (left, right) = eqn.params["dimension_numbers"], (var.aval for var in eqn.invars)
-    if eqn.primitive.name == "dot_general":
-        return math.prod(left.shape[axis] for axis in numbers[0][0])
-    return math.prod(right.shape[axis] for axis in numbers.rhs_spec[1:])
+    left, right = (var.aval for var in eqn.invars[:2])
+    if ragged := eqn.params.get("ragged_dot_dimension_numbers"):
+        numbers = ragged.dot_dimension_numbers
+    else:
+        numbers = eqn.params["dimension_numbers"]
+    if eqn.primitive.name == "conv_general_dilated":
+        return math.prod(right.shape[axis] for axis in numbers.rhs_spec[1:])
+    return math.prod(left.shape[axis] for axis in numbers[0][0])

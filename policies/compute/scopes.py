@@ -1,0 +1,51 @@
+"""The named scopes that tell `Autocast` how to treat the operations inside them."""
+
+import contextlib
+from collections.abc import Iterator
+
+import jax
+
+from policies.tracing import Equation
+
+# Marks a matmul that follows a policy, and is followed by that policy's name. Scopes survive
+# differentiation, so the report finds them in the backward pass too.
+MATMUL = "policy_matmul"
+NESTED = "nested_policy"  # a call under another policy, which has chosen its dtypes already
+FLOAT32 = "in_float32"
+MODEL = "model:"  # as in `model:teacher:`, for a model other than the first
+
+
+@contextlib.contextmanager
+def in_float32() -> Iterator[None]:
+    """Keeps an expression in float32 under any policy, in both passes.
+
+    Use it inside a model or a loss, as a `with` block or as the decorator `@in_float32()`. Matmuls
+    in it ask for full precision, and read weights as they are stored: float32 master weights
+    whole, and of a pair the high word. It does nothing without a policy.
+
+    Returns:
+      The context manager.
+
+    Examples:
+      >>> import jax.numpy as jnp, policies
+      >>> def route(params, x):
+      ...     with policies.in_float32():
+      ...         return x @ params["router"]
+      >>> policy = policies.get("mixed_bf16")
+      >>> policy.transform(route)({"router": jnp.array([[257.0]])}, jnp.ones(1)).tolist()
+      [257.0]
+    """
+    with jax.named_scope(FLOAT32):
+        yield
+
+
+def has(name_stack: object, scope: str) -> bool:
+    """Whether a name stack has `scope`, inside wrappers such as `jvp(...)` or not."""
+    text = str(name_stack)
+    return scope in text and scope in text.replace("(", "/").replace(")", "/").split("/")
+
+
+def reads_stored_weights(eqn: Equation) -> bool:
+    """Whether `eqn` must get weights that haven't been rounded to the compute dtype."""
+    stack = str(eqn.source_info.name_stack)
+    return has(stack, FLOAT32) or has(stack, NESTED)

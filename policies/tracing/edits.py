@@ -1,0 +1,167 @@
+"""Finds what a call did to its NNX objects, and does the same to the caller's.
+
+A transformed function runs on copies. Whatever it sets there is an `Edit`: a variable's value, or
+an attribute, such as a cache that it makes on first use.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx, struct
+
+from policies.errors import PolicyError
+from policies.numerics.scaled_array import as_scaled, is_scaled
+from policies.tracing import paths
+
+Path = tuple[Any, ...]  # in a list of objects, so its first key is an index
+
+
+@dataclasses.dataclass(frozen=True)
+class _Existing:
+    """Stands for a variable or a module that was there before the call."""
+
+    path: Path
+
+
+@dataclasses.dataclass(frozen=True)
+class _Array:
+    dtype: Any
+
+
+class Edit(struct.PyTreeNode):
+    """One assignment.
+
+    Attributes:
+      arrays: those in the new value.
+      path: of the variable or the module.
+      attribute: the module's attribute that is set; None for a variable's value.
+      structure: of the new value; None if the attribute is deleted.
+      leaves: of the new value: Python values, and stand-ins for arrays and existing nodes.
+      is_param: whether it sets the value of an `nnx.Param`.
+      changes_dtype: whether it gives a variable arrays of other dtypes.
+    """
+
+    arrays: list[Any]
+    path: Path = struct.field(pytree_node=False)
+    attribute: str | None = struct.field(pytree_node=False)
+    structure: Any = struct.field(pytree_node=False, default=None)
+    leaves: tuple[Any, ...] = struct.field(pytree_node=False, default=())
+    is_param: bool = struct.field(pytree_node=False, default=False)
+    changes_dtype: bool = struct.field(pytree_node=False, default=False)
+
+    @property
+    def name(self) -> str:
+        """The path within its object, as `blocks/0/kernel`."""
+        return "/".join(map(str, self.path[1:]))
+
+
+class Snapshot:
+    """The contents of NNX objects at one time."""
+
+    def __init__(self, objects: Sequence[Any]) -> None:
+        self._nodes = _nodes(objects)
+        self._paths = {id(node): path for path, node in self._nodes.items()}
+        self._before = {path: self._contents(node) for path, node in self._nodes.items()}
+
+    def edits(self) -> list[Edit]:
+        """What has been set since."""
+        found = []
+        for path, node in self._nodes.items():
+            before, now = self._before[path], self._contents(node)
+            found += [Edit([], path, key) for key in before if key not in now]
+            for key, (leaves, structure) in now.items():
+                old, old_structure = before.get(key, ([], structure))
+                if (
+                    key not in before
+                    or structure != old_structure
+                    or not all(map(_is_same, leaves, old))
+                ):
+                    arrays = list(filter(paths.is_array, leaves))
+                    stand_ins = tuple(map(self._stand_in, leaves))
+                    retyped = key is None and any(map(_differ_in_dtype, leaves, old))
+                    is_param = isinstance(node, nnx.Param)
+                    found.append(Edit(arrays, path, key, structure, stand_ins, is_param, retyped))
+        return found
+
+    def _contents(self, node: Any) -> dict[str | None, Any]:
+        if paths.is_variable(node):
+            return {None: jax.tree.flatten(node.get_raw_value())}
+        return {
+            key: jax.tree.flatten(value, is_leaf=lambda leaf: id(leaf) in self._paths)
+            for key, value in vars(node).items()
+            if not key.startswith("_pytree__")  # Flax's own bookkeeping
+        }
+
+    def _stand_in(self, leaf: Any) -> Any:
+        if id(leaf) in self._paths:
+            return _Existing(self._paths[id(leaf)])
+        if isinstance(leaf, nnx.Pytree):
+            raise PolicyError(
+                f"the call makes a {type(leaf).__name__}, which is no pytree; "
+                "make it in __init__, or drop pytree=False"
+            )
+        return _Array(leaf.dtype) if paths.is_array(leaf) else leaf
+
+
+def apply(
+    edits: Sequence[Edit],
+    objects: Sequence[Any],
+    choose: Callable[[Any, Any], Any] = lambda new, old: new,
+) -> None:
+    """Makes `edits` on `objects`. A value that keeps its structure gets `choose(new, old)`."""
+    nodes = _nodes(objects) if edits else {}
+    for edit in edits:
+        node, key = nodes[edit.path], edit.attribute
+        if key is not None and edit.structure is None:
+            delattr(node, key)
+            continue
+        new = _value(edit, nodes)
+        old = node.get_raw_value() if key is None else vars(node).get(key)
+        if edit.is_param and paths.is_float(old):
+            new = stored_like(old, new)
+        if (key is None or paths.is_array(old)) and jax.tree.structure(old) == edit.structure:
+            new = jax.tree.map(choose, new, old)
+        if key is None:
+            node.set_raw_value(new)
+        else:
+            is_data = any(isinstance(leaf, _Array | _Existing) for leaf in edit.leaves)
+            setattr(node, key, nnx.data(new) if is_data else new)
+
+
+def stored_like(old: Any, value: Any) -> Any:
+    """`value` in the dtype of the weight `old`, and scaled if that is."""
+    return as_scaled(value, old.dtype) if is_scaled(old) else jnp.asarray(value, old.dtype)
+
+
+def _value(edit: Edit, nodes: dict[Path, Any]) -> Any:
+    arrays = iter(edit.arrays)
+
+    def fill(leaf: Any) -> Any:
+        if isinstance(leaf, _Array):  # `scalify` gives every float back as float32
+            array = next(arrays)
+            return array if array.dtype == leaf.dtype else array.astype(leaf.dtype)
+        return nodes[leaf.path] if isinstance(leaf, _Existing) else leaf
+
+    return edit.structure.unflatten(map(fill, edit.leaves))
+
+
+def _nodes(objects: Sequence[Any]) -> dict[Path, Any]:
+    """Each variable and module once, by the first of its paths."""
+    found: dict[int, Any] = {}
+    for path, node in nnx.iter_graph(list(objects), graph=True):
+        if isinstance(node, nnx.Variable | nnx.Pytree):
+            found.setdefault(id(node), (path, node))
+    return dict(found.values())
+
+
+def _is_same(new: Any, old: Any) -> bool:
+    if new is old or paths.is_array(new) or isinstance(new, nnx.Variable | nnx.Pytree):
+        return new is old
+    return type(new) is type(old) and (new == old) is True
+
+
+def _differ_in_dtype(new: Any, old: Any) -> bool:
+    return paths.is_float(new) and paths.is_float(old) and new.dtype != old.dtype
