@@ -215,7 +215,11 @@ class Spec:
         """
         try:
             return cls.from_dict(json.loads(text))
-        except json.JSONDecodeError as error:
+        except PolicyError:
+            raise
+        except RecursionError:
+            raise PolicyError("a policy's JSON can't be read: it is nested too deep") from None
+        except ValueError as error:
             raise PolicyError(f"a policy's JSON can't be read: {error}") from None
 
     def _with(self, overrides: Iterable[Override]) -> Self:

@@ -1,11 +1,15 @@
 """The arrays that make up a run's state, by the names that a checkpoint gives them."""
 
+import functools
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.interpreters import partial_eval
 from jax.sharding import Mesh
 
 import policies
@@ -42,7 +46,7 @@ class StateSpec:
             name: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=placed[name])
             for name, leaf in flattened(model, optimizer).items()
         }
-        self._merged = jax.jit(lambda state: by_name(policies.full_precision(*self.objects(state))))
+        self._merged = jax.jit(self._merge)
 
     @property
     def memory(self) -> policies.Memory:
@@ -64,8 +68,23 @@ class StateSpec:
         return model, optimizer
 
     def weights(self, state: State) -> dict[str, jax.Array]:
-        """The float32 weights by name, low words included."""
-        return self._merged(state)
+        """The float32 weights by name, low words included. `state` needs only `weight_arrays`."""
+        return self._merged({name: state[name] for name in self.weight_arrays})
+
+    @functools.cached_property
+    def weight_arrays(self) -> tuple[str, ...]:
+        """The names of the arrays that the weights are computed from.
+
+        They are traced, since a layout may keep a low word anywhere, even in a moment's bytes.
+        """
+        jaxpr = jax.make_jaxpr(self._merge)(self.shapes).jaxpr
+        _, used = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+        return tuple(itertools.compress(sorted(self.shapes), used))  # JAX sorts a dict's keys
+
+    def _merge(self, arrays: State) -> dict[str, jax.Array]:
+        # The zeros only complete the tree: nothing reads them, so `jit` never makes them.
+        absent = {n: jnp.zeros(x.shape, x.dtype) for n, x in self.shapes.items() if n not in arrays}
+        return by_name(policies.full_precision(*self.objects({**arrays, **absent})))
 
     def _prepare(self, model: nnx.Module, seed: Any = 0) -> tuple[Any, policies.Optimizer]:
         example = np.zeros((1, self.run.seq_len), np.int32)

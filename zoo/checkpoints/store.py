@@ -11,7 +11,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -21,7 +21,7 @@ from etils import epath
 from zoo.checkpoints import workdir
 from zoo.checkpoints.checksums import checksums
 from zoo.errors import UserError
-from zoo.runtime import hosts
+from zoo.runtime import hosts, jsons
 
 FORMAT_VERSION = 1
 _COMMIT_FILE = "commit_success.txt"  # Orbax's; in a bucket, it makes a folder a checkpoint
@@ -52,7 +52,7 @@ def steps(folder: epath.Path) -> list[int]:
 
 def read_manifest(path: epath.Path) -> Manifest:
     try:
-        fields = json.loads((path / "manifest" / "metadata").read_bytes())
+        fields = jsons.loads((path / "manifest" / "metadata").read_bytes())
         whole = fields.pop("sha256") == _digest(fields)
     except (FileNotFoundError, ValueError, KeyError, AttributeError, TypeError):
         raise _damaged(path, "its manifest can't be read") from None
@@ -67,9 +67,15 @@ def read_manifest(path: epath.Path) -> Manifest:
 
 
 def restore(
-    path: epath.Path, manifest: Manifest, shapes: Mapping[str, jax.ShapeDtypeStruct]
+    path: epath.Path,
+    manifest: Manifest,
+    shapes: Mapping[str, jax.ShapeDtypeStruct],
+    only: Collection[str] | None = None,
 ) -> dict[str, jax.Array]:
-    """Reads and checks the arrays, sharded as `shapes` say. Damage raises on every host."""
+    """Reads and checks the arrays, or `only` some, sharded as `shapes` say.
+
+    Damage raises on every host.
+    """
     for name in sorted({*shapes, *manifest.arrays}):
         saved = manifest.arrays.get(name, {})
         wanted = _describe(shapes[name]) if name in shapes else {}
@@ -79,7 +85,7 @@ def restore(
                 f"and {wanted or 'missing'} here; use a new --workdir"
             )
     with hosts.together(DamagedCheckpointError):
-        arrays = _read_arrays(path, shapes)
+        arrays = _read_arrays(path, {n: x for n, x in shapes.items() if only is None or n in only})
     found = checksums(arrays)
     with hosts.together(DamagedCheckpointError):  # each host sums its own copy of a replicated one
         for name, checksum in found.items():
@@ -91,10 +97,12 @@ def restore(
 def _read_arrays(
     path: epath.Path, shapes: Mapping[str, jax.ShapeDtypeStruct]
 ) -> dict[str, jax.Array]:
-    target = ocp.args.StandardRestore({_key(name): shape for name, shape in shapes.items()})
+    wanted = {_key(name): shape for name, shape in shapes.items()}
+    placed = ocp.checkpoint_utils.construct_restore_args(wanted)
+    target = ocp.args.PyTreeRestore(wanted, restore_args=placed, partial_restore=True)
     try:
         # No Checkpointer: it ends in a barrier, which a host that met damage would never reach.
-        with contextlib.closing(ocp.StandardCheckpointHandler()) as reader:
+        with contextlib.closing(ocp.PyTreeCheckpointHandler()) as reader:
             found = reader.restore(path / "state", args=target)
         return {name: found[_key(name)] for name in shapes}
     except (PermissionError, MemoryError, jax.errors.JaxRuntimeError):
@@ -110,10 +118,14 @@ class Writer:
 
     def __init__(self, folder: epath.Path, keep: int) -> None:
         self._folder, self._keep, self._step = folder, keep, 0
+        self._evicts = False  # whether the save in progress does
         self._orbax = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
 
-    def save(self, arrays: Mapping[str, jax.Array], **fields: Any) -> None:
-        """Starts a save, and returns once `arrays` may be donated. `fields` are `Manifest`'s."""
+    def save(self, arrays: Mapping[str, jax.Array], evicts: bool = True, **fields: Any) -> None:
+        """Starts a save, and returns once `arrays` may be donated. `fields` are `Manifest`'s.
+
+        If it `evicts`, all but the newest `keep` checkpoints are deleted once it is whole.
+        """
         self._finish()
         described = {
             name: {**_describe(arrays[name]), "checksum": checksum}
@@ -128,21 +140,26 @@ class Writer:
         self._step = manifest.step
         with self._as_user_error():
             self._orbax.save(self._folder / str(manifest.step), args=items)
+        self._evicts = evicts
 
     def close(self) -> None:
         try:
             self._finish()
-        finally:
-            self._orbax.close()
+        except BaseException:
+            with contextlib.suppress(Exception):  # the failed save's other writes, which say less
+                self._orbax.close()
+            raise
+        self._orbax.close()
 
     def _finish(self) -> None:
         """Waits for the save in progress, and deletes old and unfinished checkpoints."""
+        evicts, self._evicts = self._evicts, False
         with self._as_user_error():
             self._orbax.wait_until_finished()
         if not hosts.is_first():
             return
         whole = steps(self._folder)
-        for step in whole[: -self._keep] if self._keep else ():
+        for step in whole[: -self._keep] if evicts and self._keep else ():
             # Invalidate it before deleting it, so that a kill can't leave half a checkpoint.
             if workdir.is_remote(path := self._folder / str(step)):
                 (path / _COMMIT_FILE).unlink()
@@ -162,9 +179,9 @@ class Writer:
             ) from error
 
 
-def set_aside(path: epath.Path) -> None:
-    """Renames a damaged checkpoint, so that its step can be saved again and nothing is deleted."""
-    names = (path.parent / f"{path.name}.damaged{n or ''}" for n in itertools.count())
+def set_aside(path: epath.Path, suffix: str) -> None:
+    """Renames a bad checkpoint, so that its step can be saved again and nothing is deleted."""
+    names = (path.parent / f"{path.name}.{suffix}{n or ''}" for n in itertools.count())
     path.rename(next(name for name in names if not name.exists()))
 
 

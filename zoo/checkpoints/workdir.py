@@ -66,12 +66,12 @@ def write_json(path: epath.Path, content: Any) -> None:
 
 
 @contextlib.contextmanager
-def writing(path: epath.Path) -> Iterator[None]:
-    """Adds the path to an `OSError`, since the error for a full disk doesn't name it."""
+def writing(what: epath.Path | str) -> Iterator[None]:
+    """Names what is written in an `OSError`, since the error for a full disk doesn't."""
     try:
         yield
     except OSError as error:
-        raise UserError(f"{path} can't be written: {error.strerror or error}") from error
+        raise UserError(f"{what} can't be written: {error.strerror or error}") from error
 
 
 @contextlib.contextmanager

@@ -1,4 +1,7 @@
-"""`python -m zoo COMMAND`: a module for each, with a list `FLAGS` and `run(flags, overrides)`."""
+"""`python -m zoo COMMAND`: a module for each, with a list `FLAGS` and `run(flags, overrides)`.
+
+A command that takes only some config keys names them, or their sections, in `KEYS`.
+"""
 
 import importlib
 import sys
@@ -8,8 +11,7 @@ from absl import flags, logging
 
 from policies.errors import PolicyError, unknown
 from zoo.errors import UserError
-from zoo.runtime import allocator
-from zoo.runtime.terminal import printable
+from zoo.runtime import allocator, terminal
 
 __all__ = ["main"]
 
@@ -49,7 +51,7 @@ def main(argv: Sequence[str]) -> int:
     try:
         return _dispatch(list(argv))
     except (UserError, PolicyError, flags.Error, OSError) as error:
-        print("error:", printable(" ".join(str(error).splitlines())), file=sys.stderr)
+        print("error:", terminal.one_line(str(error)), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
@@ -64,14 +66,24 @@ def _dispatch(argv: list[str]) -> int:
         raise UserError(unknown("command", argv[0], COMMANDS))
     allocator.keep_freed_memory()
     command = importlib.import_module(f"{__name__}.{argv[0]}")
+    from zoo.commands import usage  # noqa: PLC0415 (it loads JAX, which the list above doesn't need)
+
     values = flags.FlagValues()
     for define in command.FLAGS:
         define(flag_values=values)
     if _HELP & set(argv[1:]):
-        print(command.__doc__, values.get_help(include_special_flags=False).partition(":")[2])
+        print(usage.of(command, values))
         return 0
     rest, overrides = _take_overrides(argv)
-    if extra := values(rest)[1:]:
+    try:
+        extra = values(rest)[1:]
+    except flags.UnrecognizedFlagError as error:
+        if key := usage.key_for(error.flagname, command, values):
+            raise UserError(
+                f"--{error.flagname} is no flag; did you mean --config.{key}?"
+            ) from None
+        raise
+    if extra:
         raise UserError(f"unexpected argument {extra[0]!r}; flags look like --name=value")
     # Grain and Orbax read absl's global flags, and log tracebacks of errors that they raise too.
     flags.FLAGS.mark_as_parsed()

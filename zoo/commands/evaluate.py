@@ -34,11 +34,12 @@ FLAGS = [
     flag.integer("batches", 0, "The most, evenly spread; 0: all.", 0),
     flag.boolean("json", False, "Print one JSON object."),
 ]
+KEYS = ("data", "seq_len", "batch_size", "policy")
 
 
 def run(values: flag.Values, overrides: flag.Overrides) -> None:
     name = options.model_name(values)
-    options.check_overrides(overrides, "data", "seq_len", "batch_size", "policy")
+    options.check_overrides(overrides, *KEYS)
     origin = origins.read(name)
     asked = config.override({**origin.run.to_dict(), "microbatches": 1}, overrides)
     if "batch_size" not in overrides:  # the run's own batch size was for all its devices

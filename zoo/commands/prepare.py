@@ -16,10 +16,11 @@ from zoo.runtime import terminal
 from zoo.training import init_from
 
 FLAGS = [*options.CONFIG, flag.string("output", None, "A new folder.")]
+KEYS = ("data", "init_from")
 
 
 def run(values: flag.Values, overrides: flag.Overrides) -> None:
-    options.check_overrides(overrides, "data", "init_from")
+    options.check_overrides(overrides, *KEYS)
     folders.check_new(values.output)
     keys = config.load(values.config).to_dict() if values.config else {}
     data = init_from.with_tokenizer(config.override(keys, overrides)).data

@@ -16,7 +16,7 @@ from zoo.comparison import plot
 from zoo.config import Run
 from zoo.errors import UserError
 from zoo.runtime import hosts, terminal
-from zoo.training import init_from, loop, metrics, resume, stepping
+from zoo.training import display, init_from, loop, metrics, resume, stepping
 from zoo.training.step import Trainer
 
 Weights = dict[str, np.ndarray[Any, Any]]
@@ -61,6 +61,11 @@ def compare(
     for name, seed in itertools.product(names, seeds):
         run = dataclasses.replace(setups[name][0].run, seed=seed)
         resume.check_unchanged(run, root / name / f"seed{seed}")
+    if not out.is_terminal:  # on a terminal, each run says this itself
+        first, dataset = setups[reference]
+        display.show_devices(out, first.mesh)
+        display.show_data(out, first.run, dataset)
+        display.show_steps(out, first.run, dataset, 0, 0)
     results: dict[str, list[Result]] = {name: [] for name in names}
     for seed in seeds:
         for name, (shared, dataset) in setups.items():

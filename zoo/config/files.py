@@ -1,7 +1,5 @@
 """Config files, and `--config.KEY=VALUE` overrides."""
 
-import dataclasses
-import json
 import pathlib
 import runpy
 from collections.abc import Mapping
@@ -9,10 +7,10 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from policies.errors import unknown
 from zoo.config.run import Run
 from zoo.errors import UserError
-from zoo.runtime.settings import Section, section_type
+from zoo.runtime import jsons
+from zoo.runtime.settings import key_types, unknown_key
 
 _PACKAGE = pathlib.Path(__file__).parents[1]
 # Inside the package once it is installed, and beside it in a checkout.
@@ -69,7 +67,7 @@ def load(name: str) -> ConfigDict:
         raise UserError(f"no config file {name}; give a path, or one of {', '.join(bundled())}")
     try:
         if path.suffix == ".json":
-            return ConfigDict(json.loads(path.read_bytes()), type_safe=False)
+            return ConfigDict(jsons.loads(path.read_bytes()), type_safe=False)
         if path.suffix != ".py":
             raise UserError("a config must be a .py or a .json file")
         names = runpy.run_path(str(path))
@@ -130,27 +128,20 @@ def override(values: dict[str, Any], overrides: Mapping[str, str]) -> Run:
 
 
 def _parse(dotted: str, text: str) -> Any:
-    kinds = _keys(Run)
+    kinds = key_types(Run)
     if dotted not in kinds:
-        group = dotted.rpartition(".")[0]
-        near = [key for key in kinds if key.rpartition(".")[0] == group] or kinds
-        raise UserError(unknown("config key", dotted, near))
+        raise unknown_key(dotted, kinds)
+    if dotted == "variants":
+        try:
+            return jsons.loads(text)
+        except ValueError as error:
+            raise UserError(
+                f"variants isn't JSON ({error}); it must map each name to the keys that it changes"
+            ) from None
     kind = kinds[dotted]
     try:
         if kind is bool:
             return _BOOLEANS[text.lower()]
-        if dotted == "variants":
-            return json.loads(text)
         return kind(text) if kind in (int, float) else text
     except (KeyError, ValueError):
         return text  # the section refuses it, and says what it takes
-
-
-def _keys(section: type[Section]) -> dict[str, Any]:
-    """The type of each key in `section` and its subsections, by dotted name."""
-    keys = {}
-    for field in dataclasses.fields(section):
-        keys[section.prefix + field.name] = field.type
-        if inner := section_type(field.type):
-            keys.update(_keys(inner))
-    return keys

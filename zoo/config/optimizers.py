@@ -51,6 +51,23 @@ def schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
     )
 
 
+def schedule_warnings(config: OptimizerConfig, steps: int) -> list[str]:
+    """The ways in which the schedule isn't the warm-up and cosine that its keys suggest."""
+    warmup = f"optimizer.warmup_steps={config.warmup_steps}"
+    if config.warmup_steps >= steps:
+        reached = (steps - 1) / config.warmup_steps
+        return [
+            f"warning: the run ends within its warm-up, at {reached:.0%} of the learning rate; "
+            f"lower {warmup}, or raise steps={steps}"
+        ]
+    if 0 < config.decay_steps <= config.warmup_steps:
+        return [
+            f"warning: the learning rate falls to its last value right after the warm-up; "
+            f"raise optimizer.decay_steps={config.decay_steps} past {warmup}"
+        ]
+    return []
+
+
 def build(
     config: OptimizerConfig, steps: int, model: nnx.Module, groups: int = 1
 ) -> optax.GradientTransformation:

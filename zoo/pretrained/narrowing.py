@@ -13,7 +13,7 @@ from zoo.pretrained import origins
 
 def bfloat16_weights(name: str) -> Weights:
     """The weights of a checkpoint, or of a workdir's newest, in bfloat16. It is deterministic."""
-    spec, state = origins.load(name)
+    spec, state = origins.load(name, weights_only=True)
     run = spec.run
     weights: Weights = spec.weights(state)
     for key, weight in weights.items():

@@ -45,7 +45,7 @@ def saved_weights(name: str, mesh: jax.sharding.Mesh | None = None) -> weights.W
     """The float32 weights of the model called `name`, low words included."""
     if huggingface.is_published(name):
         return huggingface.Published(name).weights()
-    spec, state = load(name, mesh)
+    spec, state = load(name, mesh, weights_only=True)
     return spec.weights(state)
 
 
@@ -60,13 +60,19 @@ def locate(name: str) -> epath.Path:
     raise UserError(f"{name} holds no checkpoint; give a run's workdir, or one of its checkpoints")
 
 
-def load(name: str, mesh: jax.sharding.Mesh | None = None) -> tuple[StateSpec, State]:
-    """Restores a checkpoint, or a workdir's newest, under the policy that wrote it."""
+def load(
+    name: str, mesh: jax.sharding.Mesh | None = None, *, weights_only: bool = False
+) -> tuple[StateSpec, State]:
+    """Restores a checkpoint, or a workdir's newest, under the policy that wrote it.
+
+    With `weights_only`, it reads just the arrays that `StateSpec.weights` needs.
+    """
     path = locate(name)
     manifest = store.read_manifest(path)
     mesh = mesh or meshes.make_mesh(meshes.MeshConfig(), 1, jax.local_devices()[:1])
     spec = StateSpec(saved_run(manifest), mesh)
-    return spec, store.restore(path, manifest, spec.shapes)
+    only = spec.weight_arrays if weights_only else None
+    return spec, store.restore(path, manifest, spec.shapes, only)
 
 
 def saved_run(manifest: store.Manifest) -> Run:

@@ -1,12 +1,14 @@
 """The files of a model or tokenizer, in a local folder or on the Hugging Face Hub."""
 
 import functools
-import json
 import pathlib
 import re
 from typing import Any
 
+from etils import epath
+
 from zoo.errors import UserError
+from zoo.runtime import jsons
 
 
 def is_hub_name(name: str) -> bool:
@@ -52,10 +54,10 @@ def require(name: str, file: str) -> pathlib.Path:
     raise UserError(f"{name} has no {file}; give the whole folder")
 
 
-def read_json(path: pathlib.Path) -> dict[str, Any]:
+def read_json(path: pathlib.Path | epath.Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
+        content = jsons.loads(path.read_bytes())
+    except ValueError as error:
         raise UserError(f"{path} isn't JSON ({error}); mend it, or fetch it again") from None
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold a JSON object; mend it, or fetch it again")

@@ -1,8 +1,9 @@
 """The base of each section of a run's config: frozen, typed, and checked when it is made."""
 
 import dataclasses
+import difflib
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, ClassVar, Self
 
 from policies.errors import unknown
@@ -32,18 +33,21 @@ class Section:
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
         """Makes the section and its subsections from nested dicts. Refuses an unknown key."""
+        return cls._from_dict(values, key_types(cls))
+
+    @classmethod
+    def _from_dict(cls, values: Mapping[str, Any], all_keys: Collection[str]) -> Self:
         kinds = {field.name: field.type for field in dataclasses.fields(cls)}
         fields = {}
         for key, value in values.items():
             if key not in kinds:
-                keys = [cls.prefix + name for name in kinds]
-                raise UserError(unknown("config key", cls.prefix + key, keys))
+                raise unknown_key(f"{cls.prefix}{key}", all_keys)
             section = section_type(kinds[key])
             if section and not isinstance(value, Mapping):
                 raise UserError(
                     f"{key} is a section; set one of its keys, as in --config.{key}.KEY"
                 )
-            fields[key] = section.from_dict(value) if section else value
+            fields[key] = section._from_dict(value, all_keys) if section else value
         return cls(**fields)
 
     def error(self, key: str, problem: str) -> UserError:
@@ -67,3 +71,29 @@ class Section:
 
 def section_type(kind: Any) -> type[Section] | None:
     return kind if isinstance(kind, type) and issubclass(kind, Section) else None
+
+
+def key_types(section: type[Section]) -> dict[str, Any]:
+    """The type of each key in `section` and its subsections, by dotted name."""
+    keys = {}
+    for field in dataclasses.fields(section):
+        keys[section.prefix + field.name] = field.type
+        if inner := section_type(field.type):
+            keys.update(key_types(inner))
+    return keys
+
+
+def _closest_key(dotted: str, keys: Collection[str]) -> str | None:
+    """The key whose last name is most like that of `dotted`, in its own section or any other."""
+    section, _, name = dotted.rpartition(".")
+    others_first = sorted(keys, key=lambda key: key.rpartition(".")[0] == section)
+    by_name = {key.rpartition(".")[2]: key for key in others_first}
+    return next((by_name[close] for close in difflib.get_close_matches(name, by_name)), None)
+
+
+def unknown_key(dotted: str, keys: Collection[str]) -> UserError:
+    """An error to raise, which suggests a key and lists those of the section that was named."""
+    section, close = dotted.rpartition(".")[0], _closest_key(dotted, keys)
+    hint = f" (did you mean {close!r}?)" if close else ""
+    listed = [key for key in keys if key.rpartition(".")[0] == section] or keys
+    return UserError(f"unknown config key {dotted!r}{hint}; choose from {', '.join(listed)}")

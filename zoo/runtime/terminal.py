@@ -8,6 +8,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+_LONGEST = 4000  # characters in an error
+
 
 def printable(text: str) -> str:
     """`text` with control characters spelled out, so that it can't drive a terminal."""
@@ -17,6 +19,18 @@ def printable(text: str) -> str:
         else char
         for char in text
     )
+
+
+def one_line(text: str) -> str:
+    """`text` as a printable line. One that quotes a huge input loses its middle."""
+    if len(text) > _LONGEST:
+        text = f"{text[:400]} ... {text[-600:]}"
+    return printable(" ".join(text.splitlines()))
+
+
+def size(count: int) -> str:
+    """A number of bytes, for people."""
+    return f"{count / 2**30:,.2f} GiB" if count >= 2**27 else f"{count / 2**20:.2f} MiB"
 
 
 def console(*, quiet: bool = False) -> Console:

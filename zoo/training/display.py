@@ -1,13 +1,60 @@
 """What a run shows: a bar on a terminal, and plain lines elsewhere."""
 
+import collections
 import datetime
+from typing import Any
 
+import jax
+from jax.sharding import Mesh
 from rich import progress
 from rich.console import Console
 
 import policies
+from zoo import data
+from zoo.config import Run, optimizers
 from zoo.runtime import terminal
 from zoo.training.metrics import Record
+
+
+def show_devices(out: Console, mesh: Mesh) -> None:
+    kinds = collections.Counter(device.device_kind for device in mesh.devices.flat)
+    devices = " and ".join(f"{count} x {kind}" for kind, count in kinds.items())
+    count = len({device.process_index for device in mesh.devices.flat})
+    shape = " x ".join(f"{axis}={size}" for axis, size in mesh.shape.items())
+    terminal.say(out, f"Devices: {devices} in {count} process{'es' * (count > 1)}; mesh {shape}")
+
+
+def show_data(out: Console, run: Run, dataset: data.Data) -> None:
+    train, held_out = (len(part) * dataset.length for part in (dataset.train, dataset.held_out))
+    padding = ", padding included" if dataset.labels else ""
+    terminal.say(
+        out,
+        f"Data: {run.data.source}, with {train:,} tokens to train on and {held_out:,} held out"
+        + padding,
+    )
+    for note in dataset.notes:
+        terminal.say(out, note)
+
+
+def show_steps(out: Console, run: Run, dataset: data.Data, step: int, examples: int) -> None:
+    """`step` and `examples` are those behind a resumed run, whose batch may have changed."""
+    total = examples + (run.steps - step) * run.batch_size
+    passes = total / len(dataset.train)
+    terminal.say(
+        out,
+        f"Steps: {run.steps:,} of {run.batch_size} x {run.seq_len} tokens, "
+        f"{total * run.seq_len:,} in all: {passes:{',.2f' if passes >= 0.1 else '.2g'}} "
+        "passes over the data",
+    )
+    for warning in optimizers.schedule_warnings(run.optimizer, run.steps):
+        terminal.say(out, warning)
+
+
+def show_need(out: Console, state: int, step: int | None, limit: int | None) -> None:
+    """The arguments are bytes on each device, or None where that isn't known."""
+    line = f"Memory on each device: {terminal.size(state)} for the state"
+    line += f", {terminal.size(step)} during a step" if step else ""
+    terminal.say(out, line + (f", of {terminal.size(limit)}" if limit else ""))
 
 
 def show_memory(out: Console, policy: policies.Policy, memory: policies.Memory) -> None:
@@ -32,7 +79,20 @@ class Progress:
             console=out,
             auto_refresh=False,
         )
-        self._task = self.bar.add_task("compiling", total=steps, completed=start)
+        self._task = self.bar.add_task("", total=steps, completed=start)
+        self._running: collections.deque[Any] = collections.deque()
+
+    def follow(self, loss: jax.Array, wait: bool) -> None:
+        """Moves the bar for each step that has finished. `loss` is the newest queued step's.
+
+        With `wait`, it follows the queued steps to their end. Otherwise it never blocks.
+        """
+        if not self._out.is_terminal:
+            return
+        self._running.append(loss)
+        while self._running and (wait or self._running[0].is_ready()):
+            self._running.popleft().block_until_ready()
+            self.bar.update(self._task, advance=1, refresh=True)
 
     def show(self, record: Record) -> None:
         step = record["step"]
@@ -45,7 +105,7 @@ class Progress:
             if record["skipped"]:
                 status += f"  {record['skipped']} skipped"
             if self._out.is_terminal:
-                self.bar.update(self._task, completed=step, description=status, refresh=True)
+                self.bar.update(self._task, description=status, refresh=True)
             else:
                 if "edq_ratio" in record:
                     status += f"  EDQ ratio {record['edq_ratio']:.3f}"

@@ -1,5 +1,6 @@
 """Batches for a mesh. A host reads only the rows that its devices hold."""
 
+import dataclasses
 from collections.abc import Iterator
 
 import jax
@@ -20,6 +21,23 @@ def train_batches(dataset: Data, run: Run, mesh: Mesh, start: int) -> Iterator[B
 def eval_batches(dataset: Data, run: Run, mesh: Mesh) -> Iterator[Batch]:
     size, most = run.batch_size // run.microbatches, run.eval_batches * run.microbatches
     return _global(dataset.eval_batches(size, most, _rows(mesh, size)), mesh, size)
+
+
+def probe_batches(dataset: Data, run: Run, mesh: Mesh) -> Iterator[Batch]:
+    """One batch of training examples to evaluate on, which is always the same."""
+    on_train = dataclasses.replace(dataset, held_out=dataset.train)
+    return eval_batches(on_train, dataclasses.replace(run, eval_batches=1), mesh)
+
+
+def batch_shapes(dataset: Data, run: Run) -> Batch:
+    """A training batch's shapes and dtypes, from one example."""
+    first = np.zeros(1, np.int64)
+    return {
+        name: jax.ShapeDtypeStruct(
+            (run.batch_size, *array.shape[1:]), jax.dtypes.canonicalize_dtype(array.dtype)
+        )
+        for name, array in dataset.train.batch(first, first, run.seed).items()
+    }
 
 
 def _rows(mesh: Mesh, size: int) -> Numbers:

@@ -5,16 +5,17 @@ import dataclasses
 import functools
 
 import jax
+import numpy as np
 from etils import epath
 from rich.console import Console
 
 from zoo import data
-from zoo.checkpoints import leases, store, workdir
+from zoo.checkpoints import leases, workdir
 from zoo.config import Run
 from zoo.data import tokenizers
 from zoo.models import sampling
 from zoo.runtime import hosts, meshes, terminal
-from zoo.training import display, init_from, resume
+from zoo.training import capacity, display, feeding, init_from, resume
 from zoo.training.step import Trainer
 from zoo.training.stepping import Instruments, Outcome, Steps
 
@@ -36,7 +37,9 @@ def set_up(run: Run, folder: str = "", kernel: str = "auto") -> tuple[Trainer, d
     run = run.updated({"data": {"tokenizer": dataset.tokenizer.name}})
     model = dataset.complete(run.model)
     mesh = meshes.make_mesh(run.mesh, run.batch_size // run.microbatches)
-    return Trainer(dataclasses.replace(run, model=model), mesh, kernel), dataset
+    trainer = Trainer(dataclasses.replace(run, model=model), mesh, kernel)
+    capacity.check_inputs(trainer)
+    return trainer, dataset
 
 
 def train(
@@ -51,6 +54,7 @@ def train(
     return train_with(*set_up(run, folder, kernel), folder, out, instruments)
 
 
+@capacity.as_user_error()
 def train_with(
     trainer: Trainer,
     dataset: data.Data,
@@ -68,14 +72,17 @@ def train_with(
                 workdir.check(root)
                 if root.exists():
                     lease.take(say)
-        for note in dataset.notes:
-            say(note)
-        start = resume.newest(trainer, root, dataset.fingerprint, say) or resume.Start(
-            trainer.start(run.seed, init_from.first_weights(trainer, say))
-        )
+        display.show_devices(out, trainer.mesh)
+        display.show_data(out, run, dataset)
+        start, passed_over = resume.newest(trainer, root, dataset, say)
+        if start is None:
+            first = trainer.start(run.seed, init_from.first_weights(trainer, say))
+            start = resume.Start(jax.block_until_ready(first))  # a shortage of memory shows here
         trainer = trainer.with_start(**start.keys)
         run = trainer.run
+        display.show_steps(out, run, dataset, start.step, start.examples)
         display.show_memory(out, run.policy, trainer.memory_of(start.state))
+        train_step = _compile(trainer, dataset, out) if start.step < run.steps else None
 
         # But for the lease, nothing was written until here: bad input leaves the workdir as it was.
         with hosts.together():
@@ -85,14 +92,17 @@ def train_with(
         lease.require_shared()
         with hosts.together():
             if hosts.is_first():
-                _write_run_files(root, run, dataset, start)
+                resume.set_aside(passed_over, root)
+                if train_step:
+                    _write_run_files(root, run, dataset)
         outcome = Outcome(trainer, start.state, 0)
-        if start.step < run.steps:
+        if train_step:
             steps = Steps(trainer, dataset, root, start, out, stack, lease)
-            outcome = steps.run(instruments or Instruments())
+            outcome = steps.run(train_step, instruments or Instruments())
 
     if outcome.signal:
-        say(f"Stopped and saved at step {int(outcome.state['step'])}; the same command resumes")
+        how = "and saved" if outcome.is_saved else "without saving"
+        say(f"Stopped {how} at step {int(outcome.state['step'])}; the same command resumes")
         return outcome
     say(f"Step {run.steps} is saved in {folder}")
     has_text = dataset.vocabulary == dataset.tokenizer.vocabulary and not run.model.is_encoder
@@ -104,11 +114,19 @@ def train_with(
     return outcome
 
 
-def _write_run_files(root: epath.Path, run: Run, dataset: data.Data, start: resume.Start) -> None:
-    for path in start.damaged:
-        store.set_aside(path)
-    if start.step < run.steps:
-        workdir.write_json(root / workdir.CONFIG, run.to_dict())
-        if run.data.tokenizer != tokenizers.BYTES:
-            with workdir.staged(root / workdir.TOKENIZER) as folder:
-                dataset.tokenizer.save(folder)
+def _compile(trainer: Trainer, dataset: data.Data, out: Console) -> jax.stages.Compiled:
+    """Compiles the step, and shows the memory that it needs. Refuses one that can't fit."""
+    batch, mesh = feeding.batch_shapes(dataset, trainer.run), trainer.mesh
+    with out.status("compiling") if out.is_terminal else contextlib.nullcontext():
+        step = trainer.step.lower(trainer.shapes, batch, np.False_).compile()
+    capacity.check_step(step, mesh)
+    needs = capacity.state_bytes(trainer), capacity.step_bytes(step, mesh)
+    display.show_need(out, *needs, capacity.per_device(mesh))
+    return step
+
+
+def _write_run_files(root: epath.Path, run: Run, dataset: data.Data) -> None:
+    workdir.write_json(root / workdir.CONFIG, run.to_dict())
+    if run.data.tokenizer != tokenizers.BYTES:
+        with workdir.staged(root / workdir.TOKENIZER) as folder:
+            dataset.tokenizer.save(folder)

@@ -14,6 +14,8 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 
 from zoo.checkpoints import workdir
+from zoo.errors import UserError
+from zoo.runtime import jsons
 
 Record = dict[str, Any]
 _FLUSH_SECONDS = 60
@@ -25,20 +27,20 @@ def read(root: epath.Path) -> list[Record]:
     records = []
     for line in path.read_bytes().splitlines() if path.exists() else ():
         with contextlib.suppress(ValueError):
-            records.append(json.loads(line))
-    return [record for record in records if isinstance(record, dict) and "step" in record]
+            records.append(jsons.loads(line))
+    return [r for r in records if isinstance(r, dict) and isinstance(r.get("step"), int)]
 
 
 class Log:
     """A run's metric files. Opening it drops records after `step`, which the run will redo."""
 
     def __init__(self, root: epath.Path, step: int) -> None:
-        self._root, self._path = root, root / workdir.METRICS
+        self._root, self._path, self._step = root, root / workdir.METRICS, step
         kept = [record for record in read(root) if step and record["step"] <= step]
         workdir.write_whole(self._path, "".join(map(_line, kept)))
         self._unsent: list[str] = []
         self._flushed = time.monotonic()
-        with workdir.writing(root):
+        with self._writing():
             # Not SummaryWriter, whose thread dies on a full disk and leaves the run waiting.
             self._events = EventsWriter(str(root / "events"), f".{step}")
             restart = SessionLog(status=SessionLog.START)  # TensorBoard drops the later steps
@@ -46,7 +48,8 @@ class Log:
 
     def write(self, records: Sequence[Record]) -> None:
         """Appends `records`. TensorBoard gets the last."""
-        with workdir.writing(self._root):
+        self._step = records[-1]["step"]
+        with self._writing():
             if workdir.is_remote(self._path):
                 self._unsent += map(_line, records)
             else:
@@ -63,7 +66,7 @@ class Log:
 
     def flush(self) -> None:
         """Writes everything out. Call it before a checkpoint, so that a resume finds each step."""
-        with workdir.writing(self._root):
+        with self._writing():
             if self._unsent:  # a file in a bucket can't be appended to
                 self._path.write_bytes(self._path.read_bytes() + "".join(self._unsent).encode())
                 self._unsent = []
@@ -73,9 +76,17 @@ class Log:
             self._events.flush()
         self._flushed = time.monotonic()
 
-    def close(self) -> None:
-        self.flush()
-        self._events.close()
+    def __enter__(self) -> "Log":
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        # On a full disk this fails too, and must not hide the error that stopped the run.
+        unreported = contextlib.suppress(UserError) if failure else contextlib.nullcontext()
+        with unreported, self._writing(), contextlib.closing(self._events):
+            self.flush()
+
+    def _writing(self) -> contextlib.AbstractContextManager[None]:
+        return workdir.writing(f"the metrics of step {self._step} in {self._root}")
 
     def _add_event(self, step: int, **content: Any) -> None:
         self._events.write_event(Event(wall_time=time.time(), step=step, **content))

@@ -17,9 +17,10 @@ from zoo.checkpoints.state import State
 from zoo.config import optimizers
 from zoo.errors import UserError
 from zoo.models.losses import perplexity
-from zoo.runtime import hosts
+from zoo.runtime import hosts, terminal
 from zoo.runtime.interrupts import Interrupts, Vote
-from zoo.training import display, feeding, metrics, profiling, resume, utilization
+from zoo.training import display, feeding, health, metrics, profiling, resume, utilization
+from zoo.training.health import Health
 from zoo.training.step import Trainer
 
 
@@ -32,6 +33,7 @@ class Outcome:
     trainer: Trainer
     state: State
     signal: int  # the one that stopped the run early, or 0
+    is_saved: bool = True  # a run that a signal stops may have diverged
 
     @property
     def exit_status(self) -> int:
@@ -62,19 +64,20 @@ class Steps:
         run = trainer.run
         self.trainer, self.dataset, self.start = trainer, dataset, start
         self.root, self.stack, self.lease = root, stack, lease
+        self.out, self.first_loss = out, start.first_loss
         self.tokens_per_step = run.batch_size * run.seq_len
         self.rate = jax.jit(optimizers.schedule(run.optimizer, run.steps))
         self.interrupts = stack.enter_context(Interrupts())
         self.log = None
         if hosts.is_first():
-            self.log = stack.enter_context(contextlib.closing(metrics.Log(root, start.step)))
+            self.log = stack.enter_context(metrics.Log(root, start.step))
         writer = store.Writer(root / workdir.CHECKPOINTS, run.checkpoint.keep)
         self.writer = stack.enter_context(contextlib.closing(writer))
         self.progress = display.Progress(out, start.step, run.steps, self.tokens_per_step)
         if out.is_terminal:
             stack.enter_context(self.progress.bar)
 
-    def run(self, instruments: Instruments) -> Outcome:
+    def run(self, train_step: jax.stages.Compiled, instruments: Instruments) -> Outcome:
         run, mesh, state = self.trainer.run, self.trainer.mesh, self.start.state
         batches = feeding.train_batches(self.dataset, run, mesh, self.start.examples)
         peak_speed = utilization.peak_tokens_per_second(
@@ -85,9 +88,12 @@ class Steps:
         self.stack.callback(profiler.close)
         vote = Vote(mesh)
         if self.start.step == 0:
-            self._record([{"step": 0, **self._evaluate(state)}])
+            first = {"step": 0, **self._evaluate(state)}
+            self._record([first])
+            self.first_loss = first["eval_loss"]
         losses: list[jax.Array] = []
-        train_step, stopping = None, 0
+        stopping, is_due, began = 0, False, time.perf_counter()
+        found = Health.GOOD
         for step in range(self.start.step + 1, run.steps + 1):
             stopping = vote(self.interrupts.signal) if step < run.steps else 0
             logs, evaluates, saves = (
@@ -95,13 +101,13 @@ class Steps:
                 for every in (run.log_every, run.eval_every, run.checkpoint.every)
             )
             batch = next(batches)
-            inputs = (state, batch, np.bool_(logs))
-            if train_step is None:  # compile first, so that the timing leaves compilation out
-                train_step, began = self.trainer.step.lower(*inputs).compile(), time.perf_counter()
             profiler.before(step, state)
-            state, loss, descent = train_step(*inputs)
+            state, loss, descent = train_step(state, batch, np.bool_(logs))
             losses.append(loss)
-            if not (logs or evaluates or saves or stopping):
+            is_due = is_due or saves or bool(stopping)
+            waits = logs or evaluates or is_due
+            self.progress.follow(loss, waits)
+            if not waits:
                 continue
 
             values = enumerate(jax.device_get(losses), step - len(losses) + 1)
@@ -116,13 +122,15 @@ class Steps:
             if evaluates:
                 records[-1].update(self._evaluate(state))
             self._record(records)
-            self._check_skips(state, records[-1])
-            if saves or stopping:
-                self._save(state, step)
+            if int(state["optimizer/skipped_in_a_row"]) >= run.max_skipped:
+                raise _diverged(state, records[-1])
+            if is_due:
+                found = self._checkpoint(state, records[-1], bool(stopping))
+                is_due = found is Health.SKIPPING  # so the next step that is taken gets saved
             if stopping:
                 break
             losses, began = [], time.perf_counter()
-        return Outcome(self.trainer, state, stopping)
+        return Outcome(self.trainer, state, stopping, found is not Health.DEAD)
 
     def _record(self, records: list[metrics.Record]) -> None:
         self.lease.check()
@@ -147,21 +155,41 @@ class Steps:
         loss = self.trainer.evaluate(state, batches)
         return {"eval_loss": loss, "perplexity": perplexity(loss)}
 
-    def _check_skips(self, state: State, record: metrics.Record) -> None:
-        in_a_row = int(state["optimizer/skipped_in_a_row"])
-        if in_a_row >= self.trainer.run.max_skipped:
-            cause = "the loss" if not math.isfinite(record["loss"]) else "the gradient"
-            raise DivergedError(
-                f"stopped at step {record['step']}: {cause} wasn't finite, and {in_a_row} steps "
-                "in a row were skipped; lower optimizer.learning_rate, or choose a wider policy"
-            )
+    def _checkpoint(self, state: State, record: metrics.Record, stopping: bool) -> Health:
+        """Saves a good state. A doubtful one is saved only as the run ends, and evicts nothing."""
+        step, found = record["step"], health.of(state, self.trainer, self.dataset, self.first_loss)
+        is_last = step == self.trainer.run.steps
+        if found is Health.GOOD:
+            self._save(state, step, evicts=True)
+        elif found is Health.DEAD and is_last:
+            raise _diverged(state, record)
+        elif found is not Health.DEAD and (is_last or stopping):
+            terminal.say(self.out, f"warning: {found.value}, so step {step} replaces no checkpoint")
+            self._save(state, step, evicts=False)
+        elif found is not Health.SKIPPING:
+            terminal.say(self.out, f"warning: {found.value}, so step {step} isn't saved")
+        return found
 
-    def _save(self, state: State, step: int) -> None:
+    def _save(self, state: State, step: int, evicts: bool) -> None:
         run = self.trainer.run
         examples = self.start.examples + (step - self.start.step) * run.batch_size
         position = {"fingerprint": self.dataset.fingerprint, "examples": examples}
         if self.log:
             self.log.flush()
         self.writer.save(
-            state, step=step, policy=run.policy.to_dict(), config=run.to_dict(), data=position
+            state,
+            evicts,
+            step=step,
+            policy=run.policy.to_dict(),
+            config=run.to_dict(),
+            data=position,
         )
+
+
+def _diverged(state: State, record: metrics.Record) -> DivergedError:
+    cause = "the loss" if not math.isfinite(record["loss"]) else "the gradient"
+    return DivergedError(
+        f"stopped at step {record['step']}: {cause} wasn't finite, and "
+        f"{int(state['optimizer/skipped_in_a_row'])} steps in a row were skipped; "
+        "lower optimizer.learning_rate, or choose a wider policy"
+    )

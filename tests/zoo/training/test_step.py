@@ -1,11 +1,15 @@
 """The step and its checkpoints, under every preset."""
 
+import contextlib
+import errno
 import json
+import os
 import pathlib
 import resource
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
 
@@ -16,9 +20,10 @@ from zoo import config
 from zoo.checkpoints import checksums, store, workdir
 from zoo.commands import main
 from zoo.errors import UserError
+from zoo.models.weights import by_name
 from zoo.planning.plan import batch_shapes
 from zoo.pretrained import origins
-from zoo.training import init_from, loop
+from zoo.training import init_from, loop, metrics
 
 DELAYED = policies.get("collage_fp8").replace(fp8=policies.Fp8(scaling="delayed")).to_json()
 FORMATS = pathlib.Path(__file__).parents[1] / "checkpoint_formats"
@@ -146,7 +151,8 @@ def test_without_log_edq_the_step_has_no_measurement(text):
 )
 def test_checkpoints_of_every_format_version_open(folder):
     trainer, state = origins.load(str(folder))
-    weights = trainer.weights(state)
+    weights = origins.saved_weights(str(folder))
+    assert bits(weights) == bits(by_name(policies.full_precision(*trainer.objects(state))))
     assert trainer.run.policy.name == folder.name
     adam = policies.optax_state(trainer.objects(state)[1])[1][0]
     moments = [np.ravel(moment["embed"]["embedding"])[:64] for moment in (adam.mu, adam.nu)]
@@ -191,6 +197,23 @@ def test_a_save_without_room_names_the_cause_and_spares_the_last_checkpoint(tmp_
     shapes = {"noise": jax.ShapeDtypeStruct((8,), np.float32, sharding=state["noise"].sharding)}
     kept = store.restore(folder / "1", store.read_manifest(folder / "1"), shapes)
     assert bits(kept["noise"]) == bits(state["noise"][:8])
+
+
+def test_a_failed_save_is_named_though_closing_fails_too(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    root = workdir.absolute(tmp_path)
+    writer = store.Writer(root / "checkpoints", keep=1)
+    named = pytest.raises(UserError, match=r"step 2 couldn't be saved.*No space left")
+    with named, metrics.Log(root, 0), contextlib.closing(writer):
+        writer.save({"x": jax.numpy.ones(2)}, step=2, policy={}, config={}, data={})
+        writer._orbax.wait_until_finished()
+        monkeypatch.setattr(ocp.AsyncCheckpointer, "wait_until_finished", full)
+        monkeypatch.setattr(os, "fsync", full)
+    named = pytest.raises(UserError, match=r"metrics of step 3 .*No space left")
+    with named, metrics.Log(root, 0) as log:
+        log.write([{"step": 3}])
 
 
 def test_init_from_carries_low_words_to_another_policy(text, tmp_path):

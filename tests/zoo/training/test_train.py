@@ -2,9 +2,11 @@
 
 import json
 import math
+import re
 import shutil
 import signal
 import time
+from unittest import mock
 
 import pytest
 from rich.console import Console
@@ -15,7 +17,7 @@ from zoo import config
 from zoo.checkpoints import store, workdir
 from zoo.commands import main
 from zoo.runtime import terminal
-from zoo.training import loop
+from zoo.training import display, loop
 
 STEPS = 24
 
@@ -59,9 +61,18 @@ def test_a_workdir_holds_what_is_promised(unbroken):
 
 @pytest.mark.slow
 def test_the_output_is_plain_lines_with_a_table_and_a_sample(copy, text, capsys):
+    lines = (copy / "metrics.jsonl").read_text().splitlines(keepends=True)
+    (copy / "metrics.jsonl").write_text("".join(lines[:12]) + lines[12][:20])
     assert runs.train(copy, text, steps=STEPS + 2, sample_tokens=20, checkpoint__keep=2) == 0
     out = capsys.readouterr().out
+    assert out.startswith("Devices: 2 x cpu in 1 process; mesh data=2 x fsdp=1 x tensor=1\n")
+    train = int(re.search(r"with ([\d,]+) tokens to train on", out)[1].replace(",", ""))
+    assert train == pytest.approx(0.9 * text.stat().st_size, rel=0.02)
+    assert re.search(r"each device: [\d.]+ MiB for the state, [\d.]+ MiB during a step, of", out)
     for part in (
+        f"Data: {text}, with",
+        f"Steps: 26 of 4 x 16 tokens, 1,664 in all: {1664 / train:.2f} passes",
+        "metrics.jsonl has lost 13 of its records, between steps 12 and 24",
         f"Resuming from step {STEPS}",
         "12.00",
         "tokens/s",
@@ -88,12 +99,27 @@ def test_a_run_logs_its_mfu_and_traces_the_steps_asked_for(copy, text, capsys):
 
 
 @pytest.mark.slow
-def test_a_terminal_gets_a_bar(copy, text):
+def test_a_terminal_gets_a_bar_that_moves_at_every_step(copy, text):
     out = Console(force_terminal=True, record=True, width=120)
-    run = config.resolve("gpt_collage", runs.overrides(text, steps=STEPS + 2))
+    run = config.resolve("gpt_collage", runs.overrides(text, steps=STEPS + 5, log_every=100))
     with out.capture() as shown:
         loop.train(run, str(copy), out)
     assert "━" in shown.get() and "tokens/s" in shown.get()
+    counts = re.findall(rf"(\d+)/{STEPS + 5}", shown.get())
+    assert list(dict.fromkeys(map(int, counts))) == list(range(STEPS, STEPS + 6))
+
+
+def test_the_bar_waits_for_no_step_between_logs():
+    def loss(is_ready):
+        return mock.Mock(**{"is_ready.return_value": is_ready})
+
+    progress = display.Progress(Console(force_terminal=True), 0, 3, 1)
+    done, running, queued = loss(True), loss(False), loss(False)
+    for each in (done, running):
+        progress.follow(each, wait=False)
+    assert progress.bar.tasks[0].completed == 1 and not running.block_until_ready.called
+    progress.follow(queued, wait=True)
+    assert progress.bar.tasks[0].completed == 3 and running.block_until_ready.called
 
 
 def test_users_text_stays_text():
@@ -125,7 +151,8 @@ def test_a_killed_run_resumes_bit_for_bit(how, unbroken, text, tmp_path, capsys)
     if how == signal.SIGTERM:
         assert process.returncode == 143 and "Stopped and saved" in out
     assert runs.train(folder, text, steps=STEPS) == 0
-    assert "Resuming from step" in capsys.readouterr().out
+    out = capsys.readouterr().out
+    assert "Resuming from step" in out and "warning" not in out
     assert_same_run(folder, unbroken)
 
 
@@ -158,6 +185,9 @@ def test_damage_is_named_and_the_run_falls_back(damage, copy, unbroken, text, ca
         ({"policy": "colage_plus"}, "did you mean 'collage_plus'"),
         ({"policy": '{"optimizer": "plus"}'}, "can't hold float32 weights"),
         ({"model__widht": 8}, "did you mean 'model.width'"),
+        ({"learning_rate": 1}, "did you mean 'optimizer.learning_rate'"),
+        ({"optimizer__steps": 1}, "did you mean 'steps'"),
+        ({"data__dropuot": 1}, "did you mean 'model.dropout'"),
         ({"model": 8}, "model is a section"),
         ({"steps": "many"}, "steps='many' must be a whole number"),
         ({"optimizer__learning_rate": "nan"}, "must be a finite number"),
@@ -193,6 +223,7 @@ def test_a_file_without_enough_text_is_refused(content, message, tmp_path, capsy
         (["train"], "--config is missing"),
         (["train", "--config=nothing"], "no config file nothing"),
         (["train", "--config=gpt_collage", "--workdri=x"], "workdri"),
+        (["train", "--learning_rate=1"], "did you mean --config.optimizer.learning_rate?"),
         (["train", "--config=gpt_collage", "extra"], "unexpected argument"),
         (["train", "--config=gpt_collage", f"--workdir={__file__}"], "is a file"),
     ],

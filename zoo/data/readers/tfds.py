@@ -15,6 +15,7 @@ from zoo.data.config import DataConfig
 from zoo.data.readers import records, tfrecords
 from zoo.data.readers.records import Record, Tally
 from zoo.errors import UserError
+from zoo.runtime import hub
 
 PREFIX = "tfds:"
 _NAME = re.compile(r"(?P<set>\w+)(/(?P<config>[\w.-]+))?(:(?P<version>[\d*]+\.[\d*]+\.[\d*]+))?")
@@ -63,7 +64,7 @@ def _folder(config: DataConfig) -> epath.Path:
     root = epath.Path(os.path.expanduser(data_dir)) / parsed["set"]
     variant, default = parsed["config"] or "", root / ".config" / "metadata.json"
     if not variant and default.exists():
-        variant = json.loads(default.read_text()).get("default_config_name") or ""
+        variant = hub.read_json(default).get("default_config_name") or ""
     found = (root / variant).glob(f"{parsed['version'] or '*'}/dataset_info.json")
     versions = [path.parent for path in found if re.fullmatch(r"\d+\.\d+\.\d+", path.parent.name)]
     if versions:

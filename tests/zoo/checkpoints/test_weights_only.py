@@ -1,0 +1,97 @@
+"""Using a trained model reads only its weights and their low words."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+
+import policies
+import zoo
+from tests.helpers import bits, mostly_slow
+from tests.zoo import runs
+from zoo.checkpoints import store, workdir
+from zoo.checkpoints.state import StateSpec
+from zoo.commands import main
+from zoo.config import Run
+from zoo.models.weights import by_name
+from zoo.pretrained import origins
+from zoo.runtime import meshes
+
+FROZEN = runs.ROOT / "tests/zoo/checkpoint_formats/version1/collage_plus"
+# By policy and optimizer: where the low words lie, and the bytes read for each parameter.
+CASES = {
+    "fp32 adamw": (None, 4),
+    "collage_plus adamw": ("optimizer/weights/", 4),
+    "collage_6byte adamw": ("/mu/", 3),
+    "collage_6byte sgd": ("optimizer/weights/", 3),
+    "bf16 collage_adamw": ("/low/", 4),
+}
+
+
+@pytest.fixture
+def read(monkeypatch):
+    """The names of the arrays that Orbax reads from the disk."""
+    names, handler = [], store.ocp.type_handlers.ArrayHandler
+    deserialize = handler.deserialize
+
+    def spy(self, infos, *args, **kwargs):
+        names.extend(info.name.replace(".", "/") for info in infos)
+        return deserialize(self, infos, *args, **kwargs)
+
+    monkeypatch.setattr(handler, "deserialize", spy)
+    return names
+
+
+def save_noise(case, folder):
+    policy, optimizer = case.split()
+    run = Run(policy=policy).updated({"optimizer": {"name": optimizer}})
+    model = {"family": "llama", "layers": 1, "width": 32, "vocabulary": 256, "max_length": 128}
+    run = run.updated({"model": {**model, "mlp_width": 32}})
+    spec, rng = StateSpec(run, meshes.make_mesh(run.mesh, 2)), np.random.default_rng(0)
+    state = {
+        name: jax.device_put(rng.uniform(1, 100, x.shape).astype(x.dtype), x.sharding)
+        for name, x in spec.shapes.items()
+    }
+    writer = store.Writer(workdir.absolute(folder), keep=0)
+    writer.save(state, step=1, policy=run.policy.to_dict(), config=run.to_dict(), data={})
+    writer.close()
+    return spec, state
+
+
+@pytest.mark.parametrize("case", mostly_slow(CASES, "collage_6byte adamw"))
+def test_the_weights_are_the_same_bits_from_fewer_arrays(case, read, tmp_path):
+    spec, state = save_noise(case, tmp_path)
+    whole = jax.jit(lambda state: by_name(policies.full_precision(*spec.objects(state))))(state)
+    assert bits(origins.saved_weights(str(tmp_path))) == bits(whole)
+    place, size = CASES[case]
+    assert all(name.startswith("model/") or (place and place in name) for name in read)
+    assert sum(state[name].nbytes for name in read) == size * spec.memory.parameters
+
+
+def test_what_is_read_is_verified(tmp_path):
+    save_noise("collage_plus adamw", tmp_path)
+    path = tmp_path / "1/manifest/metadata"
+    fields = json.loads(path.read_text())
+    del fields["sha256"]
+    fields["arrays"]["optimizer/weights/embed/embedding/low"]["checksum"] ^= 1
+    path.write_text(json.dumps({**fields, "sha256": store._digest(fields)}))
+    with pytest.raises(store.DamagedCheckpointError, match="embedding/low doesn't match"):
+        zoo.from_pretrained(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["sample", "--tokens=1"],
+        ["evaluate", "--batches=1", f"--config.data.source={__file__}"],
+        ["export", "--output=out"],
+        ["export", "--output=out", "--dtype=bfloat16"],
+    ],
+)
+def test_no_command_reads_a_moment(command, read, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main([*command, f"--model={FROZEN}"]) == 0
+    assert {name.rpartition("/")[2] for name in read if not name.startswith("model/")} == {"low"}
+    assert not [name for name in read if name.startswith("optimizer/inner")]
