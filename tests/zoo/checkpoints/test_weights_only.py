@@ -18,7 +18,7 @@ from zoo.models.weights import by_name
 from zoo.pretrained import origins
 from zoo.runtime import meshes
 
-FROZEN = runs.ROOT / "tests/zoo/checkpoint_formats/version1/collage_plus"
+FROZEN = runs.ROOT / "tests/zoo/checkpoint_formats"
 # By policy and optimizer: where the low words lie, and the bytes read for each parameter.
 CASES = {
     "fp32 adamw": (None, 4),
@@ -59,14 +59,25 @@ def save_noise(case, folder):
     return spec, state
 
 
+def from_all_arrays(spec, state):
+    return jax.jit(lambda state: by_name(policies.full_precision(*spec.objects(state))))(state)
+
+
 @pytest.mark.parametrize("case", mostly_slow(CASES, "collage_6byte adamw"))
 def test_the_weights_are_the_same_bits_from_fewer_arrays(case, read, tmp_path):
     spec, state = save_noise(case, tmp_path)
-    whole = jax.jit(lambda state: by_name(policies.full_precision(*spec.objects(state))))(state)
-    assert bits(origins.saved_weights(str(tmp_path))) == bits(whole)
+    assert bits(origins.saved_weights(str(tmp_path))) == bits(from_all_arrays(spec, state))
     place, size = CASES[case]
     assert all(name.startswith("model/") or (place and place in name) for name in read)
     assert sum(state[name].nbytes for name in read) == size * spec.memory.parameters
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("folder", sorted(FROZEN.glob("version*/*/")), ids=lambda path: path.name)
+def test_so_are_those_of_every_format_version(folder, read):
+    weights = origins.saved_weights(str(folder))
+    assert read and not [name for name in read if "/nu/" in name]
+    assert bits(weights) == bits(from_all_arrays(*origins.load(str(folder))))
 
 
 def test_what_is_read_is_verified(tmp_path):
@@ -92,6 +103,6 @@ def test_what_is_read_is_verified(tmp_path):
 )
 def test_no_command_reads_a_moment(command, read, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert main([*command, f"--model={FROZEN}"]) == 0
+    assert main([*command, f"--model={FROZEN}/version1/collage_plus"]) == 0
     assert {name.rpartition("/")[2] for name in read if not name.startswith("model/")} == {"low"}
     assert not [name for name in read if name.startswith("optimizer/inner")]

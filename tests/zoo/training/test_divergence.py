@@ -20,14 +20,14 @@ GOOD, SKIPPING, BLOWN_UP, DEAD = Health
 # The rate rises slowly, so the run is good at first. Then the loss blows up, falls back to a
 # uniform guess's as the norms overflow, and the steps are skipped.
 DIVERGING = runs.CHEAPEST | {
-    "steps": 60,
+    "steps": 300,
     "max_skipped": 8,
     "log_edq": False,
     "optimizer__learning_rate": 300,
     "optimizer__clip_norm": 0,
     "optimizer__warmup_steps": 400,
 }
-LOWER = DIVERGING | {"optimizer__learning_rate": 0.1}
+LOWER = DIVERGING | {"optimizer__learning_rate": 0.1, "steps": 60}
 
 
 @pytest.fixture(scope="module")
@@ -125,7 +125,7 @@ def test_a_diverged_run_keeps_its_good_checkpoint_and_recovers(diverging, steady
 def test_a_blown_up_checkpoint_is_passed_over_only_with_new_settings(diverging, steady, tmp_path):
     assert "step 7 replaces no checkpoint" in train(diverging, tmp_path, steps=7)
     assert "Resuming from step 7," in train(diverging, tmp_path, steps=8)
-    assert "Resuming from step 4," in train(steady, tmp_path, steps=4)
+    assert "Resuming from step 4," in train(steady, tmp_path, steps=8)
 
 
 @pytest.mark.slow
@@ -140,7 +140,7 @@ def test_dead_checkpoints_are_passed_over_and_kept(diverging, steady, tmp_path, 
         contents = set(runs.snapshot(folder / "checkpoints").values())
         said = train(steady, folder, every=0, keep=0)
         assert f"{newest} has diverged: steps are being skipped" in said
-        assert "12 has diverged: the loss or a weight has blown up" in said
+        assert "/8 has diverged: the loss or a weight has blown up" in said
         assert start in said and has_recovered(folder)
         assert contents <= set(runs.snapshot(folder / "checkpoints").values())
         assert (folder / f"checkpoints/{newest}.diverged/metrics.jsonl").read_bytes() == history
