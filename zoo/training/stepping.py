@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
 import time
 from typing import Any
@@ -91,9 +92,9 @@ class Steps:
             first = {"step": 0, **self._evaluate(state)}
             self._record([first])
             self.first_loss = first["eval_loss"]
+        batches = itertools.chain([next(batches)], batches)  # the reader's start isn't timed
         losses: list[jax.Array] = []
-        stopping, is_due, began = 0, False, time.perf_counter()
-        found = Health.GOOD
+        stopping, is_due, found, began = 0, False, Health.GOOD, time.perf_counter()
         for step in range(self.start.step + 1, run.steps + 1):
             stopping = vote(self.interrupts.signal) if step < run.steps else 0
             logs, evaluates, saves = (
