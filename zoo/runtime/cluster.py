@@ -1,5 +1,6 @@
 """Joining the other processes of a TPU pod or a cluster, through `jax.distributed`."""
 
+import collections
 import contextlib
 import dataclasses
 import os
@@ -11,7 +12,7 @@ from typing import Any
 import jax
 
 from zoo.errors import UserError
-from zoo.runtime import hosts
+from zoo.runtime import hosts, slurm
 
 _GRACE_SECONDS = 10
 
@@ -29,7 +30,8 @@ def arguments(given: Address, environment: Mapping[str, str], platforms: str) ->
     """The arguments of `jax.distributed.initialize`; none for a lone process. Contacts nothing."""
     if given != Address():
         return _from_flags(given)
-    if "tpu" in platforms.split(","):  # JAX sets this where it finds TPU chips
+    # Where JAX finds TPU chips, it sets TPU_ML_PLATFORM, and the platforms unless the user has.
+    if "tpu" in platforms.split(",") or (not platforms and "TPU_ML_PLATFORM" in environment):
         workers = environment.get("TPU_PROCESS_ADDRESSES", environment.get("TPU_WORKER_HOSTNAMES"))
         slices = environment.get("MEGASCALE_NUM_SLICES", "1")
         if "," in (workers or "") or slices != "1" or "TPU_PROCESS_ADDRESSES_PATH" in environment:
@@ -38,8 +40,11 @@ def arguments(given: Address, environment: Mapping[str, str], platforms: str) ->
             return {"cluster_detection_method": "gcetpu"}  # only the VM's metadata knows its peers
     # A batch script has the job's variables too, but only what srun starts has a step's.
     if environment.get("SLURM_STEP_NUM_TASKS", "1") != "1":
-        tasks = int(environment["SLURM_STEP_NUM_TASKS"])
-        return {"cluster_detection_method": "slurm", "num_processes": tasks}
+        return {
+            "cluster_detection_method": "slurm",
+            "num_processes": int(environment["SLURM_STEP_NUM_TASKS"]),
+            "local_device_ids": None if platforms == "cpu" else slurm.local_device_ids(environment),
+        }
     return {}
 
 
@@ -56,6 +61,7 @@ def joined(given: Address) -> Iterator[None]:
             # On CPUs only process 0 finds its programs in the cache, and a cached program
             # deadlocks with a newly compiled one.
             jax.config.update("jax_enable_compilation_cache", False)
+        _require_equal_hosts()
         hosts.gather(None)  # connects the devices while the hosts are still in step
         yield
     except BaseException as error:
@@ -66,6 +72,14 @@ def joined(given: Address) -> Iterator[None]:
         timer.daemon = True
         timer.start()
         raise
+
+
+def _require_equal_hosts() -> None:
+    counts = collections.Counter(device.process_index for device in jax.devices())
+    if len(sizes := sorted(set(counts.values()))) > 1:
+        raise UserError(
+            f"the processes have from {sizes[0]} to {sizes[-1]} devices; give each the same number"
+        )
 
 
 def _from_flags(given: Address) -> dict[str, Any]:
