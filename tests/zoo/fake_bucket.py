@@ -72,6 +72,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def _route(self, path, body):
         if path.startswith("/batch/"):
             return self._delete_many(body)
+        if failing := re.search(r"/b/status-(\d+)", path):  # a bucket that always answers so
+            return _error(int(failing[1]))
         if not (found := re.search(f"/b/{NAME}(/o)?(?:/([^/]+))?(/.*/([^/]+))?$", path)):
             return _error(404)
         if path.startswith("/upload/"):

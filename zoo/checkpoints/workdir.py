@@ -12,6 +12,7 @@ import fsspec.config
 from etils import epath
 
 from zoo.errors import UserError
+from zoo.runtime import buckets
 
 CHECKPOINTS, CONFIG, METRICS = "checkpoints", "config.json", "metrics.jsonl"
 LOCK, LOCAL_LOCK, TOKENIZER = ".lock", ".local-lock", "tokenizer"
@@ -19,6 +20,7 @@ LOCK, LOCAL_LOCK, TOKENIZER = ".lock", ".local-lock", "tokenizer"
 
 def absolute(name: str | os.PathLike[str]) -> epath.Path:
     """A workdir's absolute path or `gs://` URL. Orbax refuses a relative path."""
+    buckets.use_gcsfs()
     text = os.fspath(name)
     if not is_remote(text):
         return epath.Path(os.path.abspath(os.path.expanduser(text)))

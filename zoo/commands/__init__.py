@@ -8,7 +8,7 @@ from absl import flags, logging
 
 from policies.errors import PolicyError, unknown
 from zoo.errors import UserError
-from zoo.runtime import allocator
+from zoo.runtime import allocator, buckets
 from zoo.runtime.terminal import printable
 
 __all__ = ["main"]
@@ -47,7 +47,8 @@ def main(argv: Sequence[str]) -> int:
       0
     """
     try:
-        return _dispatch(list(argv))
+        with buckets.as_user_errors():
+            return _dispatch(list(argv))
     except (UserError, PolicyError, flags.Error, OSError) as error:
         print("error:", printable(" ".join(str(error).splitlines())), file=sys.stderr)
         return 1
@@ -63,6 +64,8 @@ def _dispatch(argv: list[str]) -> int:
     if argv[0] not in COMMANDS:
         raise UserError(unknown("command", argv[0], COMMANDS))
     allocator.keep_freed_memory()
+    buckets.use_gcsfs()
+    buckets.silence()
     command = importlib.import_module(f"{__name__}.{argv[0]}")
     values = flags.FlagValues()
     for define in command.FLAGS:

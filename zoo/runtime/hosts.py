@@ -13,6 +13,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from zoo.errors import UserError
+from zoo.runtime import buckets
 
 _BLOCK = 1024  # bytes; messages are padded to few sizes, since each size is compiled
 
@@ -56,7 +57,8 @@ def together(kind: type[UserError] = UserError) -> Iterator[None]:
     """
     own = None
     try:
-        yield
+        with buckets.as_user_errors():
+            yield
     except (UserError, OSError) as error:
         own = error
     reports = gather([isinstance(own, kind), str(own)] if own else None)
