@@ -7,11 +7,11 @@ import jax
 
 from policies.optimizers import kernels
 from zoo import config
-from zoo.checkpoints.workdir import absolute
+from zoo.checkpoints.workdir import absolute, is_remote
 from zoo.commands import flag
 from zoo.config import Run
 from zoo.errors import UserError
-from zoo.runtime import cluster
+from zoo.runtime import cluster, gpu_memory
 
 CONFIG = [
     flag.string(
@@ -57,12 +57,16 @@ LAUNCH = [
 
 
 def launched(values: flag.Values) -> contextlib.AbstractContextManager[None]:
-    """Sets up the compilation cache and joins the other processes, as the `LAUNCH` flags say."""
+    """Sets up GPU memory and the compilation cache, and joins the run's other processes."""
+    gpu_memory.reserve()
     if values.compilation_cache:
         folder = absolute(values.compilation_cache)
         if folder.exists() and not folder.is_dir():
             raise UserError(f"--compilation_cache={folder} is a file; give a folder")
         jax.config.update("jax_compilation_cache_dir", str(folder))
+    if is_remote(jax.config.jax_compilation_cache_dir or ""):
+        # XLA's own caches, such as the GPU autotuner's, would take the URL for a local path.
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
     given = cluster.Address(values.coordinator_address, values.num_processes, values.process_id)
     return cluster.joined(given)
 

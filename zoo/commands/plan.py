@@ -94,7 +94,7 @@ def _show(plans: Sequence[Plan]) -> None:
 
     slices = f"{first.slices} slices of " if first.slices > 1 else ""
     capacity = size(first.capacity_bytes_per_device)
-    terminal.say(out, f"Memory on each device of {slices}{first.topology}, which has {capacity}")
+    terminal.say(out, f"Memory on each device of {slices}{first.topology}; a run has {capacity}")
     header = ("", *(plan.policy for plan in plans))
     out.print(terminal.table(header, ((name, *cells) for name, cells in rows.items())))
     if first.missing_extra:

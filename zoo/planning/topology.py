@@ -14,6 +14,7 @@ from jax.experimental import topologies
 
 from policies.errors import unknown
 from zoo.errors import UserError
+from zoo.runtime import gpu_memory
 
 GIB = 2**30
 
@@ -84,7 +85,9 @@ class Topology:
 
     @property
     def bytes_per_device(self) -> int:
-        return CHIPS[self.chip].bytes_per_device
+        """What a run can use of a device's memory."""
+        share = gpu_memory.fraction() if self.chip == "h100" else 1
+        return int(share * CHIPS[self.chip].bytes_per_device)
 
     @property
     def missing_extra(self) -> str | None:

@@ -1,18 +1,24 @@
 """What decides how a run starts, and what it measures. Nothing here contacts anything."""
 
 import contextlib
+import os
 import socket
+import types
+from unittest import mock
 
 import jax
+import jax.extend.backend
 import numpy as np
 import pytest
 from flax import nnx
+from jaxlib import xla_client
 
 from tests.zoo import runs
 from zoo import config, models
 from zoo.checkpoints import leases, workdir
-from zoo.commands import main
+from zoo.commands import main, options
 from zoo.errors import UserError
+from zoo.planning.topology import Topology
 from zoo.runtime import cluster
 from zoo.training import utilization
 
@@ -29,6 +35,9 @@ SLURM_JOB = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "16"}
         ({"TPU_WORKER_HOSTNAMES": "a,b"}, "tpu,cpu", None),
         ({"TPU_WORKER_HOSTNAMES": "a", "MEGASCALE_NUM_SLICES": "2"}, "tpu,cpu", None),
         ({}, "tpu,cpu", "gcetpu"),
+        ({"TPU_ML_PLATFORM": "JAX"}, "", "gcetpu"),
+        ({"TPU_ML_PLATFORM": "JAX"}, "cpu", "alone"),
+        ({"TPU_WORKER_HOSTNAMES": "a,b"}, "", "alone"),
         (SLURM_JOB, "", "alone"),
         ({**SLURM_JOB, "SLURM_STEP_NUM_TASKS": "1"}, "", "alone"),
         ({**SLURM_JOB, "SLURM_STEP_NUM_TASKS": "16"}, "", "slurm"),
@@ -69,6 +78,72 @@ def test_bad_flags_get_one_line(flags, message, tmp_path, capsys, monkeypatch):
     assert main(["train", *runs.flags(tmp_path / "run", text), *flags.split()]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_processes_with_unequal_numbers_of_devices_are_refused(monkeypatch):
+    devices = [types.SimpleNamespace(process_index=index) for index in (0, 0, 1)]
+    monkeypatch.setattr(jax, "devices", lambda: devices)
+    with pytest.raises(UserError, match="from 1 to 2 devices"):
+        cluster._require_equal_hosts()
+
+
+@pytest.fixture
+def launch():
+    """Launches a lone process, and afterwards undoes what that set."""
+    names = ("jax_compilation_cache_dir", "jax_persistent_cache_enable_xla_caches")
+    before = {name: jax.config.values[name] for name in names}
+    alone = dict.fromkeys(["coordinator_address", "process_id"]) | {"num_processes": 1}
+    kept = {name: value for name, value in os.environ.items() if "MEM_FRACTION" not in name}
+    with mock.patch.dict(os.environ, kept, clear=True):
+        yield lambda cache=None: options.launched(
+            types.SimpleNamespace(compilation_cache=cache, **alone)
+        )
+    for name, value in before.items():
+        jax.config.update(name, value)
+
+
+@pytest.mark.parametrize(
+    ("environment", "fraction"),
+    [
+        ({}, 0.9),
+        ({"XLA_PYTHON_CLIENT_MEM_FRACTION": ""}, 0.9),
+        ({"XLA_PYTHON_CLIENT_MEM_FRACTION": ".5"}, 0.5),
+        ({"XLA_CLIENT_MEM_FRACTION": ".95"}, 0.95),
+    ],
+)
+def test_training_gets_the_gpu_memory_that_plan_allows(environment, fraction, launch):
+    os.environ.update(environment)
+    assert Topology.parse("h100:8").bytes_per_device == int(fraction * 79 * 2**30)
+    assert Topology.parse("v5e:2x2").bytes_per_device == 16 * 2**30
+    with launch():
+        assert xla_client.generate_pjrt_gpu_plugin_options()["memory_fraction"] == fraction
+
+
+@pytest.mark.parametrize(
+    ("environment", "message"),
+    [
+        ({"XLA_CLIENT_MEM_FRACTION": "90%"}, "XLA_CLIENT_MEM_FRACTION=90% must be a positive"),
+        ({"XLA_CLIENT_MEM_FRACTION": "nan"}, "must be a positive"),
+        ({"XLA_CLIENT_MEM_FRACTION": ".9", "XLA_PYTHON_CLIENT_MEM_FRACTION": ".9"}, "both"),
+    ],
+)
+def test_a_bad_memory_fraction_is_refused(environment, message, launch):
+    os.environ.update(environment)
+    with pytest.raises(UserError, match=message):
+        launch()
+
+
+def test_xla_is_given_no_folder_for_a_cache_in_a_bucket(launch, tmp_path):
+    def autotuner_folder():
+        given = jax.extend.backend.get_compile_options(1, 1).executable_build_options
+        return given.debug_options.xla_gpu_per_fusion_autotune_cache_dir
+
+    with launch(str(tmp_path)):
+        assert autotuner_folder().startswith(str(tmp_path))
+    jax.config.update("jax_compilation_cache_dir", "gs://bucket/cache")  # nothing here opens it
+    assert autotuner_folder().startswith("gs:")
+    with launch():
+        assert autotuner_folder() == ""
 
 
 @pytest.mark.parametrize("family", ["gpt", "llama"])
