@@ -28,20 +28,18 @@ class Optimizer(nnx.Optimizer[Any]):
     def __init__(self, model: nnx.Module, tx: Wrapped, *, wrt: nnx.filterlib.Filter) -> None:
         super().__init__(model, tx, wrt=wrt)
         params = nnx.state(model, wrt)
-        metadata = {
-            paths.name_of(path): variable.get_metadata()
+        variables = {
+            paths.name_of(path): variable
             for path, variable in jax.tree.leaves_with_path(params, is_leaf=paths.is_variable)
         }
-        shapes = {name: leaf.shape for name, leaf in paths.by_name(params).items()}
 
         def annotate(leaf: jax.Array, name: str | None) -> nnx.Variable[Any]:
             if name is None:
                 return nnx.OptArray(leaf)
-            inherited = {k: v for k, v in metadata[name].items() if "sharding" in k or k == "mesh"}
-            if names := inherited.get("out_sharding"):
-                # The number of blocks along an axis may not divide among its devices.
-                lengths = zip(names, leaf.shape, shapes[name], strict=False)
-                inherited["out_sharding"] = tuple(n if a == b else None for n, a, b in lengths)
+            metadata = variables[name].get_metadata()
+            inherited = {k: v for k, v in metadata.items() if "sharding" in k or k == "mesh"}
+            if inherited.get("out_sharding"):
+                inherited["out_sharding"] = sharding.annotation(variables[name], leaf.shape)
             return nnx.OptVariable(leaf, **inherited)
 
         self.opt_state = nnx.data(

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
 from policies.numerics import is_scaled
@@ -52,15 +53,40 @@ def state_shardings(state: PyTree, params: PyTree) -> PyTree:
     replicated = NamedSharding(next(iter(placed.values())).mesh, PartitionSpec())
 
     def place(leaf: Any, name: str | None) -> NamedSharding:
-        if name not in placed:
-            return replicated
-        sharding = placed[name]
-        # A tensor may have too few block scales to divide among its devices.
-        pairs = zip(leaf.shape, sharding.spec, strict=False)
-        spec = [axes if n % devices_along(sharding, axes) == 0 else None for n, axes in pairs]
-        return NamedSharding(sharding.mesh, PartitionSpec(*spec))
+        return fitted(placed[name], leaf.shape) if name in placed else replicated
 
     return map_with_owner(place, state, params)
+
+
+def fitted(sharding: NamedSharding, shape: tuple[int, ...]) -> NamedSharding:
+    """A parameter's `sharding`, without the mesh axes that don't divide its scales' `shape`.
+
+    Moving those to another axis would save memory, but XLA then gathers the scales in float32.
+    """
+
+    def dividing(length: int, names: tuple[str, ...]) -> tuple[str, ...] | None:
+        while length % devices_along(sharding, names):
+            names = names[:-1]
+        return names or None
+
+    spec = map(dividing, shape, map(_names, sharding.spec))
+    return NamedSharding(sharding.mesh, PartitionSpec(*spec))
+
+
+def annotation(param: nnx.Variable[Any], shape: tuple[int, ...]) -> Any:
+    """The `out_sharding` metadata for an array of `param`'s state, as `state_shardings` has it."""
+    metadata = param.get_metadata()
+    names, lengths = metadata["out_sharding"], param.get_value().shape
+    if shape == lengths:
+        return names
+    if isinstance(names, NamedSharding):
+        return fitted(names, shape)
+    mesh = metadata.get("mesh") or jax.sharding.get_abstract_mesh()
+    spec = nnx.get_partition_spec(param).get_value()
+    if {name for axes in spec for name in _names(axes)} <= set(mesh.axis_names):
+        return tuple(fitted(NamedSharding(mesh, spec), shape).spec)
+    # Without a mesh, nothing says whether the number of blocks divides among the devices.
+    return tuple(n if a == b else None for n, a, b in zip(names, shape, lengths, strict=False))
 
 
 def named_shardings(params: PyTree) -> dict[str, NamedSharding]:
@@ -76,5 +102,8 @@ def named_shardings(params: PyTree) -> dict[str, NamedSharding]:
 
 def devices_along(sharding: NamedSharding, axes: Any) -> int:
     """How many devices an axis is split over, given its entry `axes` in a `PartitionSpec`."""
-    names = () if axes is None else (axes,) if isinstance(axes, str) else axes
-    return math.prod(sharding.mesh.shape[name] for name in names)
+    return math.prod(sharding.mesh.shape[name] for name in _names(axes))
+
+
+def _names(axes: Any) -> tuple[str, ...]:
+    return () if axes is None else (axes,) if isinstance(axes, str) else tuple(axes)

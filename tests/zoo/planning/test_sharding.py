@@ -58,6 +58,24 @@ def test_state_falls_in_proportion_to_the_devices(policy, devices):
     assert each * devices == pytest.approx(whole, rel=0.01)
 
 
+@pytest.mark.slow
+def test_plan_counts_the_bytes_that_a_device_really_holds(monkeypatch):
+    """With one block for two devices, each holds all the scales of most tensors."""
+    monkeypatch.setattr(Topology, "missing_extra", "cuda")
+    shape = {"model__layers": 1, "model__width": 32, "model__heads": 2, "seq_len": 8}
+    run = completed("llama_collage", policy="collage_8bit", mesh__data=1, mesh__fsdp=2, **shape)
+    planned = plan.make_plan(run, Topology.parse("h100:2")).bytes_per_device_by_role
+    state = Trainer(run, meshes.make_mesh(run.mesh, run.batch_size)).start(0)
+
+    def held(part):
+        shards = [x.addressable_data(1) for name, x in state.items() if part in name and x.ndim]
+        return sum(shard.on_device_size_in_bytes() for shard in shards)
+
+    assert any(x.is_fully_replicated and x.ndim == 3 for x in state.values())
+    assert planned["weights"] == planned.pop("gradients") == held("model/")
+    assert planned["second_moment"] == held("/nu/") and sum(planned.values()) == held("")
+
+
 @needs_libtpu
 def test_only_the_batch_is_split_between_slices():
     devices = Topology.parse("v5e:2x2", slices=2).devices()
