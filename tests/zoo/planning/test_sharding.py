@@ -7,6 +7,8 @@ import re
 import subprocess
 import sys
 
+import jax
+import numpy as np
 import pytest
 
 from tests.zoo.runs import ROOT
@@ -143,3 +145,18 @@ def test_a_mesh_of_eight_devices_trains_like_one():
     command = [sys.executable, "-m", "benchmarks.sharded_agreement", "fp32", "2x2x2"]
     *_, gradient, losses = subprocess.check_output(command, cwd=ROOT, text=True).split()
     assert float(gradient) < 1e-5 and float(losses) < 1e-4
+
+
+@pytest.mark.slow
+def test_without_excess_precision_fp8_gives_two_devices_the_loss_of_one():
+    shape = {"model__layers": 1, "model__width": 32, "seq_len": 16, "batch_size": 4}
+    run, rng = completed("gpt_collage", policy="collage_fp8", **shape), np.random.default_rng(0)
+    trainers = [Trainer(run, meshes.make_mesh(run.mesh, 4, jax.devices()[:n])) for n in (1, 2)]
+    state = {n: rng.normal(0, 0.3, x.shape).astype(x.dtype) for n, x in trainers[0].shapes.items()}
+    batch = {
+        name: rng.integers(1, 256, x.shape).astype(x.dtype)
+        for name, x in plan.batch_shapes(run).items()
+    }
+    strict = {"xla_allow_excess_precision": False}
+    one, two = (t._eval.lower(state, batch).compile(strict)(state, batch)[0] for t in trainers)
+    assert float(one) == pytest.approx(float(two), rel=1e-6)
