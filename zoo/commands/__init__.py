@@ -11,7 +11,7 @@ from absl import flags, logging
 
 from policies.errors import PolicyError, unknown
 from zoo.errors import UserError
-from zoo.runtime import allocator, terminal
+from zoo.runtime import allocator, buckets, terminal
 
 __all__ = ["main"]
 
@@ -49,7 +49,8 @@ def main(argv: Sequence[str]) -> int:
       0
     """
     try:
-        return _dispatch(list(argv))
+        with buckets.as_user_errors():
+            return _dispatch(list(argv))
     except (UserError, PolicyError, flags.Error, OSError) as error:
         print("error:", terminal.one_line(str(error)), file=sys.stderr)
         return 1
@@ -65,6 +66,8 @@ def _dispatch(argv: list[str]) -> int:
     if argv[0] not in COMMANDS:
         raise UserError(unknown("command", argv[0], COMMANDS))
     allocator.keep_freed_memory()
+    buckets.use_gcsfs()
+    buckets.silence()
     command = importlib.import_module(f"{__name__}.{argv[0]}")
     from zoo.commands import usage  # noqa: PLC0415 (it loads JAX, which the list above doesn't need)
 

@@ -7,6 +7,8 @@ import re
 import subprocess
 import sys
 
+import jax
+import numpy as np
 import pytest
 
 from tests.zoo.runs import ROOT
@@ -56,6 +58,24 @@ def test_state_falls_in_proportion_to_the_devices(policy, devices):
     whole = sum(x.size * x.dtype.itemsize for x in arrays)
     each = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)
     assert each * devices == pytest.approx(whole, rel=0.01)
+
+
+@pytest.mark.slow
+def test_plan_counts_the_bytes_that_a_device_really_holds(monkeypatch):
+    """With one block for two devices, each holds all the scales of most tensors."""
+    monkeypatch.setattr(Topology, "missing_extra", "cuda")
+    shape = {"model__layers": 1, "model__width": 32, "model__heads": 2, "seq_len": 8}
+    run = completed("llama_collage", policy="collage_8bit", mesh__data=1, mesh__fsdp=2, **shape)
+    planned = plan.make_plan(run, Topology.parse("h100:2")).bytes_per_device_by_role
+    state = Trainer(run, meshes.make_mesh(run.mesh, run.batch_size)).start(0)
+
+    def held(part):
+        shards = [x.addressable_data(1) for name, x in state.items() if part in name and x.ndim]
+        return sum(shard.on_device_size_in_bytes() for shard in shards)
+
+    assert any(x.is_fully_replicated and x.ndim == 3 for x in state.values())
+    assert planned["weights"] == planned.pop("gradients") == held("model/")
+    assert planned["second_moment"] == held("/nu/") and sum(planned.values()) == held("")
 
 
 @needs_libtpu
@@ -125,3 +145,18 @@ def test_a_mesh_of_eight_devices_trains_like_one():
     command = [sys.executable, "-m", "benchmarks.sharded_agreement", "fp32", "2x2x2"]
     *_, gradient, losses = subprocess.check_output(command, cwd=ROOT, text=True).split()
     assert float(gradient) < 1e-5 and float(losses) < 1e-4
+
+
+@pytest.mark.slow
+def test_without_excess_precision_fp8_gives_two_devices_the_loss_of_one():
+    shape = {"model__layers": 1, "model__width": 32, "seq_len": 16, "batch_size": 4}
+    run, rng = completed("gpt_collage", policy="collage_fp8", **shape), np.random.default_rng(0)
+    trainers = [Trainer(run, meshes.make_mesh(run.mesh, 4, jax.devices()[:n])) for n in (1, 2)]
+    state = {n: rng.normal(0, 0.3, x.shape).astype(x.dtype) for n, x in trainers[0].shapes.items()}
+    batch = {
+        name: rng.integers(1, 256, x.shape).astype(x.dtype)
+        for name, x in plan.batch_shapes(run).items()
+    }
+    strict = {"xla_allow_excess_precision": False}
+    one, two = (t._eval.lower(state, batch).compile(strict)(state, batch)[0] for t in trainers)
+    assert float(one) == pytest.approx(float(two), rel=1e-6)
