@@ -147,7 +147,7 @@ NNX = {
         ROWS,
     ),
     "sow": lambda r: (Program(sow, layer=dense(r)), ROWS),
-    "scan": lambda r: (Program(scan_layers, layers=stack(normalised, r)), ROWS),
+    "scan": lambda r: (Program(scan_layers, layers=stack(normalised, r)), normal(32, 8)),
     "scan_last_axis": lambda r: (
         Program(lambda self, x: scan_layers(self, x, 1), layers=stack(dense, r, 1)),
         ROWS,

@@ -72,9 +72,7 @@ def _completed(run: Run) -> Run:
 
 def _show(plans: Sequence[Plan]) -> None:
     def size(count: int | None) -> str:
-        if count is None:
-            return "-"
-        return f"{count / 2**30:,.2f} GiB" if count >= 2**27 else f"{count / 2**20:.2f} MiB"
+        return "-" if count is None else terminal.size(count)
 
     first, out = plans[0], terminal.console()
     held = [plan.bytes_per_device_by_role for plan in plans]
