@@ -20,7 +20,7 @@ from policies.errors import PolicyError
 from policies.numerics import ScaledArray
 from policies.scaling import normalization
 from policies.spec import Spec
-from policies.tracing import Function, paths
+from policies.tracing import Function, dataflow, paths
 from policies.tracing.edits import Path
 
 Model = TypeVar("Model", bound=nnx.Module)
@@ -108,7 +108,8 @@ def cast_as_written(model: object) -> None:
     for module in _modules(model).values():
         for key, dtype in binding_of(module).dtypes:
             if isinstance(param := vars(module).get(key), nnx.Param):
-                param.set_raw_value(param.get_raw_value().astype(dtype))
+                with jax.named_scope(dataflow.NO_CHANGE):
+                    param.set_raw_value(param.get_raw_value().astype(dtype))
 
 
 def _modules(model: object) -> dict[Path, nnx.Module]:
@@ -170,7 +171,7 @@ def binding_of(module: object) -> Binding:
 def _policy_subclass(base: type) -> type:
     """A subclass of `base` whose `__call__` and `attend` follow the module's `Binding`."""
     methods = {
-        name: _method(function) if name in _METHODS else _explaining(function)
+        name: _method(function) if name in _METHODS else _other_method(function)
         for name in dir(base)
         if inspect.isfunction(function := inspect.getattr_static(base, name, None))
         and (name in _METHODS or not (name.startswith("_") or hasattr(nnx.Module, name)))
@@ -180,13 +181,16 @@ def _policy_subclass(base: type) -> type:
     return type(base)(base.__name__, (base,), namespace, **options)
 
 
-def _explaining(original: Function) -> Any:
-    """A method that doesn't follow the policy, with a clear error about scaled weights."""
+def _other_method(original: Function) -> Any:
+    """A method that isn't traced, except to keep its own policy inside another one."""
+    under_policy = _method(original)
 
     @functools.wraps(original)
-    def method(*args: object, **kwargs: object) -> Any:
+    def method(self: nnx.Module, *args: object, **kwargs: object) -> Any:
+        if _is_foreign(binding_of(self)):
+            return under_policy(self, *args, **kwargs)
         try:
-            return original(*args, **kwargs)
+            return original(self, *args, **kwargs)
         except TypeError as error:
             if ScaledArray.__name__ not in str(error):
                 raise
@@ -198,12 +202,16 @@ def _explaining(original: Function) -> Any:
     return method
 
 
+def _is_foreign(binding: Binding) -> bool:
+    """Whether a module is being called inside a policy other than its own."""
+    return binding.transform is not None and tracing.value not in (None, binding.policy)
+
+
 def _method(original: Function) -> Any:
     @functools.wraps(original)
     def method(self: nnx.Module, *args: object, **kwargs: object) -> Any:
         binding = binding_of(self)
-        is_foreign = binding.transform and tracing.value not in (None, binding.policy)
-        name = binding.model or (type(self).__name__ if is_foreign else "")
+        name = binding.model or (type(self).__name__ if _is_foreign(binding) else "")
         with jax.named_scope(f"{scopes.MODEL}{name}:") if name else contextlib.nullcontext():
             if binding.policy and binding.transform and tracing.value != binding.policy:
                 return binding.transform(binding.policy, method)(self, *args, **kwargs)

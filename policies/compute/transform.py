@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ from flax import nnx
 
 from policies.compute import modules, operations, scopes
 from policies.compute.autocast import Autocast
+from policies.compute.nested import differentiable_scalify
 from policies.compute.stats import StatsTable
 from policies.compute.value import Value
 from policies.numerics import is_scaled, unscale
@@ -27,11 +29,13 @@ def transform(policy: Spec, fn: Function) -> Function:
     def transformed(*args: object, **kwargs: object) -> Any:
         if modules.tracing.value == policy:
             return fn(*args, **kwargs)
-        is_nested = modules.tracing.value is not None
-        with jax.named_scope(scopes.NESTED) if is_nested else contextlib.nullcontext():
-            if policy.propagates:
-                return unscale(scalify(forward, strict=policy.strict)(*args, **kwargs))
-            return forward(*args, **kwargs)
+        if modules.tracing.value is not None:
+            inner = differentiable_scalify(forward, policy.strict) if policy.propagates else forward
+            with jax.named_scope(scopes.NESTED):
+                return inner(*args, **kwargs)
+        if policy.propagates:
+            return unscale(scalify(forward, strict=policy.strict)(*args, **kwargs))
+        return forward(*args, **kwargs)
 
     return transformed
 
@@ -81,16 +85,18 @@ def _trace(
     """Traces `fn` on float32 weights. Also gives the paths of its weights and modules.
 
     A model that was written in a narrow dtype may rely on that, as when a layer's result must match
-    its cache. It is then traced as it was written.
+    its cache. It is then traced as it was written, or failing that with all weights in that dtype.
     """
     (leaves, structure), models = jax.tree.flatten(inputs), call.object_names(fn)
     known = [name for name in names if name is not None]
 
-    def trace(as_written: bool) -> calls.Traced:
+    def trace(dtype: str | None) -> calls.Traced:
+        """With weights of `dtype`; for None, of the dtypes that they were written with."""
+
         def before(objects: list[Any]) -> None:
             # The first comes last, so that it keeps the modules that it shares with the others.
             for model, name in reversed(list(zip(objects, models, strict=True))):
-                if as_written:
+                if dtype is None:
                     modules.cast_as_written(model)
                 old = modules.binding_of(model)
                 spared = modules.under_other_policies(model, [policy, None if name else old.policy])
@@ -98,24 +104,30 @@ def _trace(
                 known.extend(modules.bind(model, root, spared))
 
         pairs = zip(leaves, names, strict=True)
-        avals = [x if name is None or as_written else calls.as_float32(x) for x, name in pairs]
+        avals = [
+            x
+            if name is None or dtype is None
+            else calls.as_float32(x).update(dtype=jnp.dtype(dtype))
+            for x, name in pairs
+        ]
         with modules.tracing(policy):
             return call.trace(fn, jax.tree.unflatten(structure, avals), before)
 
     try:
-        traced = trace(as_written=False)
+        traced = trace("float32")
     except jax.errors.JAXTypeError as error:
         error.add_note(
             f"{policy.name} traces this call, as jax.jit does. To branch on an array, use "
             "lax.cond; or pass the value as a Python number."
         )
         raise
-    except TypeError:
-        with contextlib.suppress(TypeError):
-            return trace(as_written=True), known
+    except TypeError as error:
+        for dtype in [None, *re.findall(r"\bb?float16\b", str(error))[:1]]:
+            with contextlib.suppress(TypeError):
+                return trace(dtype), known
         raise
     widens_state = any(edit.changes_dtype and not edit.is_param for edit, _ in traced.edits)
-    return trace(as_written=True) if widens_state else traced, known
+    return trace(None) if widens_state else traced, known
 
 
 def _weight_names(call: calls.Call, args: tuple[Any, ...]) -> list[str | None]:

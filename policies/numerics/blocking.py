@@ -1,14 +1,10 @@
 """Divides a tensor into blocks that share a scale. They depend on its shape, never on the mesh."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import NamedSharding
 
-Unary = Callable[[jax.Array], jax.Array]
+from policies.numerics.placement import resharding
 
 BLOCK = 32
 MAX_LAYERS = 255  # a leading axis up to this long may be a stack of layers
@@ -47,7 +43,7 @@ def fold(array: jax.Array) -> tuple[jax.Array, tuple[int, ...]]:
     if spec[axis] and -(-shape[axis] // size) % (shape[axis] // sharding.shard_shape(shape)[axis]):
         spec[axis] = None  # too few blocks for its devices
     spec.insert(axis + 1, None)
-    return _resharding(folded, sharding, spec)(array), (axis + 1,)
+    return resharding(folded, sharding, spec)(array), (axis + 1,)
 
 
 def spread(by_block: jax.Array, like: jax.Array) -> jax.Array:
@@ -63,12 +59,4 @@ def spread(by_block: jax.Array, like: jax.Array) -> jax.Array:
         padded = padded.reshape(*shape[:axis], -1, *shape[axis + 1 :])
         return lax.slice_in_dim(padded, 0, shape[axis], axis=axis)
 
-    return _resharding(repeated, sharding, sharding.spec)(by_block)
-
-
-def _resharding(fn: Unary, source: NamedSharding, spec: Sequence[Any]) -> Unary:
-    """`fn`, with its result sharded as `spec`. Explicit axes can't follow a reshape into blocks."""
-    if not any(source.spec):
-        return fn
-    target = source.update(spec=jax.P(*spec))
-    return jax.sharding.auto_axes(fn, axes=source.mesh.explicit_axes, out_sharding=target)
+    return resharding(repeated, sharding, sharding.spec)(by_block)

@@ -1,10 +1,13 @@
-"""Keeps a new value sharded as the old one was."""
+"""Shardings that a mesh of Explicit axes must be told."""
 
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
+from jax.sharding import NamedSharding
 
 Tree = TypeVar("Tree")
+Unary = Callable[[jax.Array], jax.Array]
 
 
 def placed_like(new: Tree, old: Tree) -> Tree:
@@ -18,3 +21,11 @@ def placed_like(new: Tree, old: Tree) -> Tree:
         return jax.device_put(array, like.sharding) if getattr(like, "committed", False) else array
 
     return jax.tree.map(place, new, old)
+
+
+def resharding(fn: Unary, source: NamedSharding, spec: Sequence[Any]) -> Unary:
+    """`fn`, with its result sharded as `spec`. Explicit axes can't follow every reshape."""
+    if not any(source.spec):
+        return fn
+    target = source.update(spec=jax.P(*spec))
+    return jax.sharding.auto_axes(fn, axes=source.mesh.explicit_axes, out_sharding=target)

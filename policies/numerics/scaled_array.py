@@ -47,6 +47,9 @@ class ScaledArray(struct.PyTreeNode):
         """Part of the value, as float32. This is how `param[...]` reads a scaled weight."""
         return unscale(self)[index]
 
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise PolicyError("a scaled weight can't be assigned in place; use policies.set_weights")
+
     def __jax_array__(self) -> jax.Array:
         return unscale(self)
 

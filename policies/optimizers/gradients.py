@@ -119,5 +119,5 @@ def map_gradients(fn: Callable[..., jax.Array], grads: PyTree, *more: PyTree) ->
     if grads.maxima is None:
         return Gradients(tree)
     maxima = [grads.maxima, *(other.maxima for other in more)]
-    values = jnp.stack([each.values / each.unit for each in maxima]).max(0)
-    return Gradients(tree, Maxima(values, jnp.float32(1), grads.maxima.matmuls))
+    values = jnp.stack([each.values for each in maxima]).max(0)
+    return Gradients(tree, Maxima.of(values, grads.maxima.matmuls))

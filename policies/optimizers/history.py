@@ -10,20 +10,33 @@ from policies.spec import Spec
 from policies.tracing import ModelOrParams, PyTree, calls
 
 _DEFAULT_CAPACITY = 1024
+_UNIT = 2.0**-60
 
 
 class Maxima(struct.PyTreeNode):
-    """The maximum magnitudes of one step's fp8 tensors. They travel with its gradients.
+    """The maximum magnitudes of one step's fp8 tensors, which travel among its gradients.
+
+    They are kept tiny, so that clipping or a norm of the gradients doesn't notice them, and beside
+    their unit, so that scaling or summing the gradients cancels.
 
     Attributes:
-      values: [matmuls, tensors], in multiples of `unit`.
-      unit: 1 at first. What scales or sums the gradients does the same to this, and so cancels.
+      tiny: `values * unit`.
       matmuls: how many matmuls the loss runs.
     """
 
-    values: jax.Array
+    tiny: jax.Array
     unit: jax.Array
     matmuls: int = struct.field(pytree_node=False)
+
+    @classmethod
+    def of(cls, values: jax.Array, matmuls: int) -> "Maxima":
+        return cls(values * _UNIT, jnp.float32(_UNIT), matmuls)
+
+    @property
+    def values(self) -> jax.Array:
+        """[matmuls, tensors]. 0, which means unknown, if noise or the like has drowned them."""
+        values = jnp.float32(self.tiny) / jnp.float32(self.unit)
+        return jnp.where(jnp.isfinite(values) & (jnp.abs(self.unit) < 2**24 * _UNIT), values, 0)
 
 
 class Amax(struct.PyTreeNode):
@@ -45,9 +58,7 @@ class Amax(struct.PyTreeNode):
     def after(self, step: Maxima, finite: jax.Array) -> "Amax":
         """The history with one more step, unless that step is skipped."""
         past = jnp.where(self.matmuls == step.matmuls, self.values[:-1], 0)
-        newest = step.values / step.unit
-        newest = jnp.where(jnp.isfinite(newest), newest, 0)
-        longer = Amax(jnp.concatenate([newest[None], past]), jnp.int32(step.matmuls))
+        longer = Amax(jnp.concatenate([step.values[None], past]), jnp.int32(step.matmuls))
         return jax.tree.map(lambda new, old: jnp.where(finite, new, old), longer, self)
 
 

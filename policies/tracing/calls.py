@@ -30,9 +30,13 @@ class Call:
     """
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        given = [*args, *kwargs.values()]
-        # A variable that is an argument by itself is written in place, as under `nnx.jit`.
-        alone = {id(x) for x in given if paths.is_variable(x) and not isinstance(x, nnx.Param)}
+        # Variables are written in place, as under `nnx.jit`; but not the weights, or a State's.
+        others = jax.tree.leaves(
+            (args[1:], kwargs), lambda x: _is_node(x) or isinstance(x, nnx.State)
+        )
+        alone = {id(leaf) for leaf in others if paths.is_variable(leaf)}
+        if args and paths.is_variable(args[0]) and not isinstance(args[0], nnx.Param):
+            alone.add(id(args[0]))
         leaves, self._structure = jax.tree.flatten_with_path(
             (args, kwargs), is_leaf=lambda node: is_argument(node) or id(node) in alone
         )
@@ -60,7 +64,7 @@ class Call:
 
     def object_names(self, fn: Function) -> list[str]:
         """For each of `objects`, the argument of `fn` that holds it; empty for the first."""
-        parameters = inspect.signature(fn).parameters.values() if self.objects else ()
+        parameters = parameters_of(fn)
         names = dict(enumerate(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD))
         names[0] = ""
 
@@ -129,7 +133,7 @@ class Traced:
 
     def inputs_of(self, edit: Edit) -> list[int]:
         """Where the parameter that `edit` assigns lies among the jaxpr's inputs."""
-        prefix = f"{edit.path[0]}/{edit.name}/"
+        prefix = "".join(f"{key}/" for key in edit.path)
         return [index for index, name in enumerate(self.params) if f"{name}/".startswith(prefix)]
 
     def finish(
@@ -144,6 +148,13 @@ class Traced:
         edits.apply(made, self.call.objects)
         outputs = [output(i, results[i]) if s is None else s for i, s in enumerate(self.static)]
         return jax.tree.unflatten(jax.tree.structure(self.shapes[0]), outputs)
+
+
+def parameters_of(fn: Function) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(fn).parameters.values())
+    except ValueError:  # a built-in, such as `operator.methodcaller`, may have no signature
+        return parameters_of(lambda *args, **kwargs: None)
 
 
 def as_float32(weight: Any) -> Any:

@@ -5,6 +5,7 @@ an attribute, such as a cache that it makes on first use.
 """
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,8 +21,8 @@ Path = tuple[Any, ...]  # in a list of objects, so its first key is an index
 
 
 @dataclasses.dataclass(frozen=True)
-class _Existing:
-    """Stands for a variable or a module that was there before the call."""
+class _Node:
+    """Stands for a variable or a module, so that one that is in two places stays one."""
 
     path: Path
 
@@ -32,7 +33,7 @@ class _Array:
 
 
 class Edit(struct.PyTreeNode):
-    """One assignment.
+    """One assignment; or with a `path` that is new, the making of a variable or a module.
 
     Attributes:
       arrays: those in the new value.
@@ -64,46 +65,46 @@ class Snapshot:
     def __init__(self, objects: Sequence[Any]) -> None:
         self._nodes = _nodes(objects)
         self._paths = {id(node): path for path, node in self._nodes.items()}
-        self._before = {path: self._contents(node) for path, node in self._nodes.items()}
+        self._before = {path: _contents(node) for path, node in self._nodes.items()}
 
     def edits(self) -> list[Edit]:
         """What has been set since."""
-        found = []
+        found: list[Edit] = []
         for path, node in self._nodes.items():
-            before, now = self._before[path], self._contents(node)
+            before, now = self._before[path], _contents(node)
             found += [Edit([], path, key) for key in before if key not in now]
             for key, (leaves, structure) in now.items():
                 old, old_structure = before.get(key, ([], structure))
-                if (
-                    key not in before
-                    or structure != old_structure
-                    or not all(map(_is_same, leaves, old))
-                ):
-                    arrays = list(filter(paths.is_array, leaves))
-                    stand_ins = tuple(map(self._stand_in, leaves))
-                    retyped = key is None and any(map(_differ_in_dtype, leaves, old))
-                    is_param = isinstance(node, nnx.Param)
-                    found.append(Edit(arrays, path, key, structure, stand_ins, is_param, retyped))
+                if key in before and structure == old_structure and all(map(_is_same, leaves, old)):
+                    continue
+                edit = self._edit(path, key, leaves, structure, found)
+                retyped = key is None and any(map(_differ_in_dtype, leaves, old))
+                found.append(
+                    edit.replace(is_param=isinstance(node, nnx.Param), changes_dtype=retyped)
+                )
         return found
 
-    def _contents(self, node: Any) -> dict[str | None, Any]:
-        if paths.is_variable(node):
-            return {None: jax.tree.flatten(node.get_raw_value())}
-        return {
-            key: jax.tree.flatten(value, is_leaf=lambda leaf: id(leaf) in self._paths)
-            for key, value in vars(node).items()
-            if not key.startswith("_pytree__")  # Flax's own bookkeeping
-        }
+    def _edit(
+        self, path: Path, key: str | None, leaves: list[Any], structure: Any, found: list[Edit]
+    ) -> Edit:
+        """The edit that sets these leaves. Those that make its new nodes are added to `found`."""
 
-    def _stand_in(self, leaf: Any) -> Any:
-        if id(leaf) in self._paths:
-            return _Existing(self._paths[id(leaf)])
-        if isinstance(leaf, nnx.Pytree):
-            raise PolicyError(
-                f"the call makes a {type(leaf).__name__}, which is no pytree; "
-                "make it in __init__, or drop pytree=False"
-            )
-        return _Array(leaf.dtype) if paths.is_array(leaf) else leaf
+        def stand_in(leaf: Any) -> Any:
+            if not _is_node(leaf):
+                return _Array(leaf.dtype) if paths.is_array(leaf) else leaf
+            if id(leaf) not in self._paths:
+                self._paths[id(leaf)] = new = (-len(self._paths),)
+                parts, tree = jax.tree.flatten(leaf, lambda x: x is not leaf and _is_node(x))
+                if any(part is leaf for part in parts):
+                    raise PolicyError(
+                        f"the call makes a {type(leaf).__name__}, which is no pytree; "
+                        "make it in __init__, or drop pytree=False"
+                    )
+                found.append(self._edit(new, None, parts, tree, found))
+            return _Node(self._paths[id(leaf)])
+
+        arrays = list(filter(paths.is_array, leaves))
+        return Edit(arrays, path, key, structure, tuple(map(stand_in, leaves)))
 
 
 def apply(
@@ -114,6 +115,9 @@ def apply(
     """Makes `edits` on `objects`. A value that keeps its structure gets `choose(new, old)`."""
     nodes = _nodes(objects) if edits else {}
     for edit in edits:
+        if edit.path not in nodes:
+            nodes[edit.path] = _value(edit, nodes)
+            continue
         node, key = nodes[edit.path], edit.attribute
         if key is not None and edit.structure is None:
             delattr(node, key)
@@ -122,13 +126,23 @@ def apply(
         old = node.get_raw_value() if key is None else vars(node).get(key)
         if edit.is_param and paths.is_float(old):
             new = stored_like(old, new)
+            if old.dtype.itemsize < 4:
+                warnings.warn(f"the call assigns {rounded_away(edit.name, old)}", stacklevel=2)
         if (key is None or paths.is_array(old)) and jax.tree.structure(old) == edit.structure:
             new = jax.tree.map(choose, new, old)
         if key is None:
             node.set_raw_value(new)
         else:
-            is_data = any(isinstance(leaf, _Array | _Existing) for leaf in edit.leaves)
+            is_data = any(isinstance(leaf, _Array | _Node) for leaf in edit.leaves)
             setattr(node, key, nnx.data(new) if is_data else new)
+
+
+def rounded_away(name: str, weight: Any) -> str:
+    """The end of the message about assigning to a narrow parameter."""
+    return (
+        f"the parameter {name!r}, and rounding that to {weight.dtype} loses small changes; "
+        f"store it in float32 with overrides={{{name!r}: {{'param_dtype': 'float32'}}}}"
+    )
 
 
 def stored_like(old: Any, value: Any) -> Any:
@@ -143,22 +157,34 @@ def _value(edit: Edit, nodes: dict[Path, Any]) -> Any:
         if isinstance(leaf, _Array):  # `scalify` gives every float back as float32
             array = next(arrays)
             return array if array.dtype == leaf.dtype else array.astype(leaf.dtype)
-        return nodes[leaf.path] if isinstance(leaf, _Existing) else leaf
+        return nodes[leaf.path] if isinstance(leaf, _Node) else leaf
 
     return edit.structure.unflatten(map(fill, edit.leaves))
+
+
+def _contents(node: Any) -> dict[str | None, Any]:
+    """A variable's value, or each attribute of a module, flattened as far as other nodes."""
+    if paths.is_variable(node):
+        return {None: jax.tree.flatten(node.get_raw_value())}
+    own = {k: v for k, v in vars(node).items() if not k.startswith("_pytree__")}  # not Flax's
+    return {key: jax.tree.flatten(value, _is_node) for key, value in own.items()}
+
+
+def _is_node(value: object) -> bool:
+    return isinstance(value, nnx.Variable | nnx.Pytree)
 
 
 def _nodes(objects: Sequence[Any]) -> dict[Path, Any]:
     """Each variable and module once, by the first of its paths."""
     found: dict[int, Any] = {}
     for path, node in nnx.iter_graph(list(objects), graph=True):
-        if isinstance(node, nnx.Variable | nnx.Pytree):
+        if _is_node(node):
             found.setdefault(id(node), (path, node))
     return dict(found.values())
 
 
 def _is_same(new: Any, old: Any) -> bool:
-    if new is old or paths.is_array(new) or isinstance(new, nnx.Variable | nnx.Pytree):
+    if new is old or paths.is_array(new) or _is_node(new):
         return new is old
     return type(new) is type(old) and (new == old) is True
 

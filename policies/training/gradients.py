@@ -55,11 +55,11 @@ def value_and_grad(
         stats = None if history is None else StatsTable(history.table(), made_for=history.matmuls)
         step = Differentiation(loss_fn, has_aux, model, optimizer, args, kwargs, stats)
         passes = step.run(microbatches, weight_fn)
-        step.commit(passes.edits)
+        step.commit(passes)
         grads, maxima = passes.grads, None
         if stats is not None:
             values = manual.maximum(passes.figures[..., 0].max(axis=0))
-            maxima = Maxima(values, jnp.float32(1), stats.matmuls)
+            maxima = Maxima.of(values, stats.matmuls)
         if Gradients.needed_by(policy):
             grads = Gradients(grads, maxima)
         return ((passes.loss, passes.aux) if has_aux else passes.loss), grads
@@ -72,11 +72,10 @@ def with_optimizer(loss_fn: Function) -> Callable[[Function], Function]:
 
     `jit` finds static and donated arguments by their names there.
     """
-    signature = inspect.signature(loss_fn)
-    parameters = list(signature.parameters.values())
+    parameters = calls.parameters_of(loss_fn)
     if not parameters or parameters[0].kind > inspect.Parameter.POSITIONAL_OR_KEYWORD:
         parameters.insert(0, inspect.Parameter("_model", inspect.Parameter.POSITIONAL_ONLY))
-    name = "optimizer_" if "optimizer" in signature.parameters else "optimizer"
+    name = "optimizer_" if any(p.name == "optimizer" for p in parameters) else "optimizer"
     first = parameters[0].replace(default=inspect.Parameter.empty)
     parameters[:1] = [first, inspect.Parameter(name, first.kind)]
 
@@ -132,18 +131,15 @@ class Differentiation:
         nnx.update(objects, state)
         return Passes(loss, aux, grads, snapshot.edits(), figures)
 
-    def commit(self, made: list[Edit]) -> None:
+    def commit(self, passes: Passes) -> None:
         """Makes the loss's edits on the caller's objects, except those that would leave a NaN."""
         trained = paths.by_name(self.params) if self.is_nnx else {}
-        for edit in made:
+        for edit in passes.edits:
             weight = trained.get(edit.name) if edit.is_param and edit.path[0] == 0 else None
             if weight is not None and weight.dtype != jnp.float32:
-                raise PolicyError(
-                    f"the loss assigns the trained parameter {edit.name!r}, and rounding that to "
-                    f"{weight.dtype} at every step would lose its updates; store it in float32 "
-                    f"with overrides={{{edit.name!r}: {{'param_dtype': 'float32'}}}}"
-                )
-        edits.apply(made, self.call.objects, _unless_newly_nonfinite)
+                raise PolicyError(f"the loss assigns {edits.rounded_away(edit.name, weight)}")
+        unless_spoilt = functools.partial(_unless_spoilt, jnp.isfinite(passes.loss))
+        edits.apply(passes.edits, self.call.objects, unless_spoilt)
 
     def passes(self, params: PyTree, state: calls.State, batch: list[Any]) -> Passes:
         table = None if self.stats is None else self.stats.table
@@ -226,9 +222,10 @@ def refuse_written_params(made: list[Edit], feature: str, remedy: str) -> None:
         )
 
 
-def _unless_newly_nonfinite(new: Any, old: Any) -> Any:
-    """So that a skipped step leaves no NaN in a statistic."""
+def _unless_spoilt(loss_is_finite: jax.Array, new: Any, old: Any) -> Any:
+    """So that a skipped step leaves no NaN in a statistic. An infinity may be meant, as a mask."""
     if not (paths.is_float(new) and paths.is_float(old)) or old.shape != new.shape:
         return new
-    spoils = jnp.isfinite(old).all() & ~jnp.isfinite(new).all()
+    is_bad = jnp.isnan(new) | (jnp.isinf(new) & ~loss_is_finite)
+    spoils = jnp.any(is_bad & jnp.isfinite(old))
     return jnp.where(spoils, old.astype(new.dtype), new)

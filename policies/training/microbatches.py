@@ -12,6 +12,8 @@ from jax.typing import ArrayLike
 from policies.errors import PolicyError
 from policies.numerics import unscale, widen
 from policies.numerics.noise import drop_bits, random_bits
+from policies.numerics.placement import resharding
+from policies.optimizers.sharding import devices_along
 from policies.optimizers.state import PolicyState
 from policies.tracing import PyTree, paths
 from policies.tracing.stacks import layer_of, with_layer
@@ -43,7 +45,7 @@ def accumulate(
 
     def cut(leaf: Any) -> Any:
         if _is_batched(leaf):
-            return leaf.reshape(count, -1, *leaf.shape[1:])
+            return _in_parts(leaf, count)
         return jax.random.split(leaf, count) if _is_key(leaf) else None
 
     def fill(part: list[Any]) -> list[Any]:
@@ -95,6 +97,17 @@ def accumulate(
     )
     grads = jax.tree.unflatten(jax.tree.structure(shaped), [totals[name] for name in start])
     return losses.sum(), aux, grads, state
+
+
+def _in_parts(array: jax.Array, count: int) -> jax.Array:
+    """`array` with a leading axis of `count` parts. On Explicit axes each is sharded as it was."""
+    shape, sharding = (count, len(array) // count, *array.shape[1:]), jax.typeof(array).sharding
+    if any(sharding.spec) and shape[1] % (ways := devices_along(sharding, sharding.spec[0])):
+        raise PolicyError(
+            f"a microbatch of {shape[1]} doesn't divide among {ways} devices; "
+            "use fewer microbatches"
+        )
+    return resharding(lambda x: x.reshape(shape), sharding, [None, *sharding.spec])(array)
 
 
 def _is_batched(leaf: Any) -> bool:

@@ -92,7 +92,7 @@ def release(
             )
         progress = update(progress, None, others)
         optimizer.write(model, progress.params, progress.state.counted(progress.finite))
-        call.commit(passes.edits)
+        call.commit(passes)
         result = (passes.loss, passes.aux) if has_aux else passes.loss
         return (result, meter.finish(progress.totals)) if meter else result
 

@@ -66,6 +66,19 @@ def change_attributes(self, x):
     return self.first(x) - 2 * self.second(x)
 
 
+def rewrite_parameters(self, x):
+    self.first.kernel[...] = self.first.kernel[...].T
+    self.second.kernel[...] = self.second.kernel[...].astype(jnp.float8_e4m3fn).astype(jnp.float32)
+    return self.first(x) + self.second(x)
+
+
+def share_a_new_variable(self, x):
+    if not hasattr(self, "count"):
+        self.count = self.same = nnx.Cache(jnp.int32(0))
+    self.count[...] += 1
+    return self.layer(x) * self.same[...]
+
+
 def sow(self, x):
     self.sow(nnx.Intermediate, "seen", y := self.layer(x))
     return y
@@ -146,6 +159,11 @@ NNX = {
         ),
         ROWS,
     ),
+    "rewritten_parameters": lambda r: (
+        Program(rewrite_parameters, first=dense(r), second=dense(r)),
+        ROWS,
+    ),
+    "shared_new_variable": lambda r: (Program(share_a_new_variable, layer=dense(r)), ROWS),
     "sow": lambda r: (Program(sow, layer=dense(r)), ROWS),
     "scan": lambda r: (Program(scan_layers, layers=stack(normalised, r)), normal(32, 8)),
     "scan_last_axis": lambda r: (
@@ -225,6 +243,13 @@ def slow_average(self, x):
     return y
 
 
+def narrow_cache(self, x):
+    cache = self.variable("cache", "rows", jnp.zeros, (6, 8), BF16)
+    rows = nn.Dense(8, param_dtype=BF16)(x.astype(BF16))
+    cache.value = lax.dynamic_update_slice(cache.value, rows + cache.value[:4], (2, 0))
+    return cache.value
+
+
 class Cell(nn.Module):
     @nn.compact
     def __call__(self, x, _):
@@ -245,6 +270,7 @@ LINEN = {
     "weight_norm": (lambda _, x: nn.WeightNorm(nn.Dense(8))(x), ROWS),
     "scan": (scanned, ROWS),
     "own_collections": (count_and_sow, ROWS),
+    "narrow_cache": (narrow_cache, ROWS),
     "slow_average": (slow_average, ROWS),
     "narrow_compute": (lambda _, x: nn.Dense(8, dtype=BF16)(nn.Embed(6, 8)(x)), IDS),
 }

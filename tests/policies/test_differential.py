@@ -20,6 +20,7 @@ from policies import Fp8, PolicyError
 from tests.helpers import flat
 from tests.policies.programs import LINEN, NNX, LinenProgram
 
+pytestmark = pytest.mark.filterwarnings("ignore:the call assigns")
 NARROW = {name: policies.get(name) for name in ("mixed_bf16", "mixed_fp16", "collage_6byte")}
 NARROW |= {name: policies.get(name) for name in ("collage_scalify", "scalify_fp16")}
 NARROW |= {

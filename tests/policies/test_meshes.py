@@ -119,3 +119,18 @@ def test_explicit_axes_give_one_devices_step(name):
         model, moved = trained({k: {"out_sharding": spec} for k, spec in specs.items()})
     assert jax.tree.leaves(model.a)[0].sharding.shard_shape(shapes["a"]) == (128, 32)
     assert relative_error(moved, trained({})[1]) < 0.1
+
+
+@pytest.mark.parametrize("name", mostly_slow(["fp32", "collage_6byte", "collage_scalify"], "fp32"))
+def test_microbatches_of_a_batch_on_explicit_axes(name):
+    policy = POLICIES[name]
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        inputs = (
+            policy.cast(WEIGHTS),
+            policy.wrap(optax.adam(0.1)).init(WEIGHTS),
+            jax.device_put(X, P("d")),
+        )
+        with pytest.raises(policies.PolicyError, match="among 2 devices; use fewer microbatches"):
+            policy.value_and_grad(loss_fn, microbatches=16)(*inputs)
+        _, grads = jax.jit(policy.value_and_grad(loss_fn, microbatches=4))(*inputs)
+    assert_close(policy, grads)

@@ -160,7 +160,7 @@ REMEDIES = {
         lambda: train(PLUS.replace(fp8=Fp8(scaling="delayed", capacity=2)), layers()),
     ),
     "give its argument, or a tuple of them": (
-        lambda: DELAYED.prepare(layer(), SGD, example={"x": ROWS}),
+        lambda: DELAYED.prepare(layer(), SGD, example=(ROWS,) * 3),
         lambda: DELAYED.prepare(layer(), SGD, example=(ROWS,)),
     ),
     "call a kernel through policies.fused, or keep them as they are with policies.in_float32()": (
@@ -190,6 +190,14 @@ REMEDIES = {
         lambda: SCALIFY.apply(Encoder()).encode(ROWS),
         lambda: Encoder.__call__(SCALIFY.apply(Encoder()), ROWS),
         lambda: SCALIFY.transform(Encoder.encode)(SCALIFY.apply(Encoder()), ROWS),
+    ),
+    "a scaled weight can't be assigned in place; use policies.set_weights": (
+        lambda: SCALIFY.apply(layer()).bias.__setitem__(..., 0),
+        lambda: policies.set_weights(*SCALIFY.prepare(layer(), SGD), {"bias": jnp.zeros(8)}),
+    ),
+    "loses small changes; store it in float32": (
+        lambda: PLUS.apply(writing(nnx.Param))(ROWS),
+        lambda: PLUS.replace(overrides={"codes": WIDE}).apply(writing(nnx.Param))(ROWS),
     ),
     "drop pytree=False": (lambda: making(pytree=False), making),
     "overrides={'codes': {'param_dtype': 'float32'}}": (

@@ -24,6 +24,7 @@ _FIXED = ("seed", "seq_len", "data.task", "optimizer.name", "optimizer.variant")
 # These act only before the first step, so a resumed run records them as they were then.
 _AT_START = ("init_from", "init_dither")
 _BOOKKEEPING = ("log_", "eval_every", "sample_tokens", "checkpoint.", "mesh.")
+_NO_CURE = (*_BOOKKEEPING, "steps", "eval_batches", "max_skipped")  # for a loss that has blown up
 _DERIVED = ("model.max_length", "model.mlp_width")  # derived from others, so reported last
 
 
@@ -67,7 +68,7 @@ def newest(
             damage.append(str(error))  # not the error, whose frames hold the arrays
             continue
         # With the same settings, going back from a blown-up state would only repeat it.
-        is_retry = any(not key.startswith((*_BOOKKEEPING, "steps")) for key in changes)
+        is_retry = any(not key.startswith(_NO_CURE) for key in changes)
         if is_retry or int(state["optimizer/skipped_in_a_row"]):
             found = health.of(state, trainer, dataset, first_loss)
             if found is Health.DEAD or (found is Health.BLOWN_UP and is_retry):

@@ -1,5 +1,7 @@
 """Parts of a program that don't follow its policy: other prepared models, and `in_float32`."""
 
+import operator
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -43,6 +45,30 @@ def test_a_teacher_keeps_its_policy_however_it_is_reached(name, own):
         assert relative_error(target, expected) < (1e-6 if own == "fp32" else 0.01)
 
 
+def test_a_teacher_keeps_its_policy_in_its_other_methods():
+    class Encoder(Program):
+        def encode(self, x):
+            return x @ self.w
+
+    teacher = FP32.apply(Encoder(None, w=nnx.Param(normal(8, 8))))
+    found = FP8.transform(lambda _, teacher, x: teacher.encode(x))({}, teacher, ROWS)
+    assert bits(found) == bits(ROWS @ normal(8, 8))
+
+
+@pytest.mark.parametrize(
+    "own", mostly_slow(["collage_scalify", "collage_fp8", "fp32"], "collage_scalify")
+)
+def test_a_gradient_passes_through_a_critic_under_another_policy(own):
+    def loss_fn(model, critic):
+        return jnp.mean(critic(model(ROWS)) ** 2) * 2.0**-30
+
+    policy, critic = policies.get("mixed_bf16"), policies.get(own).apply(mlp(1))
+    _, grads = nnx.jit(policy.value_and_grad(loss_fn))(
+        *policy.prepare(mlp(0), optax.sgd(0.1)), critic
+    )
+    assert relative_error(grads, nnx.grad(loss_fn)(mlp(0), mlp(1))) < 0.25
+
+
 def test_the_report_names_both_models():
     student, optimizer = FP8.prepare(mlp(0), optax.sgd(0.1))
     report = policies.report(distil, student, optimizer, FP32.apply(mlp(1)), ROWS, has_aux=True)
@@ -65,14 +91,27 @@ def test_a_prepared_part_that_is_trained_takes_the_new_policy():
         assert set(operand_dtypes(jax.make_jaxpr(model)(ROWS))) == {("bfloat16",) * 2}
 
 
-def test_a_variable_passed_by_itself_is_written():
-    count = nnx.Variable(jnp.int32(0))
+def test_variables_among_the_arguments_are_written():
+    count, caches, gain = (
+        nnx.Variable(jnp.int32(0)),
+        [nnx.Cache(jnp.zeros(2))],
+        nnx.Param(jnp.ones(2)),
+    )
 
-    def counted(_, count):
+    def write(params, count, caches, gain):
         count[...] += 1
+        caches["layers"][0][...] += jnp.array([5, -jnp.inf])
+        gain[...] *= 257
+        return params["w"].sum()
 
-    FP8.transform(counted)({}, count)
-    assert count[...] == 1
+    params = {"w": jnp.ones(1)}
+    state = FP8.wrap(optax.sgd(0.1)).init(params)
+    FP8.value_and_grad(write)(FP8.cast(params), state, count, {"layers": caches}, gain=gain)
+    assert (count[...], caches[0][...].tolist(), gain[0]) == (1, [5, -np.inf], 257)
+
+
+def test_a_function_needs_no_signature():
+    assert FP8.transform(operator.methodcaller("__call__", ROWS))(mlp(0)).dtype == jnp.bfloat16
 
 
 @pytest.mark.parametrize("name", mostly_slow(policies.names(), "mixed_bf16", "collage_scalify"))
@@ -82,6 +121,7 @@ def test_an_expression_in_float32_is_exact_in_both_passes(name):
 
     def loss_fn(params, x):
         def layer(x, router):
+            router = jnp.flip(router)
             with policies.in_float32():
                 return x, jnp.tanh(x @ router.T) * 3
 

@@ -49,15 +49,21 @@ def test_scaled_gradients_add_up_under_tree_map(policy):
     assert relative_error(total, expected) < 0.004
 
 
-def test_scaling_gradients_leaves_delayed_scalings_history_true():
+def test_mapping_over_gradients_leaves_delayed_scalings_history_true():
     params, state = start(DELAYED)
     _, grads = DELAYED.value_and_grad(power_loss)(params, state, ROWS)
-    tx = DELAYED.wrap(optax.sgd(0.1))
-    plain, scaled = (
-        DELAYED.update(tx, g, state, params)[1].history
-        for g in (grads, jax.tree.map(lambda x: x / 1024, grads))
+
+    def history(fn):
+        tx = DELAYED.wrap(optax.sgd(0.1))
+        return DELAYED.update(tx, jax.tree.map(fn, grads), state, params)[1].history.values
+
+    plain = history(lambda x: x)
+    assert plain.max() == abs(params["w"]).max()
+    assert (
+        bits(history(lambda x: x / 1024)) == bits(history(lambda x: x.clip(-1, 1))) == bits(plain)
     )
-    assert bits(scaled) == bits(plain) and plain.values.max() > 1
+    assert not history(lambda x: x + 1e-3).any()
+    assert relative_error(optax.tree.norm(grads), optax.tree.norm(grads.tree)) < 0.01
 
 
 @pytest.mark.parametrize("name", mostly_slow(policies.names(), "collage_scalify"))
