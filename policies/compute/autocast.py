@@ -140,7 +140,7 @@ class Autocast(interpreter.Rules[Value]):
                 precision = (lax.Precision.HIGHEST,) * 2
                 if self.policy.propagates:
                     operands[:2] = [hints.cast(x, dtype, gradient=dtype) for x in operands[:2]]
-            total = jnp.promote_types(dtype, wanted)
+            total = wanted if wanted.itemsize > dtype.itemsize else dtype
             (result,) = bind(eqn, operands, precision=precision, preferred_element_type=total)
             return Value.of(result.astype(wanted))
 

@@ -89,7 +89,7 @@ def test_a_whole_step_on_each_device_with_averaged_gradients(name, how):
         assert state.history.values[0, 0, 0] == abs(X.astype(jnp.bfloat16)).max()
 
 
-@pytest.mark.parametrize("name", mostly_slow(POLICIES, "collage_6byte"))
+@pytest.mark.parametrize("name", mostly_slow(POLICIES))
 def test_explicit_axes_give_one_devices_step(name):
     # Whole blocks on each device; one block for both; a padded one; and a vector.
     shapes = {"a": (256, 32), "b": (32, 32), "c": (32, 80), "d": (80,)}

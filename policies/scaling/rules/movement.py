@@ -4,7 +4,14 @@ from typing import Any
 
 from jax import lax
 
-from policies.scaling.rules.registry import largest, results, rule, run_on_values, tensors_in
+from policies.scaling.rules.registry import (
+    fall_back,
+    largest,
+    results,
+    rule,
+    run_on_values,
+    tensors_in,
+)
 from policies.scaling.tensor import Tensor
 from policies.tracing import Equation, interpreter
 
@@ -57,3 +64,11 @@ def _scatter_add(eqn: Equation, values: list[Any]) -> list[Any]:
 @rule("select_and_scatter_add", "The gradient's, which max pooling passes back")
 def _unpool(eqn: Equation, values: list[Any]) -> list[Any]:
     return results(eqn, values, run_on_values(eqn, values), values[0].exponent)
+
+
+@rule(
+    "psum psum_invariant reduce_scatter all_gather all_to_all ppermute",
+    "Measured. True values travel, since each device has its own scale",
+)
+def _collective(eqn: Equation, values: list[Any]) -> list[Any]:
+    return fall_back(eqn, values)

@@ -291,15 +291,10 @@ def test_the_papers_runs_store_what_its_table_says_at_any_loss_scale(name, weigh
     def loss_fn(w):
         return jnp.mean(jnp.tanh(x @ w / 8) ** 2) * 2.0**-40
 
-    _, found = jax.jit(policy.value_and_grad(loss_fn))(params, state)
-    assert (params.dtype, found.tree.dtype, state.inner[0].nu.word.dtype) == (
-        weights,
-        grads,
-        moments,
-    )
-    assert relative_error(unscale(found.tree), jax.grad(loss_fn)(w)) < (
-        0.15 if "8" in grads else 0.003
-    )
+    # As the update gets them. To leave a `jit` in their wrapper, they would be widened.
+    found = jax.jit(lambda *inputs: policy.value_and_grad(loss_fn)(*inputs)[1].tree)(params, state)
+    assert (params.dtype, found.dtype, state.inner[0].nu.word.dtype) == (weights, grads, moments)
+    assert relative_error(unscale(found), jax.grad(loss_fn)(w)) < (0.15 if "8" in grads else 0.003)
     assert relative_error(policy.transform(loss_fn)(params), loss_fn(w)) < 0.02
 
 

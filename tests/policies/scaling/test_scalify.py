@@ -30,6 +30,16 @@ def image(x):
     return x[None, :, :, None]
 
 
+def on_each_device(a, row, check_vma):
+    def exchange(a, row):
+        rows = lax.all_gather(a * row, "x", tiled=True) + lax.psum(a, "x").sum(0)
+        a = lax.ppermute(lax.psum_scatter(rows, "x", tiled=True), "x", [(0, 1), (1, 0)])
+        return lax.all_to_all(a, "x", 1, 0, tiled=True)
+
+    specs = {"in_specs": (BY_ROW.spec, PartitionSpec()), "out_specs": BY_ROW.spec}
+    return jax.shard_map(exchange, mesh=BY_ROW.mesh, check_vma=check_vma, **specs)(a, row)
+
+
 FUNCTIONS = {
     "sums": lambda a, b: [a + b, a - b, -a, abs(a), jnp.maximum(a, b), jnp.minimum(a, 0)],
     "products": lambda a, b: [a * b, a * 3e-9, a / (abs(b) + abs(b).max()), jnp.square(a), a**3],
@@ -66,6 +76,8 @@ FUNCTIONS = {
         a.at[ROWS].add(b[:3]),
         a.at[ROWS[:2]].set(b[:2]),
     ],
+    "experts": lambda a, b: [lax.ragged_dot(a, b.reshape(2, 8, 4), jnp.array([5, 3]))],
+    "shards": lambda a, b: [on_each_device(a, b[0], check_vma) for check_vma in (True, False)],
     "reductions": lambda a, b: [
         a.sum(0),
         a.max(0),

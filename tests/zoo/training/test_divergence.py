@@ -124,7 +124,7 @@ def test_a_diverged_run_keeps_its_good_checkpoint_and_recovers(diverging, steady
 @pytest.mark.slow
 def test_a_blown_up_checkpoint_is_passed_over_only_with_new_settings(diverging, steady, tmp_path):
     assert "step 7 replaces no checkpoint" in train(diverging, tmp_path, steps=7)
-    assert "Resuming from step 7," in train(diverging, tmp_path, steps=8)
+    assert "Resuming from step 7," in train(diverging, tmp_path, steps=8, eval_batches=3)
     assert "Resuming from step 4," in train(steady, tmp_path, steps=8)
 
 
