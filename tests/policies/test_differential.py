@@ -102,7 +102,7 @@ def with_remedies(policy, run):
     pytest.fail("the remedies don't work")
 
 
-@pytest.mark.parametrize(("program", "name"), cases(NNX))
+@pytest.mark.parametrize(("program", "name"), list(cases(NNX)))
 def test_nnx(program, name):
     original, x = NNX[program](nnx.Rngs(0))
     tx = optax.sgd(0.05)
@@ -137,7 +137,7 @@ def test_nnx(program, name):
     assert not optimizer.skipped or name == "mixed_fp16"  # its first loss scale may overflow
 
 
-@pytest.mark.parametrize(("program", "name"), cases(LINEN))
+@pytest.mark.parametrize(("program", "name"), list(cases(LINEN)))
 def test_linen(program, name):
     call, x = LINEN[program]
     module, rngs = LinenProgram(call), {"dropout": jax.random.key(1)}
