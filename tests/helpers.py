@@ -1,5 +1,7 @@
 """Small things that many tests use."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +13,11 @@ from policies.optimizers.gradients import Gradients
 def mostly_slow(values, *quick):
     """Parameters of which `make test` runs only the `quick` ones."""
     return [x if x in quick else pytest.param(x, marks=pytest.mark.slow) for x in values]
+
+
+def sampled(values, *usual):
+    """The `usual` policies, one of each kind; or all `values`, with ALL_POLICIES=1."""
+    return list(values if os.getenv("ALL_POLICIES") else usual)
 
 
 def bits(tree):

@@ -4,7 +4,6 @@ The exceptions are refused by name, and then work with the remedy that the messa
 """
 
 import ast
-import os
 import random
 import re
 
@@ -17,7 +16,7 @@ from flax import nnx
 
 import policies
 from policies import Fp8, PolicyError
-from tests.helpers import flat
+from tests.helpers import flat, sampled
 from tests.policies.programs import LINEN, NNX, LinenProgram
 
 pytestmark = pytest.mark.filterwarnings("ignore:the call assigns")
@@ -28,13 +27,13 @@ NARROW |= {
     for scaling in ("current", "delayed", "block")
 }
 POLICIES = {"fp32": policies.get("fp32"), **NARROW}
-QUICK = {"written_parameter", "cache_on_first_call", "attributes", "narrow_cache", "slow_average"}
+QUICK = {"written_parameter", "attributes", "slow_average"}
 
 
 def cases(programs):
     """Each program under `fp32` and one policy drawn for it; under all with ALL_POLICIES=1."""
     for program in programs:
-        drawn = list(NARROW) if os.getenv("ALL_POLICIES") else [draw(program)]
+        drawn = sampled(NARROW, draw(program))
         marks = () if program in QUICK else pytest.mark.slow
         yield from (pytest.param(program, name, marks=marks) for name in ["fp32", *drawn])
 

@@ -10,7 +10,7 @@ from jax.sharding import AxisType
 
 import policies
 from policies import Fp8
-from tests.helpers import bits, mostly_slow, relative_error
+from tests.helpers import bits, mostly_slow, relative_error, sampled
 from tests.policies.programs import Program, normal
 
 POLICIES = {name: policies.get(name) for name in policies.names()}
@@ -89,7 +89,10 @@ def test_a_whole_step_on_each_device_with_averaged_gradients(name, how):
         assert state.history.values[0, 0, 0] == abs(X.astype(jnp.bfloat16)).max()
 
 
-@pytest.mark.parametrize("name", mostly_slow(POLICIES))
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", sampled(POLICIES, "collage_plus", "collage_6byte", "collage_scalify", "delayed")
+)
 def test_explicit_axes_give_one_devices_step(name):
     # Whole blocks on each device; one block for both; a padded one; and a vector.
     shapes = {"a": (256, 32), "b": (32, 32), "c": (32, 80), "d": (80,)}

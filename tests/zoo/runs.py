@@ -36,6 +36,7 @@ CHEAPEST = {
     "optimizer__name": "sgd",
     "optimizer__learning_rate": 0.3,
     "checkpoint__every": 2,
+    "log_edq": False,
 }
 
 

@@ -44,7 +44,12 @@ def traced(fn, *objects):
 
 
 @pytest.mark.parametrize(
-    ("name", "tolerance"), [("fp32", 1e-5), ("mixed_fp16", 0.01), ("collage_plus", 0.06)]
+    ("name", "tolerance"),
+    [
+        pytest.param("fp32", 1e-5, marks=pytest.mark.slow),
+        pytest.param("mixed_fp16", 0.01, marks=pytest.mark.slow),
+        ("collage_plus", 0.06),
+    ],
 )
 def test_every_matmul_follows_and_gradients_match_float32(case, name, tolerance):
     original, loss_fn, batch, (expected_loss, expected_grads) = case
@@ -96,7 +101,7 @@ def test_prepare_copies_keeps_paths_and_keeps_the_remainder(transformer):
     assert bits(nnx.state(transformer)) == before
 
 
-@pytest.mark.parametrize("route", ["policy", "nnx.grad", "nnx.Optimizer"])
+@pytest.mark.parametrize("route", mostly_slow(["policy", "nnx.grad", "nnx.Optimizer"], "policy"))
 def test_training_moves_norm_scales_and_spares_frozen_parameters(route):
     original, trained = ConvNet(), nnx.All(nnx.Param, nnx.Not(nnx.PathContains("head")))
     model, optimizer = PLUS.prepare(original, optax.adam(1e-3), wrt=trained)
@@ -135,6 +140,7 @@ def test_batch_statistics_match_float32_and_eval_mode_works():
     assert bits(nnx.state(model)) == before
 
 
+@pytest.mark.slow
 def test_dropout_draws_anew_for_each_step_and_microbatch():
     model, optimizer = PLUS.prepare(nnx.jit(lambda: Transformer(dropout=0.5))(), optax.sgd(1.0))
 
@@ -156,7 +162,7 @@ def test_tied_modules_stay_tied():
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize("name", ["collage_plus", "collage_8bit"])
+@pytest.mark.parametrize("name", mostly_slow(["collage_plus", "collage_8bit"], "collage_8bit"))
 def test_annotated_stacked_layers_on_two_devices(name, axis_type):
     policy = policies.get(name)
 

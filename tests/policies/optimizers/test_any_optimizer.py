@@ -124,7 +124,10 @@ def test_invariants(optimizer, name):
 
 
 @pytest.mark.parametrize(
-    "name", [n for n in policies.names() if not Gradients.needed_by(policies.get(n))]
+    "name",
+    mostly_slow(
+        [n for n in policies.names() if not Gradients.needed_by(policies.get(n))], "collage_plus"
+    ),
 )
 def test_the_drop_in_route_gives_the_same_weights(name):
     policy = policies.get(name)

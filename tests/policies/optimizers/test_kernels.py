@@ -132,6 +132,7 @@ def test_on_a_mesh_each_device_updates_its_shard(axes):
     assert updates("collage_6byte", ADAMW, "pallas", place(normal(0)))["stack"].kernel == "pallas"
 
 
+@pytest.mark.slow
 def test_the_kernel_runs_under_gradient_release():
     class Stack(nnx.Module):
         def __init__(self):
@@ -195,7 +196,7 @@ def doubles(whole, layer, skip, target):
     [
         (lambda whole, layer, skip, target: tpu.update(whole, layer, skip, True), None),
         (raises, "no such instruction"),
-        (never_skips, "skipped step"),
+        pytest.param(never_skips, "skipped step", marks=pytest.mark.slow),
         (doubles, "differ"),
     ],
 )

@@ -22,7 +22,9 @@ def constant(value):
 
 
 @each_compiler
-@pytest.mark.parametrize("name", [*ACCURATE, "stochastic", "collage_6byte"])
+@pytest.mark.parametrize(
+    "name", mostly_slow([*ACCURATE, "stochastic", "collage_6byte"], "collage_plus", "collage_6byte")
+)
 @pytest.mark.parametrize(
     ("gradient", "rate", "decay", "expected"), [(1, 1e-4, 0, 0.9), (0, 1e-3, 0.1, 0.9048)]
 )

@@ -14,7 +14,7 @@ from policies import PolicyError, scaling
 from policies.scaling import ScaledArray, as_scaled, scalify, unscale
 from policies.scaling.rules import REGISTRY
 from tests.excess_precision import with_excess_precision
-from tests.helpers import bits, equations, operand_dtypes, relative_error
+from tests.helpers import bits, equations, mostly_slow, operand_dtypes, relative_error
 from tests.policies import models
 from tests.policies.compute.test_transform import DIFFERENTIABLE, FORWARD_ONLY
 
@@ -139,7 +139,7 @@ def errors(results, expected):
     return [relative_error(r, e) if np.any(e) else float(np.abs(r).max()) for r, e in pairs]
 
 
-@pytest.mark.parametrize("name", [*FUNCTIONS, *STEPS])
+@pytest.mark.parametrize("name", mostly_slow([*FUNCTIONS, *STEPS], "gates", "moves", "reductions"))
 def test_every_rule_keeps_values_and_gradients(name):
     fn = with_gradients({**FUNCTIONS, **STEPS}[name])
     plain, scaled = jax.jit(fn), jax.jit(scalify(fn, strict=True))
@@ -161,6 +161,7 @@ def test_the_table_above_reaches_every_rule():
     assert set(REGISTRY) - seen <= only_some_versions
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(set(FUNCTIONS) - {"hints"}))
 def test_float16_data_holds_values_far_outside_its_range(name):
     scaled, plain = jax.jit(scalify(FUNCTIONS[name])), jax.jit(FUNCTIONS[name])
@@ -171,7 +172,7 @@ def test_float16_data_holds_values_far_outside_its_range(name):
         assert results[0].dtype == jnp.float16
 
 
-@pytest.mark.parametrize("name", [*DIFFERENTIABLE, *FORWARD_ONLY])
+@pytest.mark.parametrize("name", mostly_slow([*DIFFERENTIABLE, *FORWARD_ONLY], "scan_from_zeros"))
 def test_control_flow_custom_derivatives_and_vmap(name):
     fn = {**DIFFERENTIABLE, **FORWARD_ONLY}[name]
     if name in DIFFERENTIABLE:

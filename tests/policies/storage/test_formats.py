@@ -187,7 +187,7 @@ def test_the_errors_of_like_steps_cancel():
 
 
 @pytest.mark.parametrize("name", RANDOM)
-@pytest.mark.parametrize("spec", [("x", None), (None, "x")])
+@pytest.mark.parametrize("spec", mostly_slow([("x", None), (None, "x")], (None, "x")))
 def test_the_mesh_changes_no_bit(name, spec):
     value = sample(name, (304, 48))
     encode = jax.jit(lambda value: write(storage.get(name).store(value * 0), value))

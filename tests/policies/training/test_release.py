@@ -63,7 +63,11 @@ def make_step(policy, release):
 @pytest.mark.parametrize(
     ("name", "tx"),
     [
-        ("collage_6byte", optax.adamw(optax.linear_schedule(1e-2, 0, 9), weight_decay=0.1)),
+        pytest.param(
+            "collage_6byte",
+            optax.adamw(optax.linear_schedule(1e-2, 0, 9), weight_decay=0.1),
+            marks=pytest.mark.slow,
+        ),
         ("collage_plus", optax.adamw(1e-2)),
         pytest.param("collage_8bit", optax.sgd(0.1, 0.9), marks=pytest.mark.slow),
         pytest.param("mixed_bf16", optax.adamw(1e-2), marks=pytest.mark.slow),

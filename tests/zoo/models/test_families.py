@@ -139,6 +139,7 @@ def test_generation_goes_on_from_half_a_window_when_it_is_full():
     assert sampling.generate(model, text[:3], 40, 7, temperature=1) == text[3:]
 
 
+@pytest.mark.slow
 def test_bert_loss_adds_up_over_microbatches_and_is_zero_with_nothing_masked():
     model, given = zoo.from_pretrained(FOLDER / "bert"), inputs(True)
     batch = {"inputs": given["tokens"], "targets": given["tokens"], "mask": given["mask"]}

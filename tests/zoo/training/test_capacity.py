@@ -11,8 +11,6 @@ from zoo import config
 from zoo.errors import UserError
 from zoo.training import capacity, loop
 
-SMALL = runs.CHEAPEST | {"log_edq": False}
-
 
 @pytest.fixture(scope="module")
 def text(tmp_path_factory):
@@ -28,7 +26,7 @@ def text(tmp_path_factory):
     ],
 )
 def test_too_large_a_run_is_refused_with_both_sizes(changes, what, text, tmp_path, capsys):
-    assert runs.train(tmp_path / "run", text, **SMALL | changes) == 1
+    assert runs.train(tmp_path / "run", text, **runs.CHEAPEST | changes) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert re.search(rf"{what} needs [\d,.]+ GiB on each device, which has [\d,.]+ GiB", line)
     assert not (tmp_path / "run").exists()
@@ -36,7 +34,9 @@ def test_too_large_a_run_is_refused_with_both_sizes(changes, what, text, tmp_pat
 
 def test_a_state_counts_by_its_shards_and_may_fill_the_memory(text, monkeypatch):
     def set_up(**changes):
-        return loop.set_up(config.resolve("gpt_collage", runs.overrides(text, **SMALL | changes)))
+        return loop.set_up(
+            config.resolve("gpt_collage", runs.overrides(text, **runs.CHEAPEST | changes))
+        )
 
     whole = 8 * set_up()[0].memory.parameters  # float32 weights and momentum
     monkeypatch.setattr(capacity, "per_device", lambda _: whole // 2 + 100)

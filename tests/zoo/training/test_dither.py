@@ -26,7 +26,7 @@ from zoo.training.step import Trainer
 BF16 = ml_dtypes.bfloat16
 # Four such steps move a weight by about a tenth of its cell.
 SMALL = {"optimizer__learning_rate": 1e-5, "model__dropout": 0, "model__layers": 1}
-SMALL |= {"model__width": 64, "model__heads": 4}
+SMALL |= {"model__width": 64, "model__heads": 4, "log_edq": False}
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
@@ -152,6 +152,7 @@ def test_a_dithered_export_is_the_high_words_even_at_ties(root):
     assert (flat(origins.saved_weights(str(folder))).astype(BF16) != flat(found)).any()
 
 
+@pytest.mark.slow
 def test_a_float32_export_keeps_the_offsets(root, tmp_path):
     folder = tuned(root, "collage_plus")
     wide = flat(exported(folder, tmp_path / "wide", "float32"))

@@ -14,7 +14,7 @@ import pytest
 from flax import nnx
 
 import policies
-from tests.helpers import bits, equations, flat, mostly_slow, relative_error
+from tests.helpers import bits, equations, flat, relative_error, sampled
 from tests.zoo import runs
 from zoo import config
 from zoo.checkpoints import checksums, store, workdir
@@ -34,6 +34,7 @@ def text(tmp_path_factory):
 
 
 def set_up(text, **changes):
+    changes = {"log_edq": False} | changes  # measuring is half of what a step compiles
     return loop.set_up(config.resolve("gpt_collage", runs.overrides(text, **changes)))
 
 
@@ -62,14 +63,22 @@ def fresh(trainer):
     return trainer.start(0, weights)
 
 
-PRESETS = mostly_slow(policies.names(), "collage_plus")
-
-
-@pytest.mark.parametrize(
-    "policy", [*PRESETS, pytest.param(DELAYED, id="delayed", marks=pytest.mark.slow)]
+PRESETS = sampled(
+    policies.names(),
+    "mixed_fp16",
+    "collage_plus",
+    "collage_light",
+    "collage_8bit",
+    "collage_6byte",
+    "collage_scalify",
 )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("policy", [*PRESETS, pytest.param(DELAYED, id="delayed")])
 def test_every_preset_learns_and_resumes_bit_for_bit(policy, text, tmp_path):
-    trainer, dataset = set_up(text, policy=policy, model__family="llama")  # the fewest tensors
+    # LLaMA has the fewest tensors.
+    trainer, dataset = set_up(text, policy=policy, model__family="llama", log_edq=True)
     halfway, first_loss = advance(trainer, dataset, fresh(trainer), 0, 2)
     path = save(trainer, halfway, tmp_path)
     unbroken, _ = advance(trainer, dataset, halfway, 2, 2)
@@ -142,7 +151,7 @@ def test_without_log_edq_the_step_has_no_measurement(text):
         step = trainer.step.trace(trainer.shapes, batch_shapes(trainer.run), np.False_)
         return len(list(equations(step.jaxpr)))
 
-    assert traced(log_edq=False) < 0.7 * traced()
+    assert traced(log_edq=False) < 0.7 * traced(log_edq=True)
 
 
 @pytest.mark.parametrize(
@@ -214,6 +223,7 @@ def test_a_failed_save_is_named_though_closing_fails_too(tmp_path, monkeypatch):
         log.write([{"step": 3}])
 
 
+@pytest.mark.slow
 def test_init_from_carries_low_words_to_another_policy(text, tmp_path):
     trainer, _ = set_up(text)
     state = trainer.start(3)
