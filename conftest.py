@@ -1,5 +1,7 @@
 """Set before JAX loads: tests run on two CPU devices, and nothing reaches for a cloud host."""
 
+import gc
+import importlib.metadata
 import os
 import tempfile
 
@@ -20,12 +22,17 @@ os.environ.update(
     # Tests spend their time compiling. This spares LLVM its work, and leaves XLA's passes on.
     XLA_FLAGS="--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true",
 )
+if importlib.metadata.version("jaxlib").startswith("0.10."):
+    # Its older emitters compile in half the time. The newest XLA has no such flag.
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+
+gc.set_threshold(100_000)  # tracing makes many small objects
 
 # Workers and the commands that tests start share what they compile, for this run only.
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     _cache = tempfile.TemporaryDirectory()
     os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name
-os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 
 def pytest_configure(config):

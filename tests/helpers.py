@@ -1,5 +1,6 @@
 """Small things that many tests use."""
 
+import functools
 import os
 
 import jax
@@ -9,6 +10,9 @@ import pytest
 
 from policies.optimizers.gradients import Gradients
 
+# With LLVM's optimisations, which conftest.py turns off. For thousands of steps they pay.
+optimised_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 2})
+
 
 def mostly_slow(values, *quick):
     """Parameters of which `make test` runs only the `quick` ones."""
@@ -16,7 +20,7 @@ def mostly_slow(values, *quick):
 
 
 def sampled(values, *usual):
-    """The `usual` policies, one of each kind; or all `values`, with ALL_POLICIES=1."""
+    """The `usual` rows of a costly table; or all `values`, with ALL_POLICIES=1."""
     return list(values if os.getenv("ALL_POLICIES") else usual)
 
 

@@ -30,7 +30,8 @@ def test_a_wheel_trains_from_any_folder(tmp_path):
     assert {path.relative_to(source).as_posix() for path in modules} <= packed
 
     (tmp_path / "elsewhere").mkdir()
-    flags = [flag for flag in runs.flags("", "stdlib") if not flag.startswith("--workdir")]
+    flags = runs.flags("", "stdlib", **runs.CHEAPEST)
+    flags.remove("--workdir=")
     result = subprocess.run(
         [sys.executable, "-m", "zoo", "train", *flags],
         cwd=tmp_path / "elsewhere",
@@ -40,4 +41,4 @@ def test_a_wheel_trains_from_any_folder(tmp_path):
         check=False,
     )
     assert (result.returncode, result.stderr) == (0, "")
-    assert pathlib.Path(tmp_path, "elsewhere/runs/gpt_collage-collage_plus/checkpoints/4").is_dir()
+    assert pathlib.Path(tmp_path, "elsewhere/runs/gpt_collage-fp32/checkpoints/4").is_dir()

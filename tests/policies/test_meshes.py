@@ -90,9 +90,7 @@ def test_a_whole_step_on_each_device_with_averaged_gradients(name, how):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", sampled(POLICIES, "collage_plus", "collage_6byte", "collage_scalify", "delayed")
-)
+@pytest.mark.parametrize("name", sampled(POLICIES, "collage_6byte", "collage_scalify"))
 def test_explicit_axes_give_one_devices_step(name):
     # Whole blocks on each device; one block for both; a padded one; and a vector.
     shapes = {"a": (256, 32), "b": (32, 32), "c": (32, 80), "d": (80,)}

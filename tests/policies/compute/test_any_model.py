@@ -11,7 +11,15 @@ from jax.sharding import AxisType, PartitionSpec
 
 import policies
 from policies import Override, PolicyError
-from tests.helpers import bits, equations, flat, mostly_slow, operand_dtypes, relative_error
+from tests.helpers import (
+    bits,
+    equations,
+    flat,
+    mostly_slow,
+    operand_dtypes,
+    relative_error,
+    sampled,
+)
 from tests.policies.models import (
     IMAGES,
     TOKENS,
@@ -221,7 +229,7 @@ def test_a_pattern_that_matches_nothing_is_an_error(transformer):
             call()
 
 
-@pytest.mark.parametrize("name", mostly_slow(["collage_8bit", "mixed_fp16"], "mixed_fp16"))
+@pytest.mark.parametrize("name", sampled(["collage_8bit", "mixed_fp16"], "mixed_fp16"))
 def test_linen(name):
     module, policy = LinenTransformer(), policies.get(name)
     variables = jax.jit(module.init)(jax.random.key(0), TOKENS[:, :-1])

@@ -14,7 +14,7 @@ from policies import Fp8, Override, Policy, PolicyError
 from policies.numerics.rounding import saturate
 from policies.scaling import unscale
 from tests.excess_precision import COMPILERS
-from tests.helpers import bits, equations, operand_dtypes, relative_error
+from tests.helpers import bits, equations, operand_dtypes, relative_error, sampled
 from tests.policies import models
 
 RECIPES = {
@@ -85,9 +85,9 @@ def transformer():
 
 
 @pytest.mark.slow
-@each_recipe
-def test_a_bare_recipe_reaches_every_matmul_of_a_transformer(recipe, transformer):
-    policy = policies.get("collage_plus").replace(fp8=recipe, strict=True)
+@pytest.mark.parametrize("name", sampled(RECIPES, "delayed", "propagate"))
+def test_a_bare_recipe_reaches_every_matmul_of_a_transformer(name, transformer):
+    policy = policies.get("collage_plus").replace(fp8=RECIPES[name], strict=True)
     model, optimizer = policy.prepare(
         transformer[0], optax.adamw(1e-3), example=models.TOKENS[:, :-1]
     )

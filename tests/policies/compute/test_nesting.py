@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 
 import policies
-from tests.helpers import bits, mostly_slow, operand_dtypes, relative_error
+from tests.helpers import bits, mostly_slow, operand_dtypes, relative_error, sampled
 from tests.policies.programs import ROWS, Program, dense, normal
 from zoo.models.losses import cross_entropy
 
@@ -29,7 +29,7 @@ def distil(student, teacher, x):
 
 
 @pytest.mark.parametrize("name", OUTER)
-@pytest.mark.parametrize("own", mostly_slow(["fp32", "bf16"], "fp32"))
+@pytest.mark.parametrize("own", sampled(["fp32", "bf16"], "fp32"))
 def test_a_teacher_keeps_its_policy_however_it_is_reached(name, own):
     policy, teacher = policies.get(name), policies.get(own).apply(mlp(1))
     expected = teacher(ROWS)

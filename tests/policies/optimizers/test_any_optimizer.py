@@ -9,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import policies
 from policies.optimizers.gradients import Gradients
-from tests.helpers import as_gradients, bits, flat, mostly_slow
+from tests.helpers import as_gradients, bits, flat, mostly_slow, sampled
 
 
 def scale_by_value():
@@ -81,9 +81,10 @@ STORAGE = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", mostly_slow(sorted(STORAGE.values()), "collage_plus", "collage_6byte")
-)
+KINDS = sampled(sorted(STORAGE.values()), "collage_plus", "collage_6byte", "collage_scalify")
+
+
+@pytest.mark.parametrize("name", mostly_slow(KINDS, "collage_plus", "collage_6byte"))
 def test_invariants(optimizer, name):
     policy, (plain, reference) = policies.get(name), optimizer
     tx = policy.wrap(plain)

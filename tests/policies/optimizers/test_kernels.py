@@ -19,7 +19,7 @@ from policies.optimizers.kernels.target import Target
 from policies.storage import block
 from policies.storage.two_pass import find_scales
 from tests.excess_precision import COMPILERS
-from tests.helpers import bits, equations, flat, mostly_slow
+from tests.helpers import bits, equations, flat, mostly_slow, sampled
 
 each_block_preset = pytest.mark.parametrize("name", ["collage_8bit", "collage_6byte"])
 SHAPES = {"matrix": (256, 256), "stack": (2, 64, 128), "bias": (40,)}
@@ -97,7 +97,7 @@ def test_the_kernel_serves_any_elementwise_optimizer(tx):
 
 
 @pytest.mark.slow
-@each_block_preset
+@pytest.mark.parametrize("name", sampled(["collage_8bit", "collage_6byte"], "collage_6byte"))
 def test_the_gpus_kernel_takes_them_too(name, monkeypatch):
     plgpu = pytest.importorskip("jax.experimental.pallas.mosaic_gpu")
     if not hasattr(plgpu, "InterpretGPUParams") or jax.__version_info__ < (0, 12):

@@ -13,7 +13,7 @@ import policies
 from policies import scaling, storage
 from policies.optimizers.gradients import Gradients
 from tests.excess_precision import COMPILERS
-from tests.helpers import mostly_slow
+from tests.helpers import mostly_slow, optimised_jit
 
 
 def formats_of(name):
@@ -75,8 +75,12 @@ def run(name, tx, start, gradient, steps, compile=jax.jit):
     return [policies.full_precision(*end) if name else end[0] for end in (first, last)]
 
 
-def moved(*args, **kwargs):
-    first, last = run(*args, **kwargs)
+def moved(name, tx, start, gradient, steps, compile=optimised_jit):
+    return difference(*run(name, tx, start, gradient, steps, compile))
+
+
+def difference(first, last):
+    """By NumPy: XLA would fuse the product that made `first`, and find its rounding error."""
     return jax.tree.map(lambda a, b: np.asarray(b, np.float64) - np.asarray(a), first, last)
 
 
@@ -105,12 +109,11 @@ def moves(name):
             return jnp.stack([fn(step) for fn in GRADIENTS.values()])[kind]
 
         tx = optax.adamw(rate, weight_decay=0.01)
-        first, last = run(name, tx, weights_of(1) * size, gradient, 2000)
-        return last - first
+        return run(name, tx, weights_of(1) * size, gradient, 2000)
 
     kinds, rates, sizes = zip(*CASES, strict=True)
     kinds = [list(GRADIENTS).index(kind) for kind in kinds]
-    return np.asarray(jax.jit(jax.vmap(one))(*map(np.array, (kinds, rates, sizes))), np.float64)
+    return difference(*optimised_jit(jax.vmap(one))(*map(np.array, (kinds, rates, sizes))))
 
 
 def failures(name):

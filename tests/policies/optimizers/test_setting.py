@@ -9,10 +9,11 @@ from flax import nnx
 
 import policies
 from policies import PolicyError
-from tests.helpers import as_gradients, bits, mostly_slow, relative_error
+from tests.helpers import as_gradients, bits, mostly_slow, relative_error, sampled
 from tests.policies.programs import ROWS, Program, dense, normal
 
-PRESETS = mostly_slow([*policies.names(), "paper"], "collage_plus", "collage_6byte")
+KINDS = sampled(policies.names(), "collage_plus", "collage_6byte", "collage_scalify", "stochastic")
+PRESETS = mostly_slow([*KINDS, "paper"], "collage_plus", "collage_6byte")
 
 
 def prepared(name, rate, **options):

@@ -11,7 +11,7 @@ import pytest
 import policies
 from policies import PolicyError, scaling, storage
 from tests.excess_precision import COMPILERS
-from tests.helpers import bits, mostly_slow, run_steps
+from tests.helpers import bits, mostly_slow, optimised_jit, run_steps
 
 each_compiler = pytest.mark.parametrize("compile", COMPILERS.values(), ids=COMPILERS)
 ACCURATE = ["fp32", "collage_light", "collage_plus", "collage_8bit"]
@@ -118,10 +118,9 @@ def test_a_seldom_used_row_moves_as_in_float32(size, narrow):
         return busy.at[0, 7].set(jnp.where(step == 1000, size, 0)).astype(params.dtype)
 
     tx = optax.adamw(1e-3, weight_decay=0)
+    case = (tx, jnp.zeros((1, 32, 512)), gradient, 1050, optimised_jit)
     rows = [
-        policies.full_precision(
-            *run_steps(policies.get(name), tx, jnp.zeros((1, 32, 512)), gradient, 1050)
-        )[0, 7]
+        policies.full_precision(*run_steps(policies.get(name), *case))[0, 7]
         for name in (narrow, "fp32")
     ]
     assert float(rows[0].mean()) == pytest.approx(float(rows[1].mean()), rel=0.1)
@@ -130,7 +129,7 @@ def test_a_seldom_used_row_moves_as_in_float32(size, narrow):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("dtype", "leaves", "norm"), [("bfloat16", [[1.0]] * 400, 20), ("float16", [[200.0] * 4], 400)]
+    ("dtype", "leaves", "norm"), [("bfloat16", [[1.0]] * 289, 17), ("float16", [[200.0] * 4], 400)]
 )
 def test_clipping_sees_the_float32_norm(dtype, leaves, norm):
     policy = policies.Policy(param_dtype=dtype, optimizer="fp32_moments")
@@ -152,7 +151,9 @@ def test_6byte_holds_from_a_rate_of_zero_to_a_rate_of_zero():
         return (lean + jax.random.normal(jax.random.key(step), lean.shape)).astype(params.dtype)
 
     def weights(name, steps):
-        end = run_steps(policies.get(name), optax.adamw(rate), start, gradient, steps)
+        end = run_steps(
+            policies.get(name), optax.adamw(rate), start, gradient, steps, optimised_jit
+        )
         return np.asarray(policies.full_precision(*end))
 
     np.testing.assert_array_equal(weights("collage_6byte", 20), weights("collage_6byte", 0))

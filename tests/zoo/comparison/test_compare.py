@@ -20,7 +20,8 @@ def weights(folder):
 def test_compare_sums_up_and_goes_on_where_it_stopped(tmp_path, capsys):
     text, folder = runs.write_text(tmp_path / "text.txt"), tmp_path / "runs"
     variants = json.dumps({"frozen": {"policy": "mixed_bf16", "optimizer": {"learning_rate": 0}}})
-    command = ["compare", *runs.flags(folder, text, variants=variants), "--seeds=0,1"]
+    flags = runs.flags(folder, text, variants=variants, model__family="llama", model__layers=1)
+    command = ["compare", *flags, "--seeds=0,1"]
     command.append("--policies=collage_plus,mixed_bf16,frozen")
     assert main(command) == 0
     plus, reference, frozen = summary = json.loads((folder / "summary.json").read_text())

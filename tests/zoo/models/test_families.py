@@ -10,7 +10,7 @@ from flax import nnx
 
 import policies
 import zoo
-from tests.helpers import mostly_slow
+from tests.helpers import mostly_slow, sampled
 from tests.zoo.models.make_reference import FOLDER, inputs
 from zoo import config, data
 from zoo.data import tasks
@@ -44,7 +44,10 @@ def tiny(request, tmp_path_factory):
     return weights.into_model(shape, drawn), next(dataset.train_batches(4, 0, 0))
 
 
-@pytest.mark.parametrize("preset", mostly_slow(policies.names(), "collage_6byte", "collage_fp8"))
+PRESETS = sampled(policies.names(), "collage_6byte", "collage_fp8", "collage_scalify")
+
+
+@pytest.mark.parametrize("preset", mostly_slow(PRESETS, "collage_6byte", "collage_fp8"))
 def test_every_family_has_gradients_under_every_preset(tiny, preset):
     (model, batch), policy = tiny, policies.get(preset)
 

@@ -12,7 +12,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import policies
-from tests.helpers import bits, flat
+from tests.helpers import bits, flat, sampled
 from tests.zoo import runs
 from tests.zoo.models.make_reference import FOLDER
 from zoo import config
@@ -119,8 +119,7 @@ def test_a_fresh_head_is_not_dithered(root, tmp_path):
         ("fp32", True),
         slow("collage_plus", True),
         slow("collage_plus", False),
-        slow("mixed_bf16", True),
-        slow("collage_6byte", True),
+        *(slow(name, True) for name in sampled(["mixed_bf16", "collage_6byte"], "mixed_bf16")),
     ],
 )
 def test_a_small_fine_tune_survives_a_bfloat16_export(root, policy, dither, tmp_path):

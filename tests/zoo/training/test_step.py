@@ -63,15 +63,7 @@ def fresh(trainer):
     return trainer.start(0, weights)
 
 
-PRESETS = sampled(
-    policies.names(),
-    "mixed_fp16",
-    "collage_plus",
-    "collage_light",
-    "collage_8bit",
-    "collage_6byte",
-    "collage_scalify",
-)
+PRESETS = sampled(policies.names(), "collage_6byte", "collage_scalify")
 
 
 @pytest.mark.slow
@@ -130,10 +122,10 @@ def test_a_checksum_takes_words_under_a_byte(dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("release", [False, True])
+@pytest.mark.parametrize("release", sampled([False, True], True))
 def test_the_pallas_kernel_gives_the_same_losses(release, text, tmp_path):
     keys = {"policy": "collage_6byte", "gradient_release": release, "log_edq": False}
-    keys.update(mesh__fsdp=2, model__width=64, model__layers=1)
+    keys.update(mesh__fsdp=2, model__family="llama", model__width=64, model__layers=1)
     losses = {}
     for kernel in ("xla", "pallas"):
         flags = runs.flags(tmp_path / kernel, text, **keys)
@@ -316,6 +308,6 @@ def test_the_gpt_needs_no_fallback_and_logs_fp8_rates(text, tmp_path):
         trainer.run.task.loss, *trainer.objects(fresh(trainer)), batch, jax.random.key(0)
     )
     assert not report.fallbacks and not report.escaped
-    assert runs.train(tmp_path, text, policy="collage_fp8", log_fp8=True) == 0
+    assert runs.train(tmp_path, text, policy="collage_fp8", log_fp8=True, log_edq=False) == 0
     rates = runs.records(tmp_path)[-1]["fp8"]
     assert len(rates) == 3 * (2 * 6 + 1) and rates["blocks/mlp/up/kernel/1/gradient"]["maximum"] > 0
