@@ -27,7 +27,6 @@ BF16 = ml_dtypes.bfloat16
 # Four such steps move a weight by about a tenth of its cell.
 SMALL = {"optimizer__learning_rate": 1e-5, "model__dropout": 0, "model__layers": 1}
 SMALL |= {"model__width": 64, "model__heads": 4, "log_edq": False}
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.fixture(scope="module")
@@ -113,13 +112,14 @@ def test_a_fresh_head_is_not_dithered(root, tmp_path):
     assert len(exact) == 1 and exact[0].startswith("head/") and len(gains) > 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("policy", "dither"),
     [
         ("fp32", True),
-        slow("collage_plus", True),
-        slow("collage_plus", False),
-        *(slow(name, True) for name in sampled(["mixed_bf16", "collage_6byte"], "mixed_bf16")),
+        ("collage_plus", True),
+        ("collage_plus", False),
+        *((name, True) for name in sampled(["mixed_bf16", "collage_6byte"], "mixed_bf16")),
     ],
 )
 def test_a_small_fine_tune_survives_a_bfloat16_export(root, policy, dither, tmp_path):
