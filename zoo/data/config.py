@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from zoo.errors import UserError
 from zoo.runtime.settings import Section
 
 
@@ -24,6 +25,10 @@ class DataConfig(Section):
       split: the TFDS split to train on.
       held_out_split: the TFDS split to evaluate on.
       mask_rate: the fraction of tokens that masked-token prediction chooses.
+      prompt_field: the column or JSON key that holds a user's turn.
+      completion_field: the one that holds the assistant's answer to it.
+      split_special_tokens: whether a literal special token in a text, such as `<s>`, is text.
+      legacy: whether to read as version 0.1.0 did. A run that began so resumes so by itself.
     """
 
     prefix = "data."
@@ -42,6 +47,10 @@ class DataConfig(Section):
     held_out_split: str = ""
     mask_rate: float = 0.15
     task: str = ""
+    prompt_field: str = ""
+    completion_field: str = ""
+    split_special_tokens: bool = False
+    legacy: bool = False
 
     def check(self) -> None:
         """Raises a `UserError` for an invalid key."""
@@ -54,6 +63,8 @@ class DataConfig(Section):
         for key in ("tokenizer", "text_field", "split"):
             if not getattr(self, key):
                 raise self.error(key, "must not be empty")
+        if bool(self.prompt_field) != bool(self.completion_field):
+            raise UserError("data.prompt_field and data.completion_field go together; set both")
         if self.held_out_split and not (self.held_out_source or self.source).startswith("tfds:"):
             raise self.error("held_out_split", "is for tfds: sources; use data.held_out_source")
 

@@ -73,7 +73,7 @@ def test_an_empty_first_text_is_skipped_and_counted(tmp_path):
     [
         ("a.jsonl", '{"text": "a"}\n\n{"text": \n', r"a\.jsonl, line 3: broken JSON"),
         ("a.jsonl", '{"text": "a"}\n{"body": "b"}\n', "line 2: no field 'text' among 'body'"),
-        ("a.jsonl", '{"text": ["a"]}\n', "line 1: 'text' is list"),
+        ("a.jsonl", '{"text": ["a"]}\n', "line 1: the text is list"),
         ("a.jsonl", '{"text": "\\ud800"}\n', "line 1: .* surrogate"),
         ("a.jsonl", "[" * 100_000, "line 1: broken JSON"),
         ("a.json", '[{"text": "a"}]\n', "line 1: no JSON object"),

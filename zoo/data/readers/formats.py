@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from zoo.data.config import DataConfig
-from zoo.data.readers import files, records
+from zoo.data.readers import fields, files, records
 from zoo.data.readers.records import Record, Tally
 from zoo.errors import UserError
 
@@ -33,7 +33,6 @@ def _text(path: pathlib.Path, tally: Tally) -> Iterator[Record]:
 
 
 def _json_lines(path: pathlib.Path, config: DataConfig, tally: Tally) -> Iterator[Record]:
-    wanted = records.wanted_fields(config)
     for number, line in enumerate(files.lines(path, tally), 1):
         if not line.strip():
             continue
@@ -45,26 +44,8 @@ def _json_lines(path: pathlib.Path, config: DataConfig, tally: Tally) -> Iterato
             raise UserError(f"{place}: broken JSON ({reason}); put one object on a line") from None
         if not isinstance(content, dict):
             raise UserError(f"{place}: no JSON object; put one on each line, with no list around")
-        fields: dict[str, Any] = {}
-        for role, name in wanted.items():
-            if name not in content:
-                name = list(content)[records.find_field(role, name, list(content), place)]
-            fields[role] = _json_text(content[name], role, f"{place}: {name!r}")
-        yield Record(place=place, **fields)
-
-
-def _json_text(value: Any, role: str, what: str) -> str:
-    if value is None:
-        return ""
-    if role == "label" and isinstance(value, int | float):
-        return json.dumps(value)
-    if not isinstance(value, str):
-        raise UserError(f"{what} is {type(value).__name__}, not text; set data.{role}_field")
-    try:
-        value.isascii() or value.encode()
-    except UnicodeEncodeError:
-        raise UserError(f"{what} has half of a surrogate pair; remove that \\u escape") from None
-    return value
+        chosen, values = fields.choose(config, list(content), place), list(content.values())
+        yield fields.record({role: values[column] for role, column in chosen.items()}, place)
 
 
 def _table(path: pathlib.Path, config: DataConfig, tally: Tally) -> Iterator[Record]:
@@ -107,8 +88,7 @@ def _table(path: pathlib.Path, config: DataConfig, tally: Tally) -> Iterator[Rec
                 f"{place}: {len(row)} fields under a header of {len(header)}; give each row all "
                 f"its fields, and quote any that holds {delimiter!r} or a line break"
             )
-        fields: dict[str, Any] = {role: row[column] for role, column in columns.items()}
-        yield Record(place=place, **fields)
+        yield fields.record({role: row[column] for role, column in columns.items()}, place)
 
 
 def _header(

@@ -4,7 +4,7 @@ import dataclasses
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from zoo.data.config import DataConfig
 from zoo.errors import UserError
@@ -16,6 +16,18 @@ PIECE = 2**18  # characters tokenized at once
 _LAST_WORD_END = re.compile(r".*[^\W_](?=[ \n])", re.DOTALL)
 
 
+class Conversation(NamedTuple):
+    """What a chat template takes. Each message has a `role` and a `content`, which is text."""
+
+    messages: list[dict[str, Any]]
+    tools: Sequence[Any] = ()
+
+    @property
+    def text(self) -> str:
+        """All that is said, which is equal for copies."""
+        return "\n".join(f"{each['role']}: {each['content'].strip()}" for each in self.messages)
+
+
 class Record(NamedTuple):
     text: str  # all of it, or its first piece
     place: str  # for messages, as "reviews.csv, line 7"
@@ -23,6 +35,7 @@ class Record(NamedTuple):
     pair: str = ""
     label: str = ""
     held_out: bool | None = None  # None: the source doesn't choose the split
+    conversation: Conversation | None = None  # with one, `text` only identifies it
 
 
 @dataclasses.dataclass
@@ -77,9 +90,25 @@ def find_field(role: str, name: str, present: Sequence[str], place: str) -> int:
     if len(found) > 1:
         raise UserError(f"{place}: {len(found)} fields are called {name!r}; rename all but one")
     if not found:
-        shown = ", ".join(repr(other[:40]) for other in present[:12]) or "none"
-        raise UserError(f"{place}: no field {name!r} among {shown}; set data.{role}_field")
+        raise UserError(f"{place}: no field {name!r} among {shown(present)}; set data.{role}_field")
     return found[0]
+
+
+def shown(names: Sequence[str]) -> str:
+    return ", ".join(repr(name[:40]) for name in names[:12]) or "none"
+
+
+def as_text(value: Any, what: str, remedy: str = "give text") -> str:
+    """A field's value, which must be text. A null is no text."""
+    if value is None:
+        return ""
+    if not isinstance(value, str):
+        raise UserError(f"{what} is {type(value).__name__}, not text; {remedy}")
+    try:
+        value.isascii() or value.encode()
+    except UnicodeEncodeError:
+        raise UserError(f"{what} has half of a surrogate pair; remove that \\u escape") from None
+    return value
 
 
 def too_long(place: str) -> UserError:
