@@ -9,9 +9,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from zoo.errors import UserError
 from zoo.models import layers
 from zoo.models.config import ModelConfig
 from zoo.models.layers.attention import Attention, Context, KeyValues
+from zoo.models.layers.masks import Mask, positions_in
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, Int
@@ -104,6 +106,7 @@ class Decoder(nnx.Module):
         *,
         key: Array | None = None,
         cache: Cache | None = None,
+        segments: Int[Array, "batch length"] | None = None,
     ) -> Any:
         """Computes the logits of each next token.
 
@@ -111,33 +114,45 @@ class Decoder(nnx.Module):
           tokens: the ids, `[batch, length]`.
           key: a PRNG key, which turns dropout on.
           cache: the tokens before `tokens`. It must have room for these too.
+          segments: for rows packed with several texts, `[batch, length]`: 1 for the first text's
+            tokens, 2 for the next one's and so on, and 0 for padding at the end. Each text gets
+            the logits that it would have alone.
 
         Returns:
           Logits `[batch, length, vocabulary]`, or with a cache `(logits, new_cache)`.
         """
-        features, cache = self._run(tokens, key, cache)
+        features, cache = self._run(tokens, key, cache, segments)
         return self.logits(features) if cache is None else (self.logits(features), cache)
 
     def features(
-        self, tokens: Int[Array, "batch length"], *, key: Array | None = None
+        self,
+        tokens: Int[Array, "batch length"],
+        *,
+        key: Array | None = None,
+        segments: Int[Array, "batch length"] | None = None,
     ) -> Float[Array, "batch length embed"]:
-        """The final hidden states, which `logits` takes. `key` turns dropout on."""
-        return self._run(tokens, key, None)[0]
+        """The final hidden states, which `logits` takes. The arguments are `__call__`'s."""
+        return self._run(tokens, key, None, segments)[0]
 
     def logits(self, features: Float[Array, "*at embed"]) -> Float[Array, "*at vocabulary"]:
         """Applies the output layer to `features`. A loss may do so a few positions at a time."""
         return self.head(layers.stream(features), self.embed)
 
     def _run(
-        self, tokens: jax.Array, key: jax.Array | None, cache: Cache | None
+        self, tokens: jax.Array, key: jax.Array | None, cache: Cache | None, segments: Any
     ) -> tuple[jax.Array, Cache | None]:
         config, length = self.config, tokens.shape[1]
         layers.check_length(config, length)
-        positions = jnp.arange(length) if cache is None else cache.length + jnp.arange(length)
+        if segments is not None and cache is not None:
+            raise UserError("a cache holds one text in each row; give it no segments")
+        indices = jnp.arange(length) if cache is None else cache.length + jnp.arange(length)
+        segments = None if segments is None else jnp.asarray(segments, jnp.int32)
+        positions = indices if segments is None else positions_in(segments)
+        context = Context(indices, positions, Mask(causal=True, segments=segments))
         x = self.embed(tokens)
         if config.positions == "learned":
             x += self.position_embed(positions)
         x = layers.dropout(x, config.dropout, key, config.layers)
         held = None if cache is None else cache.layers
-        x, held = layers.scan(self.blocks, config, x, key, Context(positions), held)
+        x, held = layers.scan(self.blocks, config, x, key, context, held)
         return self.final_norm(x), None if cache is None else Cache(held, cache.length + length)

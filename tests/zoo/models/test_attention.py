@@ -10,10 +10,11 @@ import pytest
 from flax import nnx
 
 import policies
-from tests.helpers import relative_error
+from tests.helpers import mostly_slow, relative_error, sampled
 from zoo.data import Text
 from zoo.models import ModelConfig, losses, placement, weights
 from zoo.models.layers import attention, fused_attention
+from zoo.models.layers.masks import Mask
 from zoo.runtime import meshes
 
 
@@ -21,61 +22,102 @@ def split_over(**mesh):
     return placement.Placement(meshes.make_mesh(meshes.MeshConfig(**mesh), 2))
 
 
-def both_passes(attend, length, key_heads, padded, dtype="float32"):
+def inputs_of(length, key_heads):
     rng = np.random.default_rng(0)
-    query, key, value, gradient = (
-        rng.normal(0, 0.4, (2, length, heads, 64)).astype("bfloat16").astype(dtype)
+    return [
+        rng.normal(0, 0.4, (2, length, heads, 64)).astype("bfloat16")
         for heads in (2, key_heads, key_heads, 2)
-    )
-    mask = rng.random((2, length)) < 0.7 if padded else None
+    ]
+
+
+def both_passes(attend, mask, length, key_heads, dtype="float32"):
+    *inputs, gradient = (x.astype(dtype) for x in inputs_of(length, key_heads))
 
     @jax.jit
-    def run(*inputs):
+    def run(mask, *inputs):
         result, pullback = jax.vjp(lambda *inputs: attend(*inputs, mask), *inputs)
         return result, *pullback(gradient)
 
-    return [np.float32(x) for x in run(query, key, value)]
+    return [np.float32(x) for x in run(mask, *inputs)]
 
 
-def plain(length, causal, form=attention.plain):
-    return functools.partial(form, positions=jnp.arange(length) if causal else None)
+def by_numpy(mask, length, key_heads):
+    """Attention and its three gradients, from the definitions."""
+    query, key, value, gradient = (
+        np.float64(x).swapaxes(1, 2) for x in inputs_of(length, key_heads)
+    )
+    seen = np.ones((2, 1, length, length), bool)
+    if mask.causal:
+        seen = np.tril(seen)
+    if mask.reach is not None and (mask.sliding is None or mask.sliding):
+        seen = np.triu(np.tril(seen, mask.reach), -mask.reach)
+    for row in range(2):
+        if mask.kept is not None:
+            seen[row] &= mask.kept[row]
+        if mask.segments is not None:
+            seen[row] &= np.equal.outer(mask.segments[row], mask.segments[row])
+    shares = np.exp(query @ key.mT) * seen
+    shares /= shares.sum(-1, keepdims=True)
+    result = shares @ value
+    scores = shares * (gradient @ value.mT - (gradient * result).sum(-1, keepdims=True))
+    shared = (scores.mT @ query, shares.mT @ gradient)
+    shared = (x.sum(1, keepdims=True) if key_heads == 1 else x for x in shared)
+    return [x.swapaxes(1, 2) for x in (result, scores @ key, *shared)]
+
+
+def mask_of(kind, length):
+    share = np.arange(length) / length
+    packed = np.int32([(1 + 4 * share).astype(int) * (share < 0.9), 1 + (share > 0.4)])
+    window = {"reach": length // 7}
+    parts = {
+        "causal": {"causal": True},
+        "padded": {"kept": np.random.default_rng(0).random((2, length)) < 0.7},
+        "packed": {"segments": packed},
+        "window": window,
+        "local": {**window, "sliding": np.True_},
+        "global": {**window, "sliding": np.False_},
+    }
+    return Mask(**{key: value for name in kind.split() for key, value in parts[name].items()})
+
+
+def error(attend, kind, length, key_heads, dtype="float32"):
+    case = (mask_of(kind, length), length, key_heads)
+    return max(map(relative_error, both_passes(attend, *case, dtype), by_numpy(*case)))
+
+
+KINDS = ["causal", "causal packed", "causal window", "causal packed local", "causal global"]
+KINDS += ["window", "packed local"]
 
 
 @pytest.mark.parametrize(
-    ("causal", "key_heads", "mesh"),
-    [
-        (True, 1, {"data": 1, "tensor": 2}),
-        pytest.param(False, 2, {"data": 2}, marks=pytest.mark.slow),
-    ],
+    "kind",
+    mostly_slow(
+        sampled([*KINDS, "padded"], "causal packed", "padded", "packed local"), "causal packed"
+    ),
 )
-def test_the_tpu_kernel_in_interpret_mode(causal, key_heads, mesh):
-    splash = functools.partial(fused_attention.splash, causal=causal, interpret=True)
-    case = (384, key_heads, not causal)
-    found = both_passes(
-        fused_attention.on_each_device(split_over(**mesh), splash), *case, "bfloat16"
-    )
-    assert max(map(relative_error, found, both_passes(plain(384, causal), *case))) < 0.01
+def test_the_tpu_kernel_in_interpret_mode(kind):
+    key_heads, mesh = (1, {"data": 1, "tensor": 2}) if "causal" in kind else (2, {"data": 2})
+    splash = functools.partial(fused_attention.splash, interpret=True)
+    attend = fused_attention.on_each_device(split_over(**mesh), splash)
+    assert error(attend, kind, 384, key_heads, "bfloat16") < 0.01
 
 
-def test_the_gpu_kernels_call_in_its_xla_form():
-    call = functools.partial(fused_attention.cudnn, causal=True, implementation="xla")
-    found = both_passes(fused_attention.on_each_device(split_over(data=2), call), 24, 1, False)
-    assert max(map(relative_error, found, both_passes(plain(24, True), 24, 1, False))) < 1e-5
+@pytest.mark.parametrize("kind", sampled(KINDS, "causal window", "causal packed local"))
+def test_the_gpu_kernels_call_in_its_xla_form(kind):
+    call = functools.partial(fused_attention.cudnn, implementation="xla")
+    assert error(fused_attention.on_each_device(split_over(data=2), call), kind, 24, 1) < 1e-5
 
 
-@pytest.mark.parametrize("causal", [True, False])
-def test_blockwise_attention_with_a_last_short_block(causal):
-    found, expected = (
-        both_passes(plain(300, causal, form), 300, 1, not causal)
-        for form in (attention.blockwise, attention.plain)
-    )
-    assert max(map(relative_error, found, expected)) < 1e-5
+@pytest.mark.parametrize("kind", sampled([*KINDS, "padded"], "causal packed local", "padded"))
+def test_blockwise_attention_with_a_last_short_block(kind):
+    attend = functools.partial(attention.blockwise, indices=np.arange(300))
+    assert error(attend, kind, 300, 1) < 1e-5
 
 
 def test_each_block_of_queries_has_its_own_dropout():
     ones = jnp.ones((1, 2 * attention.QUERY_BLOCK, 1, 1))
-    options = {"positions": None, "dropout": 0.5, "dropout_key": jax.random.key(0)}
-    kept = jax.jit(lambda x: attention.blockwise(x, x, x, None, **options))(ones).reshape(2, -1)
+    options = {"indices": np.arange(ones.size), "dropout": 0.5, "dropout_key": jax.random.key(0)}
+    kept = jax.jit(lambda x: attention.blockwise(x, x, x, Mask(), **options))(ones).reshape(2, -1)
     assert np.mean(kept[0] == kept[1]) < 0.2 and np.mean(kept) == pytest.approx(1, abs=0.02)
 
 

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import safetensors.numpy
 from flax import nnx
 
 import policies
@@ -126,6 +127,20 @@ def test_the_cache_gives_the_logits_of_the_whole_text(name):
     second, _ = call(model, tokens[:, 4:], cache)
     whole = call(model, tokens, None)
     np.testing.assert_allclose(np.concatenate([first, second], 1), whole, atol=2e-5)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_each_text_in_a_packed_row_has_the_logits_that_it_has_alone(name):
+    model, tokens = zoo.from_pretrained(FOLDER / name), inputs(False)["tokens"]
+    alone = safetensors.numpy.load_file(FOLDER / name / "expected.safetensors")["logits"]
+    rows = np.stack([np.r_[tokens[0, :3], tokens[1, :7], 0, 0], np.r_[tokens[1, :4], tokens[0]]])
+    segments = np.stack([np.repeat([1, 2, 0], [3, 7, 2]), np.repeat([1, 2], [4, 8])])
+    found = np.asarray(nnx.jit(lambda model: model(rows, segments=segments))(model))
+    expected = np.concatenate([alone[0, :3], alone[1, :7], alone[1, :4], alone[0]])
+    np.testing.assert_allclose(found[segments > 0], expected, atol=2e-5)
+    assert np.isfinite(found).all()
+    with pytest.raises(UserError, match="no segments"):
+        model(rows, segments=segments, cache=Cache.empty(model.config, 2, 12))
 
 
 @pytest.mark.slow

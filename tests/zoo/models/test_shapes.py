@@ -10,6 +10,7 @@ from flax import nnx
 from zoo import models
 from zoo.models import decoder
 from zoo.models.layers import attention
+from zoo.models.layers.masks import Mask
 
 
 @pytest.fixture
@@ -38,4 +39,4 @@ def test_a_model_has_the_shapes_that_it_declares(keys, checked):
 def test_a_wrong_shape_would_be_seen(checked):
     query, key = jax.numpy.ones((2, 4, 1, 8)), jax.numpy.ones((1, 4, 1, 8))
     with pytest.raises(jaxtyping.TypeCheckError):
-        attention.plain(query, key, key, None, positions=None)
+        attention.plain(query, key, key, Mask(), indices=jax.numpy.arange(4))

@@ -11,6 +11,7 @@ from zoo.models import layers
 from zoo.models.config import ModelConfig
 from zoo.models.family import Architecture, Family
 from zoo.models.layers.attention import Attention, Context
+from zoo.models.layers.masks import Mask
 
 
 class Block(nnx.Module):
@@ -116,7 +117,8 @@ class BERT(nnx.Module):
         x = layers.dropout(self.embed_norm(x), config.dropout, key, config.layers)
         if mask is not None:  # a row of nothing but padding would give NaN
             mask = (mask != 0) | jnp.all(mask == 0, axis=1, keepdims=True)
-        context = Context(jnp.arange(tokens.shape[1]), mask)
+        indices = jnp.arange(tokens.shape[1])
+        context = Context(indices, indices, Mask(kept=mask))
         return layers.scan(self.blocks, config, x, key, context)[0]
 
     def logits(self, features: jax.Array) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Self-attention: causal or padded, with grouped queries and a key-value cache."""
+"""Self-attention: causal, padded or packed, with grouped queries and a key-value cache."""
 
 from __future__ import annotations
 
@@ -14,9 +14,10 @@ import policies
 from zoo.models import placement
 from zoo.models.config import ModelConfig
 from zoo.models.layers import common, fused_attention, loops
+from zoo.models.layers.masks import Mask
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float, Int
+    from jaxtyping import Array, Float, Int
 
 # A layer's keys and values, each [batch, capacity, key heads, head width].
 KeyValues = tuple[jax.Array, jax.Array]
@@ -26,8 +27,9 @@ QUERY_BLOCK = 256
 class Context(NamedTuple):
     """What all layers of one call share."""
 
-    positions: Int[Array, " length"]
-    mask: Bool[Array, "batch length"] | None = None  # an encoder's; false at padding
+    indices: Int[Array, " length"]  # where the tokens lie in their row, or in the cache
+    positions: Int[Array, "*batch length"]  # where they lie in their own text
+    mask: Mask
 
 
 class Attention(nnx.Module):
@@ -58,7 +60,8 @@ class Attention(nnx.Module):
         if config.positions == "rotary":
             query, key = (rotate(y, positions, config.rotary_base) for y in (query, key))
         if cache is not None:
-            key, value = _write(cache[0], key, positions), _write(cache[1], value, positions)
+            key = _write(cache[0], key, context.indices)
+            value = _write(cache[1], value, context.indices)
             cache = key, value
 
         attend = _implementation(
@@ -88,8 +91,8 @@ def _implementation(
     cached: bool,
 ) -> Callable[..., jax.Array]:
     """The attention that needs least memory, of those that the config, devices and policy allow."""
-    where, causal = placement.current.value, not config.is_encoder
-    options: dict[str, Any] = {"positions": context.positions if causal else None}
+    where = placement.current.value
+    options: dict[str, Any] = {"indices": context.indices}
     if drops := dropout_key is not None and config.attention_dropout > 0:
         options.update(dropout=config.attention_dropout, dropout_key=dropout_key)
     is_auto = config.attention == "auto"
@@ -98,7 +101,7 @@ def _implementation(
     unfused = functools.partial(blockwise if where.may_loop else plain, **options)
     if not is_auto or drops or cached:
         return unfused
-    kernel = fused_attention.choose(where, shape, causal=causal, padded=context.mask is not None)
+    kernel = fused_attention.choose(where, shape, context.mask)
     return unfused if kernel is None else policies.fused(kernel.run, unfused, dtypes=kernel.dtypes)
 
 
@@ -106,39 +109,35 @@ def plain(
     query: Float[Array, "batch queries heads head_width"],
     key: Float[Array, "batch keys key_heads head_width"],
     value: Float[Array, "batch keys key_heads head_width"],
-    mask: Bool[Array, "batch keys"] | None,
+    mask: Mask,
     *,
-    positions: Int[Array, " queries"] | None,  # type: ignore[name-defined]
+    indices: Int[Array, " queries"],  # type: ignore[name-defined]
     dropout: float = 0.0,
     dropout_key: jax.Array | None = None,
 ) -> Float[Array, "batch queries heads head_width"]:
-    """Attention that stores all its scores. Queries come scaled; `positions` make it causal."""
+    """Attention that stores all its scores. Queries come scaled, with their `indices` as keys."""
     if (group := query.shape[2] // key.shape[2]) > 1:
         key, value = (jnp.repeat(y, group, axis=2) for y in (key, value))
     scores = jnp.einsum("bqhd,bkhd->bhqk", query, key).astype(jnp.float32)
-    if positions is not None:
-        scores = jnp.where(positions[:, None] >= jnp.arange(key.shape[1]), scores, -jnp.inf)
-    if mask is not None:
-        scores = jnp.where(mask[:, None, None], scores, -jnp.inf)
+    if (visible := mask.dense(indices, key.shape[1])) is not None:
+        scores = jnp.where(visible, scores, -jnp.inf)
     weights = jax.nn.softmax(scores).astype(value.dtype)
     return jnp.einsum("bhqk,bkhd->bqhd", common.dropout(weights, dropout, dropout_key, 2), value)
 
 
 def blockwise(
-    query: jax.Array, *others: Any, positions: Any, dropout_key: Any = None, **options: Any
+    query: jax.Array, *others: Any, indices: jax.Array, dropout_key: Any = None, **options: Any
 ) -> jax.Array:
     """`plain` on a block of queries at a time, whose scores the backward pass computes again."""
 
-    def attend(index: jax.Array | None, query: jax.Array, positions: jax.Array | None) -> jax.Array:
+    def attend(block: jax.Array | None, query: jax.Array, indices: jax.Array) -> jax.Array:
         own_key = dropout_key
-        if dropout_key is not None and index is not None:
-            own_key = jax.random.fold_in(jax.random.fold_in(dropout_key, 2), index)
-        places = None if positions is None else positions[0]
-        return plain(query, *others, positions=places, dropout_key=own_key, **options)
+        if dropout_key is not None and block is not None:
+            own_key = jax.random.fold_in(jax.random.fold_in(dropout_key, 2), block)
+        return plain(query, *others, indices=indices[0], dropout_key=own_key, **options)
 
-    rows = None if positions is None else positions[None]
-    return loops.in_blocks(attend, QUERY_BLOCK, query, rows)
+    return loops.in_blocks(attend, QUERY_BLOCK, query, indices[None])
 
 
-def _write(held: jax.Array, new: jax.Array, positions: jax.Array) -> jax.Array:
-    return jax.lax.dynamic_update_slice_in_dim(held, new.astype(held.dtype), positions[0], axis=1)
+def _write(held: jax.Array, new: jax.Array, indices: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_update_slice_in_dim(held, new.astype(held.dtype), indices[0], axis=1)

@@ -10,32 +10,28 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from zoo.models.layers.masks import Mask
 from zoo.models.placement import Placement
 
 _LANES = 128  # a TPU kernel's blocks are multiples of this
-_AMPERE = 8.0
+_AMPERE, _HOPPER = 8.0, 9.0
 
 
 class Kernel(NamedTuple):
-    run: Callable[..., jax.Array]  # takes queries, keys, values, and a padding mask or None
+    run: Callable[..., jax.Array]  # takes queries, keys, values and a `Mask`
     dtypes: tuple[str, ...]
 
 
-def choose(
-    placement: Placement, shape: tuple[int, ...], *, causal: bool, padded: bool
-) -> Kernel | None:
+def choose(placement: Placement, shape: tuple[int, ...], mask: Mask) -> Kernel | None:
     """The kernel that these devices have for queries of this shape, if any."""
     device, (batch, length, heads, width) = placement.device, shape
     if batch % placement.ways("batch") or heads % placement.ways("heads") or width % 8:
         return None
     if device.platform == "tpu" and length % _LANES == 0 and width <= 256:
-        attend, dtypes = splash, ["bfloat16"]
-    # cuDNN would take a padding mask as a bias of length x length.
-    elif _has_cudnn(device) and width <= 128 and not padded:
-        attend, dtypes = cudnn, ["bfloat16", "float16"]
-    else:
-        return None
-    return Kernel(on_each_device(placement, functools.partial(attend, causal=causal)), (*dtypes,))
+        return Kernel(on_each_device(placement, splash), ("bfloat16",))
+    if _cudnn_takes(device, length, width, mask):
+        return Kernel(on_each_device(placement, cudnn), ("bfloat16", "float16"))
+    return None
 
 
 def on_each_device(
@@ -43,20 +39,28 @@ def on_each_device(
 ) -> Callable[..., jax.Array]:
     """`attend` under `shard_map`, by batch and heads: the compiler can't partition a kernel."""
 
-    def run(query: jax.Array, key: jax.Array, value: jax.Array, mask: Any) -> jax.Array:
+    def run(query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask) -> jax.Array:
         if key.shape[2] % placement.ways("heads"):
             key, value = (jnp.repeat(x, query.shape[2] // x.shape[2], 2) for x in (key, value))
         spec = placement.spec(query.shape, "batch", "length", "heads", "head_width")
         specs = (spec, spec, spec, jax.P(spec[0]))
-        return jax.shard_map(
+        sharded = jax.shard_map(
             attend, mesh=placement.mesh, in_specs=specs, out_specs=spec, check_vma=False
-        )(query, key, value, mask)
+        )
+        if mask.sliding is None:
+            return sharded(query, key, value, mask)
+        # A kernel's window is fixed when it is compiled, so layers that differ need two kernels.
+        local, whole = (
+            functools.partial(sharded, query, key, value, mask.replace(sliding=None, reach=reach))
+            for reach in (mask.reach, None)
+        )
+        return jax.lax.cond(mask.sliding, local, whole)
 
     return run
 
 
 def splash(
-    query: jax.Array, key: jax.Array, value: jax.Array, mask: Any, *, causal: bool, **options: Any
+    query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask, **options: Any
 ) -> jax.Array:
     # Here, since Pallas takes a while to import and only a TPU needs it.
     from jax.experimental.pallas.ops.tpu import splash_attention as tpu  # noqa: PLC0415
@@ -65,24 +69,39 @@ def splash(
     block = next(size for size in (512, 256, _LANES) if length % size == 0)
     names = "block_q block_kv block_q_dkv block_kv_dkv block_q_dq block_kv_dq".split()
     blocks: dict[str, Any] = dict.fromkeys(names, block)
-    visible = (tpu.CausalMask if causal else tpu.FullMask)((length, length))
+    visible: Any = (tpu.CausalMask if mask.causal else tpu.FullMask)((length, length))
+    if mask.reach is not None:
+        visible = tpu.LocalMask((length, length), (mask.reach, 0 if mask.causal else mask.reach), 0)
     kernel = tpu.make_splash_mha_single_device(
         tpu.MultiHeadMask([visible] * heads), block_sizes=tpu.BlockSizes(**blocks), **options
     )
-    # Every query is in segment 1, so it sees the keys that the mask keeps.
-    segments = None
-    if mask is not None:
-        segments = tpu.SegmentIds(jnp.ones(mask.shape, jnp.int32), mask.astype(jnp.int32))
+    ids = None
+    if mask.segments is not None or mask.kept is not None:
+        own = jnp.ones(query.shape[:2], jnp.int32) if mask.segments is None else mask.segments
+        ids = tpu.SegmentIds(own, own if mask.kept is None else jnp.where(mask.kept, own, -1))
     heads_first = (x.swapaxes(1, 2) for x in (query, key, value))
-    return jax.vmap(kernel)(*heads_first, segments).swapaxes(1, 2)
+    return jax.vmap(kernel)(*heads_first, ids).swapaxes(1, 2)
 
 
 def cudnn(
-    query: jax.Array, key: jax.Array, value: jax.Array, mask: Any, *, causal: bool, **options: Any
+    query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask, **options: Any
 ) -> jax.Array:
-    options = {"implementation": "cudnn", **options}
-    return jax.nn.dot_product_attention(query, key, value, scale=1.0, is_causal=causal, **options)
+    options = {"implementation": "cudnn", "scale": 1.0, "is_causal": mask.causal, **options}
+    if _needs_bias(mask):  # the window goes into it too: not every cuDNN takes both
+        options["mask"] = mask.dense(jnp.arange(query.shape[1]), key.shape[1])
+    elif mask.reach is not None:
+        options["local_window_size"] = (mask.reach, 0)
+    return jax.nn.dot_product_attention(query, key, value, **options)
 
 
-def _has_cudnn(device: Any) -> bool:
-    return "NVIDIA" in device.device_kind and float(device.compute_capability) >= _AMPERE
+def _needs_bias(mask: Mask) -> bool:
+    """Whether cuDNN must be given the mask as a bias of length x length, for each row."""
+    return mask.segments is not None or (mask.reach is not None and not mask.causal)
+
+
+def _cudnn_takes(device: Any, length: int, width: int, mask: Mask) -> bool:
+    if "NVIDIA" not in device.device_kind or mask.kept is not None:
+        return False
+    generation = float(device.compute_capability)
+    widest = 256 if generation == _HOPPER else 128
+    return generation >= _AMPERE and width <= widest and not (length % 2 and _needs_bias(mask))
