@@ -53,11 +53,13 @@ def compare(
         raise UserError(unknown("--reference", reference, names))
     for seed in seeds:
         base.updated({"seed": seed})  # raises for an invalid seed
+    out, root = terminal.console(quiet=not hosts.is_first()), workdir.absolute(folder)
+    with hosts.together():  # a new run gets the same batches as those that are there
+        base = resume.with_legacy(base, root.glob("*/seed*"))
     # All are set up before any trains, so that a mistake in the last costs no time.
     order = sorted(names, key=lambda name: name != reference)
     setups = {name: loop.set_up(_variant(base, name)) for name in order}
 
-    out, root = terminal.console(quiet=not hosts.is_first()), workdir.absolute(folder)
     for name, seed in itertools.product(names, seeds):
         run = dataclasses.replace(setups[name][0].run, seed=seed)
         resume.check_unchanged(run, root / name / f"seed{seed}")

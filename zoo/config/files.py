@@ -67,7 +67,10 @@ def load(name: str) -> ConfigDict:
         raise UserError(f"no config file {name}; give a path, or one of {', '.join(bundled())}")
     try:
         if path.suffix == ".json":
-            return ConfigDict(jsons.loads(path.read_bytes()), type_safe=False)
+            saved = ConfigDict(jsons.loads(path.read_bytes()), type_safe=False)
+            if path.name == "config.json" and (path.parent / "checkpoints").is_dir():
+                saved.data = {"legacy": True, **saved.get("data", {})}  # as in `Run.from_saved`
+            return saved
         if path.suffix != ".py":
             raise UserError("a config must be a .py or a .json file")
         names = runpy.run_path(str(path))

@@ -132,8 +132,12 @@ class Run(Section):
 
     @classmethod
     def from_saved(cls, values: Mapping[str, Any]) -> "Run":
-        """The run saved in a checkpoint or a workdir. If it lacks `init_dither`, that is off."""
-        return cls.from_dict({"init_dither": False, **values})
+        """The run saved in a checkpoint or a workdir, by this release or an earlier one.
+
+        One from before `init_dither` wasn't dithered, and one from before `data.legacy` is legacy.
+        """
+        data = {"legacy": True, **values.get("data", {})}
+        return cls.from_dict({"init_dither": False, **values, "data": data})
 
     def to_dict(self) -> dict[str, Any]:
         """The config as nested JSON values, which `from_dict` takes back."""

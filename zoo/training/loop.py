@@ -28,6 +28,7 @@ def set_up(run: Run, folder: str = "", kernel: str = "auto") -> tuple[Trainer, d
     settings = {key: value for key, value in run.by_key().items() if key not in _LOCAL_PATHS}
     hosts.require_same(settings, "start all with the same config")
     with hosts.together():
+        run = resume.with_legacy(run, [workdir.absolute(folder)] if folder else [])
         labels, run = run.model.labels, init_from.with_model(run, folder)
         dataset = data.load(run.data, run.seq_len, run.model)
     if labels and labels != dataset.labels:

@@ -1,7 +1,8 @@
 """Resuming a run from its newest good checkpoint, and the config keys that may change then."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from etils import epath
@@ -41,6 +42,13 @@ class Start:
 
 Changes = dict[str, tuple[Any, Any]]  # the old and the new value, by key
 PassedOver = dict[epath.Path, str]  # checkpoints, each with the reason: "damaged" or "diverged"
+
+
+def with_legacy(run: Run, roots: Iterable[epath.Path]) -> Run:
+    """`run` with `data.legacy` set, if a run in any of `roots` has read its data that way."""
+    saved = filter(None, map(_saved_run, roots))
+    is_legacy = run.data.legacy or any(each.data.legacy for each in saved)
+    return run.updated({"data": {"legacy": is_legacy}})
 
 
 def newest(
@@ -111,14 +119,23 @@ def check_unchanged(run: Run, root: epath.Path) -> None:
         raise UserError(
             f"{path} can't be read ({error}); mend it, or use a new --workdir"
         ) from None
-    # A run saved before `init_dither` existed differs from its default, and must still pass.
-    free = _BOOKKEEPING if saved.is_dithered else (*_BOOKKEEPING, "init_dither")
+    # A run saved before these two keys existed differs from their defaults, and must still pass.
+    free = (*_BOOKKEEPING, "data.legacy", *["init_dither"] * (not saved.is_dithered))
     for key, (before, now) in _changes(saved, run).items():
         if not key.startswith(free):
             raise UserError(
                 f"{root} was trained with {key}={before}, not {now}; "
                 "set it back, or use a new --workdir"
             )
+
+
+def _saved_run(root: epath.Path) -> Run | None:
+    """The config of the newest checkpoint that has a whole manifest. `newest` reports damage."""
+    folder = root / workdir.CHECKPOINTS
+    for step in reversed(store.steps(folder)):
+        with contextlib.suppress(DamagedCheckpointError):
+            return origins.saved_run(store.read_manifest(folder / str(step)))
+    return None
 
 
 def _check_same_run(run: Run, fingerprint: str, manifest: Manifest, root: epath.Path) -> Changes:
