@@ -1,6 +1,7 @@
 """The `data.*` config keys."""
 
 import dataclasses
+import math
 
 from zoo.errors import UserError
 from zoo.runtime.settings import Section
@@ -14,21 +15,27 @@ class DataConfig(Section):
       source: a file, a folder, a glob, `tfds:NAME`, or `stdlib` for Python's own source files.
       task: the name of a `Task`; empty for the one that suits the model and the fields.
       tokenizer: `bytes`, a `tokenizer.json`, a folder or a Hugging Face name.
-      held_out: the fraction of `source` to hold out for evaluation.
+      held_out: the fraction of `source` to hold out for evaluation; 0 for none.
       held_out_source: a separate source to evaluate on, in place of that fraction.
       text_field: the column or JSON key that holds the text.
       pair_field: the one that holds a classifier's second text.
       label_field: the one that holds the label. Setting it makes an encoder a classifier.
-      quoted: whether quotation marks in CSV and TSV enclose a field.
+      quoted: whether quotation marks in CSV and TSV enclose a field. A TSV that has whole rows
+        only if they don't is read so.
       token_dtype: the type of the ids in a `.bin` file that has no index.
       data_dir: the folder of TensorFlow Datasets (TFDS); empty for its default.
-      split: the TFDS split to train on.
+      split: the split to train on, of TFDS or of a folder of Parquet files.
       held_out_split: the TFDS split to evaluate on.
       mask_rate: the fraction of tokens that masked-token prediction chooses.
       prompt_field: the column or JSON key that holds a user's turn.
       completion_field: the one that holds the assistant's answer to it.
       split_special_tokens: whether a literal special token in a text, such as `<s>`, is text.
       legacy: whether to read as version 0.1.0 did. A run that began so resumes so by itself.
+      columns: the names of the columns of a CSV or TSV that has no header, with commas between.
+      always_quoted: whether quotation marks enclose a TSV's fields, even if it could be read
+        either way.
+      weights: each source's share of the examples, as `3,1`. With it, `source` names several,
+        with commas between.
     """
 
     prefix = "data."
@@ -51,13 +58,26 @@ class DataConfig(Section):
     completion_field: str = ""
     split_special_tokens: bool = False
     legacy: bool = False
+    columns: str = ""
+    always_quoted: bool = False
+    weights: str = ""
+
+    def __post_init__(self) -> None:
+        """Takes a config file's lists for the keys that hold several values."""
+        if isinstance(self.source, list | tuple) and len(self.source) > 1 and not self.weights:
+            raise self.error("source", "is several sources; give each a weight in data.weights")
+        for key in ("source", "columns", "weights"):
+            if isinstance(values := getattr(self, key), list | tuple):
+                object.__setattr__(self, key, ",".join(map(str, values)))
+        super().__post_init__()
 
     def check(self) -> None:
         """Raises a `UserError` for an invalid key."""
         self.require_one_of("token_dtype", ["uint16", "uint32"])
-        for key in ("held_out", "mask_rate"):
-            if not 0 < getattr(self, key) < 1:
-                raise self.error(key, "must be a share between 0 and 1")
+        if not 0 <= self.held_out < 1:
+            raise self.error("held_out", "must be a share between 0 and 1, or 0 for none")
+        if not 0 < self.mask_rate < 1:
+            raise self.error("mask_rate", "must be a share between 0 and 1")
         if not self.source:
             raise self.error("source", "must be stdlib, a path, a glob or tfds:NAME")
         for key in ("tokenizer", "text_field", "split"):
@@ -65,8 +85,41 @@ class DataConfig(Section):
                 raise self.error(key, "must not be empty")
         if bool(self.prompt_field) != bool(self.completion_field):
             raise UserError("data.prompt_field and data.completion_field go together; set both")
-        if self.held_out_split and not (self.held_out_source or self.source).startswith("tfds:"):
+        if self.always_quoted and not self.quoted:
+            raise self.error("always_quoted", "contradicts data.quoted=false; set only one")
+        if self.weights:
+            self._check_mix()
+        if self.held_out_split and not any(map(self._has_splits, self._sources)):
             raise self.error("held_out_split", "is for tfds: sources; use data.held_out_source")
+
+    def _check_mix(self) -> None:
+        try:
+            weights = [float(weight) for weight in self.weights.split(",")]
+        except ValueError:
+            weights = [math.nan]
+        if not all(0 < weight < math.inf for weight in weights):
+            raise self.error("weights", "must be numbers above 0, with commas between, as 3,1")
+        if len(weights) != len(self._sources) or not all(self._sources):
+            raise self.error(
+                "weights", f"needs one source for each weight, and data.source is {self.source!r}"
+            )
+
+    @property
+    def _sources(self) -> list[str]:
+        return [each.strip() for each in self.source.split(",")] if self.weights else [self.source]
+
+    def _has_splits(self, source: str) -> bool:
+        return (self.held_out_source or source).startswith("tfds:")
+
+    @property
+    def parts(self) -> "list[tuple[DataConfig, float]]":
+        """The config that reads each source of a mix alone, and its weight."""
+        parts = []
+        for source, weight in zip(self._sources, (self.weights or "1").split(","), strict=True):
+            split = self.held_out_split if self._has_splits(source) else ""
+            part = dataclasses.replace(self, source=source, weights="", held_out_split=split)
+            parts.append((part, float(weight)))
+        return parts
 
     @property
     def held_out_config(self) -> "DataConfig | None":
@@ -79,4 +132,5 @@ class DataConfig(Section):
             split=self.held_out_split or self.split,
             held_out_source="",
             held_out_split="",
+            weights="" if self.held_out_source else self.weights,
         )

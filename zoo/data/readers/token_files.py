@@ -1,10 +1,10 @@
-"""Ids that other trainers prepared: nanoGPT's `.bin`, and Megatron's `.bin` with its `.idx`."""
+"""Ids that other trainers prepared: the `.bin` of nanoGPT, of llm.c and of Megatron."""
 
 import os
 import pathlib
 import re
 import struct
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -16,7 +16,9 @@ from zoo.errors import UserError
 _INDEX_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences, document bounds
 _INDEX_MAGIC = b"MMIDIDX\0\0"
 _INDEX_DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
-_HELD_OUT_NAME = "val.bin"
+_LLMC_HEADER = struct.Struct("<iii1012x")  # magic, version, count
+_LLMC_FORMS = {20240520: (1, "uint16"), 20240801: (7, "uint32")}  # GPT-2's and Llama 3's, by magic
+_HELD_OUT_NAME = re.compile(r"(.*_)?val(_.*)?\.bin")
 
 
 def find(source: str) -> list[pathlib.Path]:
@@ -31,7 +33,7 @@ def find(source: str) -> list[pathlib.Path]:
 
 
 def read(config: DataConfig, vocabulary: int) -> tuple[Stream, Stream]:
-    """The training and the held-out ids: a held-out source, `val.bin`, or the end of each file."""
+    """The training and the held-out ids: a held-out source, `val` files, or each file's end."""
     paths = find(config.source)
     if own := [path for path in paths if re.fullmatch(r"tokens-\d{5}\.bin", path.name)]:
         raise UserError(
@@ -41,33 +43,61 @@ def read(config: DataConfig, vocabulary: int) -> tuple[Stream, Stream]:
         if not (held_out := find(other.source)):
             raise UserError(f"data.held_out_source={other.source} must be .bin, as data.source is")
     else:
-        held_out = [path for path in paths if path.name == _HELD_OUT_NAME and len(paths) > 1]
+        held_out = _named_held_out(paths, config)
     paths = [path for path in paths if not any(path.samefile(each) for each in held_out)]
     if not paths:
         raise UserError(f"all of data.source={config.source} is held out too; hold out other data")
     splits: tuple[list[Span], list[Span]] = ([], [])
     for path in paths:
-        shard, cut = _open(path, config)
-        splits[0].append(Span(shard, 0, len(shard.ids) if held_out else cut))
-        splits[1].append(Span(shard, splits[0][-1].stop, len(shard.ids)))
-    for path in held_out:
-        shard, _ = _open(path, config)
-        splits[1].append(Span(shard, 0, len(shard.ids)))
+        (shard, start, stop), cut = _open(path, config, 0 if held_out else config.held_out)
+        splits[0].append(Span(shard, start, cut))
+        splits[1].append(Span(shard, cut, stop))
+    splits[1].extend(_open(path, config, 0)[0] for path in held_out)
     return Stream(splits[0], vocabulary), Stream(splits[1], vocabulary)
 
 
-def _open(path: pathlib.Path, config: DataConfig) -> tuple[Shard, int]:
-    """The file, and where its held-out share would start."""
+def _named_held_out(paths: list[pathlib.Path], config: DataConfig) -> list[pathlib.Path]:
+    """The files that are named for validation, unless all are."""
+    if config.legacy:
+        return [path for path in paths if path.name == "val.bin" and len(paths) > 1]
+    named = [path for path in paths if _HELD_OUT_NAME.fullmatch(path.name)]
+    return named if named != paths else []
+
+
+def _open(path: pathlib.Path, config: DataConfig, share: float) -> tuple[Span, int]:
+    """The file's ids, and where the last `share` of them starts."""
     index = path.with_suffix(".idx")
     if not path.is_file():
         raise UserError(f"{index} has no {path.name} beside it; copy both files")
     if index.is_file():
-        return _open_indexed(path, index, config.held_out)
+        shard, cut = _open_indexed(path, index, share)
+        return Span(shard, 0, len(shard.ids)), cut
     with path.open("rb") as file:
-        shard = Shard(file, config.token_dtype, str(path))
+        ids = (None if config.legacy else _after_header(file, path)) or _bare(file, path, config)
+    return ids, ids.start + round((ids.stop - ids.start) * (1 - share))
+
+
+def _bare(file: IO[bytes], path: pathlib.Path, config: DataConfig) -> Span:
+    shard = Shard(file, config.token_dtype, str(path))
     if shard.ids.itemsize == 2 and shard.ids[:4096:2].any() and not shard.ids[1:4096:2].any():
         raise UserError(f"every second id in {path} is 0; set data.token_dtype=uint32")
-    return shard, round(len(shard.ids) * (1 - config.held_out))
+    return Span(shard, 0, len(shard.ids))
+
+
+def _after_header(file: IO[bytes], path: pathlib.Path) -> Span | None:
+    """The ids of a shard from llm.c; None for any other file."""
+    header = file.read(_LLMC_HEADER.size)
+    magic, version, count = _LLMC_HEADER.unpack(header.ljust(_LLMC_HEADER.size, b"\0"))
+    if magic not in _LLMC_FORMS:
+        return None
+    known, dtype = _LLMC_FORMS[magic]
+    if version != known:
+        raise UserError(f"{path} has version {version} of llm.c's header; write version {known}")
+    width = np.dtype(dtype).itemsize
+    if path.stat().st_size != _LLMC_HEADER.size + count * width or count < 0:
+        raise UserError(f"{path} doesn't hold the {count:,} ids in its header; copy it again")
+    start = _LLMC_HEADER.size // width
+    return Span(Shard(file, dtype, str(path)), start, start + count)
 
 
 def _open_indexed(path: pathlib.Path, index: pathlib.Path, share: float) -> tuple[Shard, int]:
@@ -90,6 +120,8 @@ def _open_indexed(path: pathlib.Path, index: pathlib.Path, share: float) -> tupl
         raise UserError(f"{path} doesn't have the {size:,} bytes that {index} lists; copy it again")
     with path.open("rb") as file:
         shard = Shard(file, dtype, str(path))
+    if not share:
+        return shard, len(shard.ids)
     # Move the cut back to the start of its document, unless that is the first document.
     cut = round(len(shard.ids) * (1 - share))
     sequence = np.searchsorted(pointers, cut * dtype.itemsize, side="right") - 1
