@@ -3,7 +3,7 @@
 Change the data with --config.data.KEY=VALUE, --config.seq_len and --config.batch_size.
 """
 
-import dataclasses
+import contextlib
 import json
 from collections.abc import Iterable
 from typing import Any
@@ -14,8 +14,9 @@ from flax import nnx
 import policies
 from zoo import config, data, pretrained
 from zoo.commands import flag, options
-from zoo.config.run import as_policy
-from zoo.data import prepared
+from zoo.config.run import Run, as_policy
+from zoo.data import prepared, tasks
+from zoo.data.tasks import chat
 from zoo.errors import UserError
 from zoo.pretrained import origins
 from zoo.runtime import terminal
@@ -35,29 +36,26 @@ FLAGS = [
     flag.boolean("json", False, "Print one JSON object."),
 ]
 KEYS = ("data", "seq_len", "batch_size", "policy")
+_OF_ONE_SOURCE = ("held_out_source", "held_out_split", "columns", "weights")  # not of other data
+_CHAT_LENGTH = 2048  # a published model has no seq_len, and the default would cut most chats
 
 
 def run(values: flag.Values, overrides: flag.Overrides) -> None:
     name = options.model_name(values)
     options.check_overrides(overrides, *KEYS)
     origin = origins.read(name)
-    asked = config.override({**origin.run.to_dict(), "microbatches": 1}, overrides)
-    if "batch_size" not in overrides:  # the run's own batch size was for all its devices
-        asked = dataclasses.replace(asked, batch_size=min(asked.batch_size, 16))
+    asked, is_other = _asked(origin.run, overrides)
     tokenizer = values.tokenizer or overrides.get("data.tokenizer") or origin.tokenizer
     if not tokenizer and origin.published:
         raise UserError(f"{name} comes with no tokenizer; name one with --tokenizer")
-    changes = {"tokenizer": tokenizer or asked.data.tokenizer}
+    asked = asked.updated({"data": {"tokenizer": tokenizer or asked.data.tokenizer}})
+    asked = _sized(asked, overrides, is_published=bool(origin.published))
 
-    own = origin.run.data
-    is_other = (asked.data.source, asked.data.split) != (own.source, own.split)
-    if is_other:  # the run's held-out source doesn't belong to another dataset
-        keys = ("held_out_source", "held_out_split")
-        changes.update({key: overrides.get(f"data.{key}", "") for key in keys})
-    asked = asked.updated({"data": changes})
     has_own_split = prepared.exists(asked.data.source) or asked.data.held_out_config
     whole = values.part == "all" if values.part else is_other and not has_own_split
     dataset = data.load(asked.data, asked.seq_len, asked.model, whole=whole)
+    if not len(dataset.held_out):
+        raise UserError(f"none of {asked.data.source} is held out; name other data, or --part=all")
     if dataset.complete(asked.model).labels != asked.model.labels:
         raise UserError(
             f"the data has the labels {', '.join(dataset.labels[:12])}, and {name} knows "
@@ -78,6 +76,30 @@ def run(values: flag.Values, overrides: flag.Overrides) -> None:
     for key, value in figures.items():
         shown = f"{value:,}" if key == "targets" else f"{value:.4f}"
         terminal.say(out, f"  {key.replace('_', ' ')}: {shown}")
+
+
+def _asked(own: Run, overrides: flag.Overrides) -> tuple[Run, bool]:
+    """The run with `overrides`, and whether they name other data than it trained on."""
+    values = {**own.to_dict(), "microbatches": 1}
+    named = {key: getattr(own.data, key) for key in ("source", "split")}
+    if all(overrides.get(f"data.{key}", value) == value for key, value in named.items()):
+        return config.override(values, overrides), False
+    values["data"] |= dict.fromkeys(_OF_ONE_SOURCE, "")
+    asked = config.override(values, overrides)
+    if own.data.task == "chat" and "data.task" not in overrides:  # it may be given plain text now
+        with contextlib.suppress(UserError):
+            if chat.holds_conversations(asked.data):
+                return asked, True
+        asked = asked.updated({"data": {"task": ""}})
+    return asked, True
+
+
+def _sized(run: Run, overrides: flag.Overrides, *, is_published: bool) -> Run:
+    """With a length and a batch size that suit one device, where no flag sets them."""
+    sizes = {"batch_size": min(run.batch_size, 16)}
+    if is_published and tasks.is_chat(run.data, run.model):
+        sizes = {"batch_size": 2, "seq_len": min(_CHAT_LENGTH, run.model.max_length)}
+    return run.updated({key: size for key, size in sizes.items() if key not in overrides})
 
 
 def _means(

@@ -1,10 +1,14 @@
 """Writes a trained model as a folder that `transformers` loads."""
 
+import json
+
 from zoo import pretrained
 from zoo.commands import flag, folders, options
+from zoo.data.chat import templates
+from zoo.data.chat.encoding import Encoder
 from zoo.errors import UserError
 from zoo.models import weights
-from zoo.pretrained import huggingface, narrowing, origins
+from zoo.pretrained import generation, huggingface, narrowing, origins
 from zoo.pretrained.huggingface import configs
 from zoo.runtime import terminal
 
@@ -29,12 +33,12 @@ def run(values: flag.Values, overrides: flag.Overrides) -> None:
     configs.architecture_of(config)
     has_tokenizer = values.tokenizer or origin.tokenizer
     tokenizer = pretrained.tokenizer(name, values.tokenizer) if has_tokenizer else None
-    end = tokenizer.end_of_document if tokenizer else None
-    ids = {"bos_token_id": end, "eos_token_id": end}
-    if tokenizer and config.is_encoder:
-        ids.update(bos_token_id=tokenizer.start, pad_token_id=tokenizer.padding)
-    if origin.published:
-        ids.update(origin.published.token_ids)
+    stated, template = generation.read(name), ""
+    if tokenizer:
+        stated = stated.completed(tokenizer, config.is_encoder)
+    if tokenizer and origin.run.data.task == "chat":  # a base model may have said nothing of chat
+        stated = stated.stopping_at(Encoder(tokenizer).end_of_turn)
+        template = templates.default(tokenizer)
 
     # `narrowing` needs a run's history. A published model has none, so it is rounded to nearest.
     narrows = values.dtype == "bfloat16" and not origin.published
@@ -42,8 +46,10 @@ def run(values: flag.Values, overrides: flag.Overrides) -> None:
     if missing := sorted(set(weights.shapes(config)) - set(found)):
         raise UserError(f"{name} has no weights for {missing[0]}; train them with init_from")
     with folders.whole(values.output) as folder:
-        huggingface.write(folder, config, found, values.dtype, ids)
+        huggingface.write(folder, config, found, values.dtype, stated.token_ids)
+        if stated.config:
+            (folder / generation.THEIR_FILE).write_text(json.dumps(stated.config, indent=2) + "\n")
         if tokenizer:
-            tokenizer.save(folder, config.traits)
+            tokenizer.save(folder, config.traits, template)
     without = "" if tokenizer else ", without a tokenizer (--tokenizer adds one)"
     terminal.say(terminal.console(), f"Wrote {values.output} in {values.dtype}{without}")

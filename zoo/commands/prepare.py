@@ -4,14 +4,16 @@ Say what to read with --config.data.KEY=VALUE, alone or on top of --config.
 """
 
 import contextlib
+import functools
 
 from rich import progress
 
 from zoo import config
 from zoo.commands import flag, folders, options
-from zoo.data import prepared, tokenizers
+from zoo.data import prepared, tasks, tokenizers
 from zoo.data.readers import token_files
 from zoo.data.readers.records import Tally
+from zoo.pretrained import origins
 from zoo.runtime import terminal
 from zoo.training import init_from
 
@@ -23,12 +25,21 @@ def run(values: flag.Values, overrides: flag.Overrides) -> None:
     options.check_overrides(overrides, *KEYS)
     folders.check_new(values.output)
     keys = config.load(values.config).to_dict() if values.config else {}
-    data = init_from.with_tokenizer(config.override(keys, overrides)).data
+    run = init_from.with_tokenizer(config.override(keys, overrides))
+    data = run.data
+    if data.weights:
+        raise data.error("weights", "can't be prepared; prepare each source, and mix the folders")
     if data.label_field:
         raise data.error("label_field", "can't be prepared; train on the labelled source itself")
     if prepared.exists(data.source) or token_files.find(data.source):
         raise data.error("source", "holds token ids already; train on it as it is")
-    tokenizer = tokenizers.load(data.tokenizer)
+    tokenizer = tokenizers.of(data)
+    model = origins.read(run.init_from).run.model if run.init_from else run.model
+    is_chat = tasks.is_chat(data, model)
+    names_model = values.config or run.init_from
+    for_encoder = model.is_encoder if names_model else tokenizer.suits_encoders
+    write_text = functools.partial(prepared.write, for_encoder=for_encoder)
+    write = prepared.write_conversations if is_chat else write_text
 
     out, tally = terminal.console(), Tally()
     bar = progress.Progress(
@@ -53,11 +64,12 @@ def run(values: flag.Values, overrides: flag.Overrides) -> None:
 
     shown = bar if out.is_terminal else contextlib.nullcontext()
     with shown, folders.whole(values.output) as folder:
-        train, held_out = prepared.write(folder, data, tokenizer, tally, show)
+        train, held_out = write(folder, data, tokenizer, tally, show)
     for note in tally.notes():
         terminal.say(out, note)
+    kind = ("conversation" if is_chat else "document") + "s" * (tally.documents > 1)
     terminal.say(
         out,
-        f"Wrote {values.output}: {tally.documents:,} document{'s' * (tally.documents > 1)}, "
-        f"{len(train):,} tokens to train on and {len(held_out):,} held out",
+        f"Wrote {values.output}: {tally.documents:,} {kind}, "
+        f"{train:,} tokens to train on and {held_out:,} held out",
     )

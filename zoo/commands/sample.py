@@ -1,21 +1,31 @@
-"""Continues a prompt with a GPT or a LLaMA."""
+"""Continues a prompt with a decoder, or answers it with --chat.
+
+For a way to draw that no flag sets, the model's generation_config.json comes before the default.
+"""
 
 import math
+import sys
+from typing import Any
 
 from zoo import pretrained
 from zoo.commands import flag, options
+from zoo.data.chat.encoding import Encoder
+from zoo.data.readers.records import Conversation
 from zoo.errors import UserError
 from zoo.models import Decoder, sampling
-from zoo.pretrained import origins
+from zoo.pretrained import generation, origins
 from zoo.runtime import terminal
 
 FLAGS = [
     *options.MODEL,
-    *options.POLICY,
-    flag.string("prompt", "", "The text to continue."),
+    flag.string("policy", None, "A run's own by default; fp32 with --chat, as an export has it."),
+    flag.string("prompt", "", "The text to continue, or the user's turn."),
+    flag.boolean("chat", False, "Put the prompt in the chat template, and print the answer."),
+    flag.string("system", "", "The system prompt, with --chat."),
     flag.integer("tokens", 100, "The most to add.", 1),
     flag.number("temperature", 0.8, "0 takes the likeliest token.", 0),
     flag.integer("top_k", 0, "Draw among the k likeliest; 0: all.", 0),
+    flag.number("top_p", 1, "Draw among the fewest likeliest that have this chance in all.", 0, 1),
     flag.integer("seed", 0, "For the draws.", 0, 2**31 - 1),
 ]
 
@@ -23,25 +33,56 @@ FLAGS = [
 def run(values: flag.Values, overrides: flag.Overrides) -> None:
     name = options.model_name(values)
     options.check_overrides(overrides)
-    if not math.isfinite(values.temperature):
-        raise UserError(f"--temperature={values.temperature} must be a finite number")
-    if any("\ud800" <= char <= "\udfff" for char in values.prompt):
-        raise UserError("--prompt isn't UTF-8 text; set the terminal's encoding to UTF-8")
+    _check(values)
     trained = origins.read(name).run
     if trained.model.is_encoder:
         raise UserError(f"{name} is a {trained.model.family}, which writes no text; use evaluate")
     tokenizer = pretrained.tokenizer(name, values.tokenizer)
-    model = pretrained.from_pretrained(name, values.policy or trained.policy)
+    stated = generation.read(name).stopping_at(tokenizer.end_of_document)
+    if values.chat:
+        encoder = Encoder(tokenizer)
+        turns = [("system", values.system)] * bool(values.system) + [("user", values.prompt)]
+        prompt = encoder.encode_prompt(Conversation([{"role": r, "content": c} for r, c in turns]))
+        stated = stated.stopping_at(encoder.end_of_turn)
+        if encoder.template.is_default and trained.data.task != "chat":
+            _warn(f"{name} has no chat template, and wasn't trained on the default one")
+    else:
+        prompt = tokenizer.encode_prompt(values.prompt)
+    if stated.unused:
+        _warn(f"the model's {', '.join(stated.unused)} won't be applied")
+    drawing = _drawing(values, stated.sampling())
+    count = int(drawing.pop("max_new_tokens"))
+
+    policy = values.policy or ("fp32" if values.chat else trained.policy)
+    model = pretrained.from_pretrained(name, policy)
     assert isinstance(model, Decoder)
-    prompt = tokenizer.encode_prompt(values.prompt)
-    tokens = sampling.generate(
-        model,
-        prompt,
-        values.tokens,
-        values.seed,
-        values.temperature,
-        top_k=values.top_k,
-        stop=tokenizer.end_of_document,
-    )
-    # Decoded together, since a token's spelling can depend on the one before it.
-    terminal.say(terminal.console(), tokenizer.decode(prompt + tokens))
+    tokens = sampling.generate(model, prompt, count, values.seed, stop=stated.stops, **drawing)
+    # A text is decoded with its prompt, since a token's spelling can depend on the one before it.
+    terminal.say(terminal.console(), tokenizer.decode(tokens if values.chat else prompt + tokens))
+    if values.chat and len(tokens) == count:
+        _warn(f"the answer was cut at --tokens={count}")
+
+
+def _check(values: flag.Values) -> None:
+    for name in ("temperature", "top_p"):
+        if not math.isfinite(value := getattr(values, name)):
+            raise UserError(f"--{name}={value} must be a finite number")
+    for name in ("prompt", "system"):
+        if any("\ud800" <= char <= "\udfff" for char in getattr(values, name)):
+            raise UserError(f"--{name} isn't UTF-8 text; set the terminal's encoding to UTF-8")
+    if values.system and not values.chat:
+        raise UserError("--system is a chat's first turn; add --chat")
+    if values.chat and not values.prompt:
+        raise UserError("--chat has nothing to answer; give a --prompt")
+
+
+def _drawing(values: flag.Values, stated: dict[str, Any]) -> dict[str, Any]:
+    """How to draw: by the flags that were given, then the model's settings, then the defaults."""
+    flags = {name: values[name] for name in ("temperature", "top_k", "top_p")}
+    flags["max_new_tokens"] = values["tokens"]
+    given = {key: each.value for key, each in flags.items() if each.present or key not in stated}
+    return stated | given
+
+
+def _warn(text: str) -> None:
+    print("warning:", terminal.one_line(text), file=sys.stderr)

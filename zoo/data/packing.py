@@ -5,14 +5,16 @@ import dataclasses
 import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from zoo.data.config import DataConfig
 from zoo.data.readers import records, sources
 from zoo.data.readers.records import Record, Tally
 from zoo.data.streams import Shard, Span, Stream
 from zoo.data.tokenizers import Ids, Tokenizer
+from zoo.errors import UserError
 
 SHARD_TOKENS = 2**29  # a shard ends with the document that takes it past this
 FEW_DOCUMENTS = 200  # with fewer, a split by hash is too far from the requested share
@@ -29,6 +31,9 @@ class _Piece(NamedTuple):
     last: bool
 
 
+_Text = TypeVar("_Text", _Piece, Record)
+
+
 @dataclasses.dataclass
 class _Output:
     file: IO[bytes]
@@ -41,11 +46,11 @@ def dtype_for(vocabulary: int) -> np.dtype[Any]:
 
 
 def pack(
-    documents: Iterable[Record],
+    config: DataConfig,
     tokenizer: Tokenizer,
-    share: float,
     new_file: Callable[[], IO[bytes]],
     tally: Tally,
+    for_encoder: bool,
     on_progress: Callable[[], None] = lambda: None,
 ) -> tuple[Stream, Stream]:
     """Writes the tokens to files from `new_file`, and returns the training and held-out streams.
@@ -53,16 +58,20 @@ def pack(
     A hash of a document's text picks its split, unless the source has picked one. With only a
     few documents, the last `share` of the tokens is held out instead.
     """
-    documents = iter(documents)
+    documents, share = sources.read(config, tally), config.held_out
     first = next(documents)
     dtype = dtype_for(tokenizer.vocabulary)
-    end = np.array([tokenizer.end_of_document], dtype)
+    # An encoder's examples are windows, and each gets its own start token.
+    prefix = [] if for_encoder or config.legacy else tokenizer.prefix
+    opening, closing = (np.array(x, dtype).tobytes() for x in (prefix, [tokenizer.end_of_document]))
     outputs: list[_Output] = []
     current: dict[bool, _Output] = {}
     few: list[tuple[bytes, int, int, int]] = []  # each document's hash, file, start and stop
     count = 0
     with contextlib.ExitStack() as opened:
         pieces = _pieces(itertools.chain([first], documents), share)
+        if not config.legacy:
+            pieces = (_trimmed(piece, tokenizer) for piece in pieces)
         for piece, ids in _encoded(pieces, tokenizer, on_progress):
             if piece.first:
                 if piece.held_out not in current or current[piece.held_out].length >= SHARD_TOKENS:
@@ -70,10 +79,14 @@ def pack(
                     current[piece.held_out] = outputs[-1]
                 output = current[piece.held_out]
                 start, digest = output.length, hashlib.sha256()
-            content = ids.astype(dtype, copy=False).tobytes() + end.tobytes() * piece.last
+            content = ids.astype(dtype, copy=False).tobytes()
+            if piece.first and not content.startswith(opening):
+                content = opening + content
+            if piece.last and (config.legacy or not content.endswith(closing)):
+                content += closing
             output.file.write(content)
-            output.length += len(ids) + piece.last
-            tally.tokens += len(ids) + piece.last
+            output.length += len(content) // dtype.itemsize
+            tally.tokens += len(content) // dtype.itemsize
             if count < FEW_DOCUMENTS:
                 digest.update(content)
                 if piece.last:
@@ -108,6 +121,11 @@ def _cut_at_end(documents: list[tuple[bytes, Span]], share: float) -> tuple[list
 
 def _pieces(documents: Iterable[Record], share: float) -> Iterator[_Piece]:
     for record in documents:
+        if record.conversation:
+            raise UserError(
+                f"{record.place} is a conversation, and this run reads plain text; train a decoder "
+                "on conversations alone, or name the text with data.text_field"
+            )
         held_out = sources.is_held_out(record, share)
         texts = itertools.chain(records.pieces([record.text]), record.rest)
         text, first = next(texts, ""), True
@@ -117,18 +135,30 @@ def _pieces(documents: Iterable[Record], share: float) -> Iterator[_Piece]:
         yield _Piece(text, held_out, first, last=True)
 
 
+def _trimmed(piece: _Piece, tokenizer: Tokenizer) -> _Piece:
+    """Drops the line break after a document's own end token, so that no second one is added."""
+    text, end = piece.text.rstrip(), tokenizer.special_tokens["eos_token"]
+    is_ended = piece.last and text.endswith(end) and len(tokenizer.encode(end)) == 1
+    return piece._replace(text=text) if is_ended else piece
+
+
+def in_batches(texts: Iterable[_Text], characters: int) -> Iterator[list[_Text]]:
+    """Groups of about that many characters, for a tokenizer to work on in parallel."""
+    batch, size = [], 0
+    for each in texts:
+        batch.append(each)
+        if (size := size + len(each.text) + 100) >= characters:  # short texts have overhead too
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
 def _encoded(
     pieces: Iterator[_Piece], tokenizer: Tokenizer, on_progress: Callable[[], None]
 ) -> Iterator[tuple[_Piece, Ids]]:
     lead = len(tokenizer.encode(_LEAD))
-    while True:
-        batch, size = [], 0
-        for piece in pieces:
-            batch.append(piece)
-            if (size := size + len(piece.text) + 100) >= _BATCH:  # short texts have overhead too
-                break
-        if not batch:
-            return
+    for batch in in_batches(pieces, _BATCH):
         leads = [not piece.first and piece.text[0] in " \n" for piece in batch]
         texts = [_LEAD * led + piece.text for piece, led in zip(batch, leads, strict=True)]
         for piece, led, ids in zip(batch, leads, tokenizer.encode_all(texts), strict=True):

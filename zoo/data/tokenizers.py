@@ -14,6 +14,7 @@ from etils import epath
 from numpy.typing import NDArray
 from tokenizers import processors
 
+from zoo.data.config import DataConfig
 from zoo.errors import UserError
 from zoo.models.family import Family
 from zoo.runtime import hub
@@ -32,19 +33,22 @@ _ROLES = {
     "pad_token": ("[PAD]", "<pad>"),
     "unk_token": ("[UNK]", "<unk>"),
 }
+_MORE_TEMPLATES = "additional_chat_templates"
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "tokenizer.model")
 
 
 class Tokenizer:
     """A Hugging Face tokenizer, with the ids of its special tokens: None for one that it lacks.
 
-    `settings` is what `tokenizer_config.json` holds.
+    `settings` is what `tokenizer_config.json` holds. `prefix` has the special ids that it puts
+    before every text, such as `<s>`.
     """
 
     def __init__(self, name: str, inner: Any, settings: Mapping[str, Any]) -> None:
         inner.no_truncation()
         inner.no_padding()
         self.name, self._inner, self._settings = name, inner, dict(settings)
+        self._guessed: dict[str, str] = {}  # the special tokens that `settings` doesn't name
         self.vocabulary: int = max(inner.get_vocab().values(), default=0) + 1
         ids = {role: self._special(role) for role in _ROLES}
         self.start, self.separator = ids["cls_token"], ids["sep_token"]
@@ -56,6 +60,51 @@ class Tokenizer:
                 "name one as eos_token in a tokenizer_config.json beside it"
             )
         self.end_of_document: int = end
+        self._guessed.setdefault("eos_token", inner.id_to_token(end))
+        self.prefix = _prefix(inner)
+        if self.prefix:
+            self._guessed["bos_token"] = "".join(map(inner.id_to_token, self.prefix))
+
+    @functools.cached_property
+    def special_tokens(self) -> dict[str, str]:
+        """How the special tokens are spelled, by names such as `eos_token`."""
+        extra = self._settings.get("extra_special_tokens")
+        given = {key: value for key, value in self._settings.items() if key.endswith("_token")}
+        named = {**given, **(extra if isinstance(extra, dict) else {})}
+        spelled = {role: text for role, token in named.items() if (text := _spelling(token))}
+        # Where the settings speak at all, an encoder's tokens would be invented.
+        roles = ("bos_token", "eos_token") if spelled else self._guessed
+        return {role: text for role, text in self._guessed.items() if role in roles} | spelled
+
+    @property
+    def chat_templates(self) -> dict[str, str]:
+        """The chat templates by name. A single one is called `default`."""
+        return _named_templates(self._settings, self.name)
+
+    @property
+    def splits_special_tokens(self) -> bool:
+        """Whether a special token that a text spells is encoded as any other text."""
+        return bool(self._inner.encode_special_tokens)
+
+    @property
+    def suits_encoders(self) -> bool:
+        """Whether it has a mask token, and ends every text with a separator."""
+        return self.mask is not None and self._inner.encode("").ids[-1:] == [self.separator]
+
+    def id_of(self, role: str) -> int | None:
+        """The id of a special token, by a name such as `pad_token`."""
+        token = self.special_tokens.get(role)
+        return self._inner.token_to_id(token) if token else None
+
+    def for_templates(self) -> Any:
+        """A `tokenizers.Tokenizer` that finds each special token, as `transformers` sets it up."""
+        inner = tokenizers.Tokenizer.from_str(self._inner.to_str())
+        lists = (self._settings.get(f"{kind}_special_tokens") for kind in ("additional", "extra"))
+        listed = [_spelling(each) for found in lists if isinstance(found, list) for each in found]
+        added = {token.content for token in inner.get_added_tokens_decoder().values()}
+        others = {*self.special_tokens.values(), *listed} - added
+        inner.add_special_tokens(sorted(x for x in others if inner.token_to_id(x) is not None))
+        return inner
 
     @functools.cached_property
     def digest(self) -> str:
@@ -82,10 +131,17 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._inner.decode([t for t in tokens if t < self.vocabulary]))
 
-    def save(self, folder: pathlib.Path, family: Family | None = None) -> None:
-        """Saves it for `transformers`, set to add special tokens if `family` is an encoder."""
+    def save(self, folder: pathlib.Path, family: Family | None = None, template: str = "") -> None:
+        """Saves it for `transformers`, set to add special tokens if `family` is an encoder.
+
+        `template` is the chat template to save if it has none.
+        """
         inner: Any = tokenizers.Tokenizer.from_str(self._inner.to_str())
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", **self._settings}
+        guessed = self._guessed if family and family.is_encoder else self.special_tokens
+        settings |= {role: text for role, text in guessed.items() if role not in settings}
+        if template and not self.chat_templates:
+            settings |= {"chat_template": template, "eos_token": self.special_tokens["eos_token"]}
         if family and family.is_encoder and inner.post_processor is None:
             ends: list[Any] = [self.start, self.separator]
             first, last = ((inner.id_to_token(n), n) for n in ends)
@@ -99,13 +155,36 @@ class Tokenizer:
         inner.save(str(folder / "tokenizer.json"))
 
     def _special(self, role: str) -> int | None:
-        named = self._settings.get(role)
-        named = named.get("content") if isinstance(named, dict) else named
-        for token in [named] if isinstance(named, str) else _ROLES[role]:
+        named = _spelling(self._settings.get(role))
+        for token in [named] if named else _ROLES[role]:
             if (found := self._inner.token_to_id(token)) is not None:
-                self._settings[role] = token
+                self._guessed[role] = token
                 return int(found)
         return None
+
+
+def _spelling(token: Any) -> str:
+    """A token's text in the settings, where it may be an object; empty if there is none."""
+    text = token.get("content") if isinstance(token, dict) else token
+    return text if isinstance(text, str) else ""
+
+
+def _prefix(inner: Any) -> list[int]:
+    # Around one id that no token has, since an empty text's start can't be told from its end.
+    text, unused = inner.encode("", add_special_tokens=False), 2**32 - 1
+    text.pad(1, pad_id=unused)
+    ids = list(inner.post_process(text).ids)
+    return ids[: ids.index(unused)]
+
+
+def _named_templates(settings: Mapping[str, Any], name: str) -> dict[str, str]:
+    found = settings.get("chat_template") or {}
+    if isinstance(found, list) and all(isinstance(each, dict) for each in found):
+        found = {each.get("name"): each.get("template") for each in found}
+    named = found if isinstance(found, dict) else {"default": found}
+    if not all(isinstance(text, str) for pair in named.items() for text in pair):
+        raise UserError(f"the chat_template of {name} is no text, or list of named ones; mend it")
+    return named
 
 
 class ByteTokenizer(Tokenizer):
@@ -134,8 +213,19 @@ def exists(name: str) -> bool:
     return any(hub.find(name, file) for file in _VOCABULARY_FILES)
 
 
-def load(name: str) -> Tokenizer:
+def of(config: DataConfig) -> Tokenizer:
+    """The tokenizer that the `data.*` keys describe."""
+    return load(config.tokenizer, split_special_tokens=config.split_special_tokens)
+
+
+def load(name: str, *, split_special_tokens: bool = False) -> Tokenizer:
     """`bytes`, a `tokenizer.json`, a folder, or a name on the Hub."""
+    tokenizer = _load(name)
+    tokenizer._inner.encode_special_tokens = split_special_tokens
+    return tokenizer
+
+
+def _load(name: str) -> Tokenizer:
     if name == BYTES:
         return ByteTokenizer()
     if "://" in name:
@@ -143,12 +233,7 @@ def load(name: str) -> Tokenizer:
     path = pathlib.Path(name).expanduser()
     place = str(path.parent) if path.is_file() else name
     whole = path if path.is_file() else hub.find(place, "tokenizer.json")
-    settings: dict[str, Any] = {}
-    for file in ("special_tokens_map.json", "tokenizer_config.json"):
-        if found := hub.find(place, file):
-            settings.update({k: v for k, v in hub.read_json(found).items() if v is not None})
-    if template := hub.find(place, "chat_template.jinja"):
-        settings["chat_template"] = template.read_text("utf-8")
+    settings = _settings(place)
     try:
         inner = tokenizers.Tokenizer.from_file(str(whole)) if whole else _legacy(place, settings)
     except UserError:
@@ -157,9 +242,30 @@ def load(name: str) -> Tokenizer:
         raise UserError(f"the tokenizer {name} can't be read ({error}); fetch it again") from None
     tokenizer = Tokenizer(str(path.resolve()) if path.exists() else name, inner, settings)
     # This is our byte tokenizer, as exported. The original decodes partial characters better.
-    if tokenizer.vocabulary == 256 and tokenizer.digest == ByteTokenizer().digest:
-        return ByteTokenizer()
-    return tokenizer
+    is_bytes = tokenizer.vocabulary == 256 and tokenizer.digest == ByteTokenizer().digest
+    return ByteTokenizer() if is_bytes and not tokenizer.chat_templates else tokenizer
+
+
+def _settings(place: str) -> dict[str, Any]:
+    """All that a folder says of its tokenizer, as one `tokenizer_config.json`."""
+    settings: dict[str, Any] = {}
+    for file in ("special_tokens_map.json", "tokenizer_config.json"):
+        given = hub.read_json(found) if (found := hub.find(place, file)) else {}
+        settings |= {k: v for k, v in given.items() if v is not None or k not in settings}
+    paths = {"default": hub.find(place, "chat_template.jinja")}
+    if paths["default"]:
+        # The Hub's folders can't be listed offline, and only this template is ever chosen.
+        paths["tool_use"] = hub.find(place, f"{_MORE_TEMPLATES}/tool_use.jinja")
+    more = pathlib.Path(place).expanduser().glob(f"{_MORE_TEMPLATES}/*.jinja")
+    paths |= {path.stem: path for path in sorted(more)}
+    try:
+        texts = {name: path.read_text("utf-8-sig") for name, path in paths.items() if path}
+    except UnicodeDecodeError:
+        raise UserError(f"a chat template in {place} isn't UTF-8; save it as that") from None
+    if texts:
+        listed = [{"name": name, "template": text} for name, text in texts.items()]
+        settings["chat_template"] = texts["default"] if list(texts) == ["default"] else listed
+    return settings
 
 
 def _from_bucket(name: str) -> Tokenizer:
@@ -180,14 +286,14 @@ def _legacy(place: str, settings: Mapping[str, Any]) -> Any:
     if words := hub.find(place, "vocab.txt"):
         built = tokenizers.BertWordPieceTokenizer(
             str(words),
-            lowercase=settings.get("do_lower_case", True),
+            lowercase=settings.get("do_lower_case") is not False,
             strip_accents=settings.get("strip_accents"),
         )
     elif pieces := hub.find(place, "vocab.json"):
         built = tokenizers.ByteLevelBPETokenizer(
             str(pieces),
             str(hub.require(place, "merges.txt")),
-            add_prefix_space=settings.get("add_prefix_space", False),
+            add_prefix_space=bool(settings.get("add_prefix_space")),
         )
         usual = {token for spellings in _ROLES.values() for token in spellings}
         built.add_special_tokens(sorted(usual & set(built.get_vocab())))

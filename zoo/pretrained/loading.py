@@ -73,7 +73,9 @@ def tokenizer(name: str, instead: str = "") -> tokenizers.Tokenizer:
     origin = origins.read(name)
     if not (instead or origin.tokenizer):
         raise UserError(f"{name} comes with no tokenizer; name one with --tokenizer")
-    found = tokenizers.load(instead or origin.tokenizer)
+    found = tokenizers.of(
+        dataclasses.replace(origin.run.data, tokenizer=instead or origin.tokenizer)
+    )
     if found.vocabulary > origin.run.model.vocabulary:
         raise UserError(
             f"the tokenizer {found.name} has {found.vocabulary} tokens and {name} only "

@@ -41,7 +41,7 @@ def test_version_1_stays_readable():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format_version": 2}, "format version 2, and this release reads up to 1"),
+        ({"format_version": 3}, "format version 3, and this release reads up to 2"),
         ({"shards": {"tokens-00000.bin": 99}}, "tokens-00000.bin doesn't hold its 99 tokens"),
         ({"train": [["tokens-00000.bin", 0, 99]]}, "is damaged"),
     ],

@@ -2,6 +2,7 @@
 
 from policies.registry import Registry
 from zoo.data.config import DataConfig
+from zoo.data.tasks import chat
 from zoo.data.tasks.base import Task
 from zoo.errors import UserError
 from zoo.models import ModelConfig
@@ -36,3 +37,15 @@ def of(config: DataConfig, model: ModelConfig) -> Task:
             raise config.error("task", f"doesn't suit this data and {model.family}; leave it out")
         return task
     return next(t for t in _TASKS.values() if t.is_default and t.suits(config, model))
+
+
+def for_source(config: DataConfig, model: ModelConfig) -> Task:
+    """As `of`, but it looks at the source, so that conversations need no `data.task`."""
+    task = of(config, model)
+    is_open = not config.task and task.name == "text"
+    return chat.CHAT if is_open and chat.holds_conversations(config) else task
+
+
+def is_chat(config: DataConfig, model: ModelConfig) -> bool:
+    """Whether every source is read as conversations."""
+    return all(for_source(part, model) is chat.CHAT for part, _ in config.parts)

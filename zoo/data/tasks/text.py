@@ -8,7 +8,7 @@ import numpy as np
 from zoo.data import packing, prepared, tokenizers
 from zoo.data.batches import Batch, Data, Examples, Numbers
 from zoo.data.config import DataConfig
-from zoo.data.readers import sources, token_files
+from zoo.data.readers import token_files
 from zoo.data.readers.records import Tally
 from zoo.data.streams import Stream
 from zoo.data.tasks.base import Task
@@ -67,9 +67,13 @@ class Text(Task):
 
     def load(self, config: DataConfig, length: int, model: ModelConfig, whole: bool) -> Data:
         """Reads text, a prepared folder or `.bin` files, and calls `examples` on each split."""
-        tokenizer, tally = tokenizers.load(config.tokenizer), Tally()
+        tokenizer, tally = tokenizers.of(config), Tally()
         if config.pair_field:
-            raise config.error("pair_field", "is for classifiers; set data.label_field too")
+            raise config.error(
+                "pair_field",
+                "is for a classifier, with data.label_field; for a prompt and its answer, "
+                "set data.prompt_field and data.completion_field",
+            )
         tokenizer, train, held_out = _streams(config, tokenizer, model, tally)
         if whole:
             held_out = Stream([*train.spans, *held_out.spans], train.vocabulary)
@@ -77,7 +81,8 @@ class Text(Task):
         data = Data(
             tokenizer, splits[0], splits[1], length, train.vocabulary, (), (*tally.notes(),)
         )
-        if not len(data.held_out) or not (whole or len(data.train)):
+        needs_held_out = whole or config.held_out or config.held_out_config
+        if (needs_held_out and not len(data.held_out)) or not (whole or len(data.train)):
             sizes = f"{len(train)} tokens to train on and {len(held_out)} held out, and each needs"
             sizes = f"{len(held_out)} tokens, and needs" if whole else sizes
             raise UserError(
@@ -92,24 +97,14 @@ class Text(Task):
 def _streams(
     config: DataConfig, tokenizer: Tokenizer, model: ModelConfig, tally: Tally
 ) -> tuple[Tokenizer, Stream, Stream]:
-    is_default = tokenizer.name == tokenizers.BYTES
     if prepared.exists(config.source):
-        if config.held_out_config:
-            raise config.error("held_out_source", "must be given to prepare, not after it")
-        own, train, held_out = prepared.read(config.source)
-        if not is_default and own.digest != tokenizer.digest:
-            raise UserError(
-                f"{config.source} was prepared with another tokenizer than {config.tokenizer}; "
-                f"prepare it again with --config.data.tokenizer={config.tokenizer}"
-            )
-        return own, train, held_out
+        return prepared.read(config, tokenizer)
     if token_files.find(config.source):
+        is_default = tokenizer.name == tokenizers.BYTES
         vocabulary = model.vocabulary if is_default and model.vocabulary else tokenizer.vocabulary
         return tokenizer, *token_files.read(config, vocabulary)
-    documents = sources.read(config, tally)
-    return tokenizer, *packing.pack(
-        documents, tokenizer, config.held_out, tempfile.TemporaryFile, tally
-    )
+    new_file = tempfile.TemporaryFile
+    return tokenizer, *packing.pack(config, tokenizer, new_file, tally, model.is_encoder)
 
 
 TASKS = [Text(is_default=True)]

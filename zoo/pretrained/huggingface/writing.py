@@ -2,6 +2,7 @@
 
 import json
 import pathlib
+import shutil
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,7 +23,7 @@ def write(
     config: ModelConfig,
     weights: Mapping[str, Any],
     dtype: str,
-    token_ids: Mapping[str, int | None],
+    token_ids: Mapping[str, Any],
     shard_bytes: int = SHARD_BYTES,
 ) -> None:
     """Writes `config.json` and safetensors. `token_ids` has keys such as `eos_token_id`."""
@@ -50,6 +51,7 @@ def write(
         joined = (by_name[name].join(parts(by_name[name])) for name in shard)
         content = {n: np.ascontiguousarray(x, dtype) for n, x in zip(shard, joined, strict=True)}
         safetensors.numpy.save_file(content, folder / file, metadata={"format": "pt"})
+        shutil.copymode(folder / "config.json", folder / file)  # safetensors ignores the umask
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")

@@ -1,0 +1,68 @@
+"""Rows of whole conversations, packed so that little is padding."""
+
+import bisect
+import hashlib
+
+import numpy as np
+
+from zoo.data.batches import Batch, Numbers
+from zoo.data.chat.corpus import Corpus
+
+
+class PackedRows:
+    """The conversations numbered `chosen`, cut to `length`.
+
+    `segments` numbers a row's conversations from 1, and is 0 at padding. The model keeps them
+    apart by it.
+    """
+
+    def __init__(self, corpus: Corpus, chosen: Numbers, length: int) -> None:
+        self._corpus, self._chosen, self.length = corpus, chosen, length
+        self._lengths = corpus.table["length"].astype(np.int64)
+        self._starts = np.cumsum(self._lengths) - self._lengths
+        sizes = np.minimum(self._lengths[chosen], length)
+        rows = best_fit(sizes, length)
+        self._by_row = chosen[np.argsort(rows, kind="stable")]
+        self._bounds = np.concatenate([[0], np.cumsum(np.bincount(rows))])
+        self.padding = 1 - sizes.sum() / max(len(self) * length, 1)  # its share of the tokens
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def batch(self, rows: Numbers, epochs: Numbers, seed: int) -> Batch:
+        inputs, targets, segments = np.zeros((3, len(rows), self.length), np.int32)
+        weights = np.zeros(inputs.shape, np.float32)
+        for index, row in enumerate(rows):
+            at = 0
+            for segment, number in enumerate(self._by_row[slice(*self._bounds[row : row + 2])], 1):
+                # One that is cut still has a target for its last input.
+                start, count = self._starts[number], min(self._lengths[number], self.length + 1)
+                ids, size = self._corpus.tokens.read(start, start + count), min(count, self.length)
+                own, predicted = np.s_[index, at : at + size], np.s_[index, at : at + count - 1]
+                inputs[own], segments[own], targets[predicted] = ids[:size], segment, ids[1:]
+                weights[predicted] = self._corpus.is_target.read(start + 1, start + count)
+                at += size
+        return {"inputs": inputs, "targets": targets, "weights": weights, "segments": segments}
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self._corpus.table["checksum"][self._chosen].tobytes()).hexdigest()
+
+
+def best_fit(sizes: Numbers, capacity: int) -> Numbers:
+    """A row for each size, by best-fit decreasing: the largest first, each where least is left."""
+    rows, count = np.zeros(len(sizes), np.int64), 0
+    by_room: dict[int, list[int]] = {}
+    rooms: list[int] = []  # the keys of `by_room`, in order
+    for index in np.argsort(-sizes, kind="stable"):
+        size = int(sizes[index])
+        if (place := bisect.bisect_left(rooms, size)) == len(rooms):
+            room, row, count = capacity, count, count + 1
+        else:
+            room, row = rooms[place], by_room[rooms[place]].pop()
+            if not by_room[room]:
+                del by_room[room], rooms[place]
+        rows[index], left = row, room - size
+        if left not in by_room:
+            bisect.insort(rooms, left)
+        by_room.setdefault(left, []).append(row)
+    return rows

@@ -1,0 +1,97 @@
+"""What a published model says of its special ids and of generation. A workdir keeps a copy."""
+
+import dataclasses
+from typing import Any
+
+from etils import epath
+
+from zoo.checkpoints import workdir
+from zoo.data.tokenizers import Tokenizer
+from zoo.errors import UserError
+from zoo.pretrained import huggingface, origins
+from zoo.runtime import hub
+
+FILE, THEIR_FILE = "generation.json", "generation_config.json"
+# The settings that `sampling.generate` has too, each with the range of its values.
+_RANGES = {
+    "temperature": (0, 1e6),
+    "top_k": (0, 2**31),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (1e-6, 1e6),
+    "max_new_tokens": (1, 2**31),
+}
+# The others that change what `transformers` writes, each with the value that changes nothing.
+_UNUSED = {
+    **dict.fromkeys(["num_beams", "typical_p", "guidance_scale"], 1),
+    **dict.fromkeys(["no_repeat_ngram_size", "min_length", "min_new_tokens", "penalty_alpha"], 0),
+    **dict.fromkeys(["epsilon_cutoff", "eta_cutoff", "top_h", "sequence_bias"], 0),
+    **dict.fromkeys(["bad_words_ids", "suppress_tokens", "begin_suppress_tokens"], 0),
+    **dict.fromkeys(["stop_strings", "forced_bos_token_id", "forced_eos_token_id"], 0),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Generation:
+    """`token_ids` are the `*_token_id` of `config.json`; `config` is `generation_config.json`."""
+
+    token_ids: dict[str, Any] = dataclasses.field(default_factory=dict)
+    config: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def stops(self) -> list[int]:
+        """The ids that end a text."""
+        found = self.config.get("eos_token_id", self.token_ids.get("eos_token_id"))
+        return [x for x in (found if isinstance(found, list) else [found]) if isinstance(x, int)]
+
+    @property
+    def unused(self) -> list[str]:
+        """The settings that `transformers` acts on and `sampling` leaves out."""
+        return [key for key, idle in _UNUSED.items() if (self.config.get(key) or idle) != idle]
+
+    def sampling(self) -> dict[str, Any]:
+        """The model's own way to draw tokens, as far as it states one."""
+        stated = {key: self.config[key] for key in _RANGES if self.config.get(key) is not None}
+        for key, value in stated.items():
+            least, most = _RANGES[key]
+            if not (isinstance(value, int | float) and least <= value <= most):
+                raise UserError(f"{THEIR_FILE} has {key}={value!r}; give {least:g} to {most:g}")
+        if (draws := self.config.get("do_sample")) is None:
+            return stated
+        return {"temperature": 1, "top_k": 50, **stated} if draws else {**stated, "temperature": 0}
+
+    def completed(self, tokenizer: Tokenizer, is_encoder: bool) -> "Generation":
+        """With the tokenizer's ids, where the model has stated none."""
+        end = tokenizer.end_of_document
+        start = tokenizer.start if is_encoder else tokenizer.id_of("bos_token")
+        ids = {"bos_token_id": end if start is None else start, "eos_token_id": end}
+        padding = tokenizer.padding if is_encoder else tokenizer.id_of("pad_token")
+        if padding is not None and (is_encoder or not self.token_ids):
+            ids["pad_token_id"] = padding
+        return dataclasses.replace(self, token_ids=ids | self.token_ids)
+
+    def stopping_at(self, token: int | None) -> "Generation":
+        if token is None or token in self.stops:
+            return self
+        config = {**(self.config or self.token_ids), "eos_token_id": [*self.stops, token]}
+        config.pop("_from_model_config", None)  # it would let `config.json` win
+        return dataclasses.replace(self, config=config)
+
+    def save(self, root: epath.Path) -> None:
+        workdir.write_json(root / FILE, dataclasses.asdict(self))
+
+
+def read(name: str) -> Generation:
+    """That of a published model, or of the one that a run began from. Empty if there is none."""
+    if huggingface.is_published(name):
+        theirs = hub.read_json(hub.require(name, "config.json"))
+        ids = {key: value for key, value in theirs.items() if key.endswith("_token_id")}
+        found = hub.find(name, THEIR_FILE)
+        return Generation(ids, hub.read_json(found) if found else {})
+    if not (path := origins.locate(name).parent.parent / FILE).exists():
+        return Generation()
+    kept = hub.read_json(path)
+    parts = [kept.get(field.name) for field in dataclasses.fields(Generation)]
+    if not all(isinstance(part, dict) for part in parts):
+        raise UserError(f"{path} must have the objects token_ids and config; mend or delete it")
+    return Generation(*parts)  # type: ignore[arg-type]
