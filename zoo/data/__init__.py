@@ -1,6 +1,6 @@
 """Datasets: from a source of text to batches, and the tasks that score a model on them."""
 
-from zoo.data import tasks
+from zoo.data import mixing, tasks
 from zoo.data.batches import Batch, Data
 from zoo.data.config import DataConfig
 from zoo.data.tasks import Task, register
@@ -13,7 +13,7 @@ __all__ = ["Batch", "Data", "DataConfig", "Task", "Text", "load", "register"]
 def load(
     config: DataConfig, length: int, model: ModelConfig | None = None, *, whole: bool = False
 ) -> Data:
-    """Reads and tokenizes a source, and splits it into training and held-out examples.
+    """Reads and tokenizes a source or a mix, and splits it into training and held-out examples.
 
     Args:
       config: the source, the tokenizer and the task.
@@ -35,5 +35,11 @@ def load(
       >>> [dataset.tokenizer.decode(batch[name][0].tolist()) for name in ("inputs", "targets")]
       ['abcd', 'bcda']
     """
+
+    def load_one(config: DataConfig, model: ModelConfig) -> Data:
+        return tasks.for_source(config, model).load(config, length, model, whole)
+
     model = model or ModelConfig()
-    return tasks.of(config, model).load(config, length, model, whole)
+    if config.weights:
+        return mixing.load(config, model, load_one, whole=whole)
+    return load_one(config, model)

@@ -101,7 +101,9 @@ class DataConfig(Section):
             raise self.error("weights", "must be numbers above 0, with commas between, as 3,1")
         if len(weights) != len(self._sources) or not all(self._sources):
             raise self.error(
-                "weights", f"needs one source for each weight, and data.source is {self.source!r}"
+                "weights",
+                f"doesn't fit data.source={self.source}; give a weight for each source, with "
+                "commas between both, or data.weights='' for a single source",
             )
 
     @property

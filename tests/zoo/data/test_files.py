@@ -1,13 +1,16 @@
 import gzip
 import json
+import tracemalloc
 
+import pyarrow
 import pytest
 import tokenizers
 
 from tests.zoo import downloads
 from tests.zoo.data.helpers import documents, ids, load
+from tests.zoo.data.rows import texts, write_parquet
 from zoo import data
-from zoo.data.readers import files, records
+from zoo.data.readers import files, formats, records
 from zoo.errors import UserError
 from zoo.models import ModelConfig
 
@@ -15,8 +18,15 @@ TEXTS = ["Crème brûlée, twice", 'She said "no"; then\nleft', "日本語の文
 CLEAN = {
     "txt": "\n".join(TEXTS) + "\n",
     "jsonl": "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in TEXTS),
+    "json": json.dumps([{"text": text} for text in TEXTS], ensure_ascii=False, indent=2) + "\n",
     "csv": 'id,text\n1,"Crème brûlée, twice"\n2,"She said ""no""; then\nleft"\n3,日本語の文\n',
 }
+
+
+def zstd(content):
+    return pyarrow.compress(content, "zstd", asbytes=True)
+
+
 SAVED = {
     "clean": str.encode,
     "byte-order mark": lambda text: text.encode("utf-8-sig"),
@@ -26,7 +36,11 @@ SAVED = {
     "UTF-16, big-endian": lambda text: ("\ufeff" + text).encode("utf-16-be"),
     "no last newline": lambda text: text[:-1].encode(),
     "gzip": lambda text: gzip.compress(text.encode("utf-16")),
+    "zstd": lambda text: zstd(text.encode("utf-16")),
+    "zstd in frames": lambda text: SKIPPABLE + zstd(text.encode()[:20]) + zstd(text.encode()[20:]),
 }
+SKIPPABLE = b"\x50\x2a\x4d\x18\x04\0\0\0size"  # pzstd starts each frame with one
+ENDINGS = {"gzip": ".gz", "zstd": ".zst", "zstd in frames": ".zstd"}
 
 
 def whole(path, content=None, **keys):
@@ -38,7 +52,7 @@ def whole(path, content=None, **keys):
 @pytest.mark.parametrize("saved", SAVED)
 @pytest.mark.parametrize("kind", CLEAN)
 def test_a_file_as_people_save_it_gives_the_same_text(kind, saved, tmp_path):
-    path = tmp_path / f"my café [1].{kind.upper()}{'.gz' * (saved == 'gzip')}"
+    path = tmp_path / f"my café [1].{kind.upper()}{ENDINGS.get(saved, '')}"
     found = documents(whole(path, SAVED[saved](CLEAN[kind])).held_out)
     assert found == ([CLEAN["txt"]] if kind == "txt" else TEXTS)
 
@@ -76,7 +90,12 @@ def test_an_empty_first_text_is_skipped_and_counted(tmp_path):
         ("a.jsonl", '{"text": ["a"]}\n', "line 1: the text is list"),
         ("a.jsonl", '{"text": "\\ud800"}\n', "line 1: .* surrogate"),
         ("a.jsonl", "[" * 100_000, "line 1: broken JSON"),
-        ("a.json", '[{"text": "a"}]\n', "line 1: no JSON object"),
+        ("a.json", '[{"text": "a"},\n"b"]', "record 2, line 2: no JSON object"),
+        ("a.json", '[{"text": "a"}\n{"text": "b"}]', "line 2: .*no comma after record 1"),
+        ("a.json", '[{"text": "a"}]\n[{"text": "b"}]', "line 2: .*more follows the array"),
+        ("a.json", '{\n "data": [{"text": "a"}]\n}', "no field 'text' among 'data'"),
+        ("a.jsonl", '{"text": "a\n{"text": "b"}\n', "line 1: broken JSON"),
+        ("a.jsonl", '{"q": "a", "a": "b"}', "or data.prompt_field and data.completion_field"),
         ("a.csv", 'id,text\n1,"a\nb"\n2,c,d\n', r"a\.csv, line 4: 3 fields"),
         ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', "line 3: a quotation mark"),
         ("a.csv", "id;body\n1;a\n", "line 1: no field 'text' among 'id', 'body'"),
@@ -98,6 +117,47 @@ def test_an_oversized_record_is_refused_before_its_end_is_read(tmp_path):
     endless = gzip.compress(b'{"text": "a"}\n{"text": "') + gzip.compress(b"a" * 2**20) * 40
     with pytest.raises(UserError, match="line 2: a record is over 33,554,432 characters"):
         whole(tmp_path / "a.jsonl.gz", endless + b"not even gzip")
+
+
+@pytest.mark.parametrize("piece", [1, 2, 3, 7, 2**18])
+@pytest.mark.parametrize("layout", ["array", "indented array", "lines", "indented objects"])
+def test_json_reads_alike_wherever_its_chunks_end(layout, piece, tmp_path, monkeypatch):
+    rows = [{"n": [-1.5e-7, None, -float("inf")], "text": f'{t} "]}}, \\ 😀'} for t in TEXTS]
+    indent = 1 if "indented" in layout else None
+    objects = "\n".join(json.dumps(row, indent=indent) for row in rows)
+    (path := tmp_path / "a.json").write_text(
+        json.dumps(rows, indent=indent) if "array" in layout else objects
+    )
+    monkeypatch.setattr(records, "PIECE", piece)
+    assert texts(path) == [row["text"] for row in rows]
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.json.zst"])
+def test_a_cut_array_or_zstd_file_is_refused(name, tmp_path):
+    content = CLEAN["json"].strip().encode()
+    content = zstd(content) if "zst" in name else content
+    for size in range(4, len(content)):
+        (tmp_path / name).write_bytes(content[:size])
+        with pytest.raises(UserError, match=r"broken zstd" if "zst" in name else "JSON|UTF-8"):
+            texts(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.parquet"])
+def test_memory_holds_a_small_part_of_a_file(name, tmp_path):
+    rows = [{"text": f"{n} " + "word " * 400} for n in range(12_000)]  # 24 MB
+    if name == "a.parquet":
+        write_parquet(tmp_path / name, rows, compression="none", use_dictionary=False)
+    else:
+        lines = "\n".join(map(json.dumps, rows))
+        (tmp_path / name).write_text(json.dumps(rows) if name == "a.json" else lines)
+    count, arrow, before = 0, 0, pyarrow.total_allocated_bytes()
+    tracemalloc.start()
+    for _ in formats.read(tmp_path / name, data.DataConfig(), records.Tally()):
+        count, arrow = count + 1, max(arrow, pyarrow.total_allocated_bytes() - before)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count == len(rows)
+    assert peak + arrow < 8e6
 
 
 def test_folders_and_globs(tmp_path):
@@ -136,7 +196,7 @@ def test_a_tokenizer_from_the_hub(tmp_path):
 def test_an_older_bert_vocabulary(tmp_path):
     (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nplay\n##ing\n")
     found = whole(tmp_path / "a.txt", "Playing x", tokenizer=str(tmp_path))
-    assert ids(found.held_out).tolist() == [5, 6, 1, 3]
+    assert ids(found.held_out).tolist() == [2, 5, 6, 1, 3]
 
 
 def test_linked_folders_are_read_once(tmp_path):

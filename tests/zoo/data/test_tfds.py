@@ -9,6 +9,9 @@ import tensorflow_datasets as tfds
 from tensorboardX.record_writer import masked_crc32c
 
 from tests.zoo.data.helpers import documents, load
+from zoo.data import DataConfig
+from zoo.data.readers import sources
+from zoo.data.readers.records import Tally
 from zoo.errors import UserError
 from zoo.models import ModelConfig
 
@@ -22,14 +25,21 @@ class ZooReviews(tfds.core.GeneratorBasedBuilder, skip_registration=True):
 
     def _info(self):
         label = tfds.features.ClassLabel(names=["even", "odd"])
-        features = tfds.features.FeaturesDict({"sentence": tfds.features.Text(), "label": label})
+        text = tfds.features.Text()
+        turns = tfds.features.Sequence({"role": text, "content": text})
+        features = tfds.features.FeaturesDict({"sentence": text, "label": label, "messages": turns})
         return tfds.core.DatasetInfo(builder=self, features=features, disable_shuffling=True)
 
     def _split_generators(self, manager):
         return {split: self._generate_examples(texts) for split, texts in SPLITS.items()}
 
     def _generate_examples(self, texts):
-        return ((n, {"sentence": text, "label": n % 2}) for n, text in enumerate(texts))
+        for n, text in enumerate(texts):
+            yield n, {"sentence": text, "label": n % 2, "messages": messages(text)}
+
+
+def messages(answer):
+    return [{"role": "user", "content": "Well?"}, {"role": "assistant", "content": answer}]
 
 
 def as_tfrecord(folder):
@@ -95,10 +105,15 @@ def test_labels_go_by_their_names(data_dir):
     assert next(found.eval_batches(2, 1))["targets"].tolist() == [0, 1]
 
 
+def test_conversations(data_dir):
+    found = sources.read(DataConfig(source="tfds:zoo_reviews", data_dir=data_dir), Tally())
+    assert [each.conversation.messages for each in found] == list(map(messages, SPLITS["train"]))
+
+
 @pytest.mark.parametrize(
     ("source", "keys", "message"),
     [
-        ("zoo_reviews", {}, "no field 'text' among .*'sentence'"),
+        ("zoo_reviews", {"task": "text"}, "no field 'text' among .*'sentence'"),
         ("zoo_reviews", {"text_field": "label"}, "record 1: 'label' isn't text"),
         ("zoo_reviews", {"split": "test"}, "no split 'test'; use one of train, validation"),
         ("zoo_reviews/long", {}, "has its configs short"),

@@ -7,6 +7,7 @@ import gzip
 import io
 import os
 import pathlib
+import re
 import zlib
 from collections.abc import Iterator
 from typing import Any, TextIO
@@ -21,6 +22,9 @@ _BOMS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_COMPRESSED_NAME = re.compile(r"\.(gz|zstd?)$|(?<=\.parquet)\.(gzip|snappy)$")
+_GZIP = b"\x1f\x8b"
+_ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # a frame, or a skippable one
 _IGNORED = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini"}
 
 
@@ -36,13 +40,14 @@ def find(source: str) -> list[pathlib.Path]:
     if not found:
         raise UserError(
             f"data.source={source} matches no file; give a file, folder or glob, "
-            "stdlib, or tfds:NAME"
+            "stdlib, or tfds:NAME" + ". To mix several, set data.weights" * ("," in source)
         )
     return list(found.values())
 
 
 def suffix(path: pathlib.Path) -> str:
-    return pathlib.Path(path.name.lower().removesuffix(".gz")).suffix
+    """What the name says of a file's format, as `.jsonl` for `a.JSONL.zst`."""
+    return pathlib.Path(_COMPRESSED_NAME.sub("", path.name.lower())).suffix
 
 
 def chunks(path: pathlib.Path, tally: Tally) -> Iterator[str]:
@@ -98,12 +103,43 @@ class _Counted(io.FileIO):
         return count
 
 
+class _Zstd(io.RawIOBase):
+    """Decompresses all frames of a zstd file, and refuses one that was cut short."""
+
+    def __init__(self, raw: Any, path: pathlib.Path) -> None:
+        import pyarrow  # noqa: PLC0415 (slow to import)
+
+        self._stream, self._path = pyarrow.CompressedInputStream(raw, "zstd"), path
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            return int(self._stream.readinto(buffer))
+        except OSError as error:
+            if "too much memory" in str(error):
+                raise UserError(
+                    f"{self._path} has a zstd window over 128 MiB; unpack it with zstd -d --long=31"
+                ) from None
+            raise UserError(
+                f"{self._path} is a broken zstd file ({error}); fetch it again"
+            ) from None
+
+
+def _decompressed(raw: Any, path: pathlib.Path) -> Any:
+    start = raw.peek(4)
+    if start.startswith(_GZIP):
+        return gzip.GzipFile(fileobj=raw)
+    return io.BufferedReader(_Zstd(raw, path), 2**16) if _ZSTD.match(start) else raw
+
+
 @contextlib.contextmanager
 def _opened(path: pathlib.Path, tally: Tally) -> Iterator[TextIO]:
-    """Unzipped, decoded by its byte-order mark, and with every line end as a newline."""
+    """Decompressed, decoded by its byte-order mark, and with every line end as a newline."""
     try:
         with io.BufferedReader(_Counted(path, tally), 2**16) as raw:
-            stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+            stream = _decompressed(raw, path)
             start = stream.peek(4)
             encoding = next((name for bom, name in _BOMS if start.startswith(bom)), "utf-8-sig")
             # Bad bytes come through as surrogates, so that `_check` can name their line.

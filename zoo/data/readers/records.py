@@ -6,10 +6,9 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from zoo.data.config import DataConfig
 from zoo.errors import UserError
 
-MAX_RECORD = 2**25  # characters in a line of JSON or a table's row; a long novel has a tenth
+MAX_RECORD = 2**25  # characters in a JSON object or a row; a long novel has a tenth
 PIECE = 2**18  # characters tokenized at once
 
 # White space after a letter or digit: the usual tokenizers all end a word there.
@@ -48,13 +47,20 @@ class Tally:
     tokens: int = 0
     empty: int = 0
     overlapping: int = 0
+    remarks: list[str] = dataclasses.field(default_factory=list)
+
+    def remark(self, note: str) -> None:
+        """Keeps a note for the user on how a source was read."""
+        if note not in self.remarks:
+            self.remarks.append(note)
 
     def notes(self) -> list[str]:
         counts = {
             "with no text": self.empty,
             "of training data that the held-out data has too": self.overlapping,
         }
-        return [f"Skipped {n:,} record{'s' * (n > 1)} {why}" for why, n in counts.items() if n]
+        skipped = [f"Skipped {n:,} record{'s' * (n > 1)} {why}" for why, n in counts.items() if n]
+        return self.remarks + skipped
 
 
 def pieces(chunks: Iterable[str]) -> Iterator[str]:
@@ -72,36 +78,20 @@ def pieces(chunks: Iterable[str]) -> Iterator[str]:
         yield held
 
 
-def wanted_fields(config: DataConfig) -> dict[str, str]:
-    """The name in the data of each field of `Record` that the config asks for."""
-    names = {"text": config.text_field, "pair": config.pair_field, "label": config.label_field}
-    return {role: name for role, name in names.items() if name}
-
-
 def normalized(name: str) -> str:
     """A field's name for loose matching: in lower case, with spaces and hyphens as underscores."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
-
-
-def find_field(role: str, name: str, present: Sequence[str], place: str) -> int:
-    """Where `name` is among `present`, in another letter case if need be."""
-    found = [i for i, other in enumerate(present) if other == name]
-    found = found or [i for i, other in enumerate(present) if normalized(other) == normalized(name)]
-    if len(found) > 1:
-        raise UserError(f"{place}: {len(found)} fields are called {name!r}; rename all but one")
-    if not found:
-        raise UserError(f"{place}: no field {name!r} among {shown(present)}; set data.{role}_field")
-    return found[0]
-
-
-def shown(names: Sequence[str]) -> str:
-    return ", ".join(repr(name[:40]) for name in names[:12]) or "none"
 
 
 def as_text(value: Any, what: str, remedy: str = "give text") -> str:
     """A field's value, which must be text. A null is no text."""
     if value is None:
         return ""
+    if isinstance(value, bytes):  # TFDS and some writers of Parquet store text so
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            raise UserError(f"{what} isn't UTF-8 text; {remedy}") from None
     if not isinstance(value, str):
         raise UserError(f"{what} is {type(value).__name__}, not text; {remedy}")
     try:

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterator
 
 from zoo.data.config import DataConfig
-from zoo.data.readers import files, formats, tfds
+from zoo.data.readers import folders, formats, tfds
 from zoo.data.readers.records import Record, Tally
 from zoo.errors import UserError
 
@@ -65,7 +65,7 @@ def _read(config: DataConfig, tally: Tally) -> Iterator[Record]:
         return _stdlib(config.held_out, tally)
     if config.source.startswith(tfds.PREFIX):
         return _with_text(tfds.read(config, tally), config, tally)
-    paths = files.find(config.source)
+    paths = folders.data_files(config, tally)
     tally.total += sum(path.stat().st_size for path in paths)
     every = itertools.chain.from_iterable(formats.read(path, config, tally) for path in paths)
     return _with_text(every, config, tally)

@@ -1,7 +1,6 @@
 """Records from a prepared TensorFlow Datasets set, without TensorFlow or a network."""
 
 import itertools
-import json
 import os
 import re
 import shlex
@@ -9,10 +8,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import grain
+import numpy as np
 from etils import epath
 
 from zoo.data.config import DataConfig
-from zoo.data.readers import records, tfrecords
+from zoo.data.readers import fields, records, tfrecords
 from zoo.data.readers.records import Record, Tally
 from zoo.errors import UserError
 from zoo.runtime import hub
@@ -38,21 +38,17 @@ def read(config: DataConfig, tally: Tally) -> Iterator[Record]:
             "or a slice such as train[:90%]"
         ) from None
     present = list(info.features.keys())
-    names = {
-        role: present[records.find_field(role, name, present, config.source)]
-        for role, name in records.wanted_fields(config).items()
-    }
+    names = {role: present[n] for role, n in fields.choose(config, present, config.source).items()}
     tally.total += sum(_length(part) for part in parts)
     for part in parts:
         for place, example in _examples(part, info):
             tally.done += 1
-            fields: dict[str, Any] = {
-                role: _as_text(example[name], info.features[name], role, f"{place}: {name!r}")
-                for role, name in names.items()
-            }
-            if len(fields["text"]) > records.MAX_RECORD:
-                raise records.too_long(place)
-            yield Record(place=place, **fields)
+            values = {r: _plain(example[name], f"{place}: {name!r}") for r, name in names.items()}
+            if not isinstance(values.get("text", ""), str):
+                raise UserError(f"{place}: {names['text']!r} isn't text; set data.text_field")
+            if "label" in names:
+                values["label"] = _class_name(values["label"], info.features[names["label"]])
+            yield fields.record(values, place)
 
 
 def _folder(config: DataConfig) -> epath.Path:
@@ -110,15 +106,18 @@ def _serialized(path: str, kind: str, first: int, end: int) -> Iterator[bytes]:
             yield from source.__getitems__(range(start, min(start + 256, end)))
 
 
-def _as_text(value: Any, feature: Any, role: str, what: str) -> str:
-    value = value.item() if getattr(value, "ndim", None) == 0 else value
-    if role == "label" and isinstance(value, int | float):
-        if hasattr(feature, "int2str"):
-            return str(feature.int2str(value)) if value >= 0 else ""
-        return json.dumps(value)
-    if not isinstance(value, bytes | str):
-        raise UserError(f"{what} isn't text; set data.{role}_field")
-    try:
-        return value.decode() if isinstance(value, bytes) else value
-    except UnicodeDecodeError:
-        raise UserError(f"{what} isn't UTF-8 text; set data.{role}_field") from None
+def _plain(value: Any, what: str) -> Any:
+    """Arrays as lists and numbers, and bytes as text, as JSON would have them."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: _plain(each, what) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_plain(each, what) for each in value]
+    return records.as_text(value, what, "name another field") if isinstance(value, bytes) else value
+
+
+def _class_name(label: Any, feature: Any) -> Any:
+    if isinstance(label, int) and hasattr(feature, "int2str"):
+        return str(feature.int2str(label)) if label >= 0 else ""
+    return label

@@ -1,0 +1,127 @@
+"""Records from CSV and TSV."""
+
+import csv
+import itertools
+import pathlib
+from collections.abc import Iterable, Iterator
+
+from zoo.data.config import DataConfig
+from zoo.data.readers import fields, files, headers, records
+from zoo.data.readers.headers import Header
+from zoo.data.readers.records import Record, Tally
+from zoo.errors import UserError
+
+SUFFIXES = (".csv", ".tsv")
+
+
+def read(path: pathlib.Path, config: DataConfig, tally: Tally) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), records.MAX_RECORD))
+    lines = files.lines(path, tally)
+    if not (head := headers.first_lines(lines)):
+        return
+    header = headers.find(head, path, config)
+    columns = _columns(header, path, config)
+    quoted = config.quoted and not _has_bare_quotes(path, header, config, tally)
+    rows = _Rows(itertools.chain(head, lines), header, quoted=quoted)
+    # A row may end after the last cell that is read, unless a guess rests on its being whole.
+    is_guessed = quoted != config.quoted or not header.line
+    least = len(header.names) if is_guessed else max(columns.values()) + 1
+    try:
+        for cells in rows:
+            place, row = f"{path}, line {rows.line}", [cell.strip() for cell in cells]
+            if row == header.names or not (any(row) or '"' in rows.lines[0]):  # "" is a text
+                continue
+            if any(row[len(header.names) :]) or (any(row) and len(row) < least):
+                raise _ragged(place, row, header, config)
+            row += [""] * (least - len(row))
+            yield fields.record({role: row[column] for role, column in columns.items()}, place)
+    except csv.Error as error:
+        place = f"{path}, line {rows.line}"
+        if "field limit" in str(error):
+            raise records.too_long(place) from None
+        raise UserError(
+            f"{place}: a quotation mark is out of place ({error}); mend it, or set "
+            "data.quoted=false if this file's quotation marks are part of its text"
+        ) from None
+
+
+class _Rows:
+    """The rows under a header. `line` is where the latest starts, and `lines` is its text."""
+
+    def __init__(self, lines: Iterable[str], header: Header, *, quoted: bool) -> None:
+        self.line = header.line + 1
+        self.lines: list[str] = []
+        below = map(self._keep, itertools.islice(lines, header.line, None))
+        self._reader = headers.rows(below, header.delimiter, quoted=quoted, strict=True)
+
+    def __iter__(self) -> Iterator[list[str]]:
+        for row in self._reader:
+            yield row
+            self.line, self.lines = self.line + len(self.lines), []
+
+    def _keep(self, line: str) -> str:
+        self.lines.append(line)
+        return line
+
+
+def _columns(header: Header, path: pathlib.Path, config: DataConfig) -> dict[str, int]:
+    if not header.line:
+        return fields.choose(config, header.names, f"data.columns={config.columns}")
+    try:
+        return fields.choose(config, header.names, f"{path}, line {header.line}")
+    except UserError as error:
+        raise UserError(f"{error}. If the file has no header, set data.columns") from None
+
+
+def _has_bare_quotes(path: pathlib.Path, header: Header, config: DataConfig, tally: Tally) -> bool:
+    """Whether a TSV's quotation marks must be text. Refuses one that has whole rows either way.
+
+    CSV has a standard, and TSV none: pandas and spreadsheets quote cells, and GLUE doesn't.
+    """
+    if header.delimiter != "\t" or config.always_quoted or config.legacy or not path.is_file():
+        return False
+    rows = _Rows(files.lines(path, Tally()), header, quoted=True)
+    spanning = broken = 0  # the first line of such a row
+    escapes = False
+    try:
+        for row in rows:
+            text = "".join(rows.lines)
+            if '"' not in text:
+                continue
+            escapes = escapes or any('"' in cell and _escaped(cell) in text for cell in row)
+            bare = [line.split("\t") for line in rows.lines if line.strip()]
+            if len(bare) == 1 and len(bare[0]) == len(row):
+                continue
+            if not all(headers.fits(cells, header.names) for cells in bare):
+                return False
+            if headers.fits(row, header.names):
+                spanning = spanning or rows.line
+            else:
+                broken = broken or rows.line
+    except csv.Error as error:
+        if escapes and "end of data" in str(error):  # a quoted file that was cut short
+            return False
+        broken = broken or rows.line
+    if broken:
+        tally.remark(f"Quotation marks in {path} are read as text, since line {broken} needs that")
+    elif spanning and not escapes:
+        raise UserError(
+            f"{path}, line {spanning}: a quotation mark opens here and closes on a later line, "
+            "and the rows are whole either way; set data.quoted=false if each line is a row, or "
+            "data.always_quoted=true if the marks enclose one cell"
+        )
+    return bool(broken)
+
+
+def _escaped(cell: str) -> str:
+    return '"' + cell.replace('"', '""') + '"'
+
+
+def _ragged(place: str, row: list[str], header: Header, config: DataConfig) -> UserError:
+    expected = "under a header of" if header.line else "where data.columns has"
+    return UserError(
+        f"{place}: {len(row)} fields {expected} {len(header.names)}; give each row all its "
+        f"fields, and quote any that holds {header.delimiter!r} or a line break"
+        + ", or set data.quoted=false"
+        * (config.quoted and header.delimiter == "\t")
+    )
