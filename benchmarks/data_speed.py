@@ -1,11 +1,13 @@
 """How `prepare`, reading and training grow with the corpus.
 
-python -m benchmarks.data_speed [MEGABYTES ...]
+python -m benchmarks.data_speed [--formats] [MEGABYTES ...]
 
+With --formats, it gives only the peak memory of `prepare`, for each kind of file.
 Each measurement has a process of its own. Times are its CPU time, all threads together, without
 the imports.
 """
 
+import argparse
 import concurrent.futures
 import contextlib
 import io
@@ -18,7 +20,7 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -28,6 +30,7 @@ from zoo.commands import main, prepare  # noqa: F401 (imported before the clock 
 
 SHAPES = ((16, 128), (64, 1024))  # batch size and length
 SOURCES = ("prepared", "corpus.jsonl")
+FORMATS = ("a.jsonl", "a.jsonl.zst", "array.json", "groups.parquet", "one-group.parquet")
 # A tiny model, so that the data's part shows. It reads 32,000 windows from all over the corpus.
 TRAINING = {
     "policy": "fp32",
@@ -41,14 +44,35 @@ TRAINING = {
 }
 
 
-def write_corpus(path: pathlib.Path, megabytes: int) -> None:
-    """JSON Lines of different documents, each of about 2 kB."""
+def documents(megabytes: int) -> Iterator[str]:
+    """Different documents, each of about 2 kB."""
     letters = np.frombuffer(b"etaoinshrdlu  ", np.uint8)
     pool = np.random.default_rng(0).choice(letters, 2**20).tobytes().decode()
-    with path.open("w") as file:
-        for number in range(megabytes * 500):
-            start = number * 1009 % (len(pool) - 2000)
-            file.write(json.dumps({"text": f"{number:09} {pool[start : start + 1977]}"}) + "\n")
+    for number in range(megabytes * 500):
+        start = number * 1009 % (len(pool) - 2000)
+        yield f"{number:09} {pool[start : start + 1977]}"
+
+
+def write_corpus(path: pathlib.Path, megabytes: int) -> None:
+    """In the format that the name gives."""
+    import pyarrow.parquet  # noqa: PLC0415 (it would count in every peak)
+
+    if path.suffix == ".parquet":
+        table = pyarrow.table({"text": list(documents(megabytes))})
+        rows = len(table) if "one-group" in path.name else 1000
+        pyarrow.parquet.write_table(table, path, row_group_size=rows)
+        return
+    is_array = path.suffix == ".json"
+    with pyarrow.output_stream(path, buffer_size=2**20) as file:
+        for number, text in enumerate(documents(megabytes)):
+            row = json.dumps({"text": text})
+            file.write((("," if number else "[") + row if is_array else row + "\n").encode())
+        file.write(b"]" * is_array)
+
+
+def measure_prepare(source: pathlib.Path) -> str:
+    _command("prepare", f"--config.data.source={source}", f"--output={source}-prepared")
+    return f"prepare on {source.name}, peak {_peak()}"
 
 
 def time_prepare(source: str, output: str, repeats: int) -> str:
@@ -94,7 +118,7 @@ def _peak() -> str:
     return f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6:.0f} MB"
 
 
-def _alone(fn: Callable[..., str], *args: Any) -> str:
+def _alone(fn: Callable[..., Any], *args: Any) -> Any:
     context = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
         return pool.submit(fn, *args).result()
@@ -112,15 +136,31 @@ def compare_prepare(roots: dict[int, str]) -> None:
             print(f"{megabytes} MB:", result, flush=True)
 
 
-if __name__ == "__main__":
+def compare_formats(sizes: list[int]) -> None:
+    for name, megabytes in itertools.product(FORMATS, sizes):
+        with tempfile.TemporaryDirectory() as folder:
+            # Written elsewhere, since a child's peak starts from its parent's.
+            _alone(write_corpus, pathlib.Path(folder, name), megabytes)
+            peak = _alone(measure_prepare, pathlib.Path(folder, name))
+        print(f"{megabytes} MB:", peak, flush=True)
+
+
+def compare_sizes(sizes: list[int]) -> None:
     with contextlib.ExitStack() as stack:
-        sizes = map(int, sys.argv[1:] or ["100", "1000"])
         roots = {size: stack.enter_context(tempfile.TemporaryDirectory()) for size in sizes}
         for megabytes, root in roots.items():
-            write_corpus(pathlib.Path(root, "corpus.jsonl"), megabytes)
+            _alone(write_corpus, pathlib.Path(root, "corpus.jsonl"), megabytes)
         compare_prepare(roots)
         for megabytes, root in roots.items():
             print(f"{megabytes} MB:", _alone(time_reading, f"{root}/prepared"), flush=True)
         for (megabytes, root), source in itertools.product(roots.items(), SOURCES):
             peak = _alone(measure_training, f"{root}/{source}", f"{root}/run-{source}")
             print(f"{megabytes} MB:", peak, flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--formats", action="store_true")
+    parser.add_argument("megabytes", nargs="*", type=int, default=[100, 1000])
+    given = parser.parse_args()
+    (compare_formats if given.formats else compare_sizes)(given.megabytes)

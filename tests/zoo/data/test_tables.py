@@ -86,6 +86,7 @@ def test_rows_that_are_whole_either_way_need_a_key(tmp_path):
     [
         [{"text": "a\nb", "n": 1}, {"text": '"c" d', "n": 2}],
         [{"n": 1, "text": "if a:\n\tb, c"}, {"n": 2, "text": "d\n\ne"}],
+        [{"text": "a\tb", "n": None}],
         [{"text": "a\nb"}, {"text": 'say "c"'}],
     ],
 )

@@ -68,8 +68,9 @@ class _Cursor:
                         raise records.too_long(place) from None
                     if self._read_more():
                         continue
-                    raise _broken(place, "the file ends within the record") from None
-                raise _broken(place, error.msg) from None
+                found = error.doc[error.pos : error.pos + 20].partition("\n")[0]
+                reason = f"{error.msg.removesuffix(' at')} at {found!r}"
+                raise _broken(place, reason if found else "the record is cut short") from None
             except (ValueError, RecursionError) as error:  # a huge integer; deep nesting
                 raise _broken(place, type(error).__name__) from None
             if end - self._at > records.MAX_RECORD:
@@ -105,6 +106,8 @@ def _in_array(cursor: _Cursor) -> Iterator[tuple[str, Any]]:
     while not cursor.take("]"):
         if count and cursor.peek() and not cursor.take(","):
             raise _broken(cursor.place(), f"no comma after record {count}")
+        if cursor.peek() == "]":
+            raise _broken(cursor.place(), "a comma after the last record")
         if not cursor.peek():
             raise _broken(cursor.place(), "the file ends within its array")
         count += 1

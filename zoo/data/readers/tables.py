@@ -81,8 +81,8 @@ def _has_bare_quotes(path: pathlib.Path, header: Header, config: DataConfig, tal
     if header.delimiter != "\t" or config.always_quoted or config.legacy or not path.is_file():
         return False
     rows = _Rows(files.lines(path, Tally()), header, quoted=True)
-    spanning = broken = 0  # the first line of such a row
-    escapes = False
+    spanning = broken = 0  # the first row that quoting joins from whole lines, and that it breaks
+    escapes = False  # whether a cell has doubled marks, which only a writer that quotes makes
     try:
         for row in rows:
             text = "".join(rows.lines)
@@ -90,9 +90,9 @@ def _has_bare_quotes(path: pathlib.Path, header: Header, config: DataConfig, tal
                 continue
             escapes = escapes or any('"' in cell and _escaped(cell) in text for cell in row)
             bare = [line.split("\t") for line in rows.lines if line.strip()]
-            if len(bare) == 1 and len(bare[0]) == len(row):
+            if len(bare) == 1 and len(bare[0]) == len(row):  # the readings agree
                 continue
-            if not all(headers.fits(cells, header.names) for cells in bare):
+            if not all(len(cells) == len(header.names) for cells in bare):
                 return False
             if headers.fits(row, header.names):
                 spanning = spanning or rows.line
