@@ -7,6 +7,7 @@ from zoo.models.decoder import Cache, Decoder, Parts
 from zoo.models.families.bert import BERT
 from zoo.models.families.gpt import GPT
 from zoo.models.families.llama import LLaMA
+from zoo.models.families.modernbert import ModernBERT
 from zoo.models.families.roberta import RoBERTa
 from zoo.models.family import FAMILIES, Architecture, Family
 
@@ -20,13 +21,14 @@ __all__ = [
     "LLaMA",
     "Model",
     "ModelConfig",
+    "ModernBERT",
     "Parts",
     "RoBERTa",
     "build",
     "register",
 ]
 
-Model = Decoder | BERT
+Model = Decoder | BERT | ModernBERT
 """The type of any model that `build` makes."""
 FAMILIES.register_package("zoo.models.families", "FAMILIES")
 

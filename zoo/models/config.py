@@ -3,10 +3,23 @@
 import dataclasses
 from typing import Any
 
+from zoo.models import options
 from zoo.models.family import FAMILIES, Family, needing
 from zoo.runtime.settings import Section
 
 ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "silu")
+# For each key that may be left to a default, the property with its actual value.
+_RESOLVED = {
+    "kv_heads": "key_heads",
+    "activation": "activation_name",
+    "norm_eps": "epsilon",
+    "segments": "segment_count",
+    "head_dim": "head_width",
+    "local_rotary_base": "local_base",
+    "query_scalar": "query_divisor",
+    "layer_pattern": "pattern",
+    "pooling": "pooling_name",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,8 +31,8 @@ class ModelConfig(Section):
       layers: the number of transformer blocks.
       width: the size of the residual stream.
       heads: the number of attention heads.
-      kv_heads: key-value heads, for LLaMA's grouped-query attention; 0 for as many as `heads`.
-      mlp_width: the MLP's hidden size; 0 for four times `width`, or 8/3 of it for LLaMA.
+      kv_heads: key-value heads, for grouped-query attention; 0 for as many as `heads`.
+      mlp_width: the MLP's hidden size; 0 for four times `width`, or 8/3 of it if gated.
       vocabulary: the number of token ids; 0 for the tokenizer's.
       max_length: the longest sequence; 0 for the run's `seq_len`.
       positions: the position embedding, `learned` or `rotary`.
@@ -36,6 +49,21 @@ class ModelConfig(Section):
       attention: the implementation, `auto`, `blockwise` or `plain`.
       remat: what a layer saves for the backward pass. `none` saves everything, `matmuls` its
         input and its dense layers' outputs, and `full` only its input.
+      head_dim: the size of one attention head; 0 for `width / heads`. Only some families take
+        this key and those below.
+      rotary_fraction: the share of each head's features that is rotated.
+      rotary_scaling: `none`, `linear` or `llama3`: which frequencies are lowered for long texts.
+      rotary_factor: what those frequencies are divided by.
+      rotary_low_turns: under `llama3`, a frequency that makes fewer turns is divided in full.
+      rotary_high_turns: under `llama3`, a frequency that makes more turns is left alone.
+      rotary_original_length: the length over which those turns are counted.
+      window: how many tokens a local layer's query sees, up to itself; in an encoder, half as many
+        on each side. With 0, no layer is local.
+      layer_pattern: `L` for a local and `G` for a global layer, repeated; empty for the family's.
+      local_rotary_base: the rotary base of local layers; 0 for `rotary_base`.
+      query_scalar: attention's scores are divided by its square root; 0 for the head's size.
+      parallel_residual: whether attention and the MLP both read the block's input.
+      pooling: what a classifier reads, `cls` for the first token or `mean`; empty for `cls`.
 
     Examples:
       >>> from zoo.models import ModelConfig
@@ -67,6 +95,19 @@ class ModelConfig(Section):
     attention_dropout: float = 0.0
     attention: str = "auto"
     remat: str = "none"
+    head_dim: int = 0
+    rotary_fraction: float = 1.0
+    rotary_scaling: str = "none"
+    rotary_factor: float = 1.0
+    rotary_low_turns: float = 1.0
+    rotary_high_turns: float = 4.0
+    rotary_original_length: int = 8192
+    window: int = 0
+    layer_pattern: str = ""
+    local_rotary_base: float = 0.0
+    query_scalar: int = 0
+    parallel_residual: bool = False
+    pooling: str = ""
 
     def check(self) -> None:
         """Raises a `UserError` for an invalid key, or one that the family doesn't take."""
@@ -81,18 +122,15 @@ class ModelConfig(Section):
         self.require_at_least(0, "norm_eps", "segments")
         self.require_at_least(-1, "padding_id")
         self.require_fraction("dropout", "attention_dropout")
-        if self.width % self.heads:
+        if self.width % self.heads and not self.head_dim:
             raise self.error("width", f"must be a multiple of model.heads={self.heads}")
-        if self.positions == "rotary" and self.head_width % 2:
-            raise self.error(
-                "width", f"must be a multiple of {2 * self.heads} for rotary positions"
-            )
         if self.heads % self.key_heads:
             raise self.error("kv_heads", f"must divide model.heads={self.heads}")
         if self.key_heads != self.heads and not self.traits.grouped_queries:
             raise self.error("kv_heads", needing("grouped_queries"))
         if self.positions not in self.traits.positions:
             raise self.error("positions", f"must be {self.traits.positions[0]} for {self.family}")
+        options.check(self)
         self._check_labels()
 
     def _check_labels(self) -> None:
@@ -113,7 +151,38 @@ class ModelConfig(Section):
     @property
     def head_width(self) -> int:
         """The size of one attention head."""
-        return self.width // self.heads
+        return self.head_dim or self.width // self.heads
+
+    @property
+    def rotary_width(self) -> int:
+        """How many of a head's features are rotated."""
+        return int(self.head_width * self.rotary_fraction)
+
+    @property
+    def local_base(self) -> float:
+        """`local_rotary_base`, or by default `rotary_base`."""
+        return self.local_rotary_base or self.rotary_base
+
+    @property
+    def query_divisor(self) -> int:
+        """`query_scalar`, or by default the head's size."""
+        return self.query_scalar or self.head_width
+
+    @property
+    def pattern(self) -> str:
+        """`layer_pattern`, or by default the family's."""
+        return self.layer_pattern or self.traits.layer_pattern
+
+    @property
+    def local_layers(self) -> tuple[bool, ...]:
+        """For each layer, whether it has the sliding window."""
+        pattern = self.pattern if self.window else "G"
+        return tuple(pattern[layer % len(pattern)] == "L" for layer in range(self.layers))
+
+    @property
+    def pooling_name(self) -> str:
+        """`pooling`, or by default `cls`."""
+        return self.pooling or "cls"
 
     @property
     def key_heads(self) -> int:
@@ -154,6 +223,10 @@ class ModelConfig(Section):
     def has_dropout(self) -> bool:
         """Whether either dropout rate is above 0."""
         return bool(self.dropout or self.attention_dropout)
+
+    def resolved(self, key: str) -> Any:
+        """The value of `key`, or what it stands for if it was left to a default."""
+        return getattr(self, _RESOLVED.get(key, key))
 
     def completed(self, vocabulary: int, length: int, padding_id: int = 1) -> "ModelConfig":
         """A copy that `build` can use, with the sizes that were left unset filled in.

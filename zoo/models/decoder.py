@@ -1,4 +1,4 @@
-"""The pre-norm causal transformer that GPT and LLaMA are made from."""
+"""The pre-norm causal transformer that all families but the encoders are made from."""
 
 from __future__ import annotations
 
@@ -27,11 +27,20 @@ class Parts(NamedTuple):
       mlp: makes a block's feed-forward layer, as `mlp(config, rngs, out_std=...)`. `out_std` is
         the standard deviation to initialize its output projection with.
       attention_bias: whether attention's projections have biases.
+      out_bias: false to leave out the bias of attention's output projection alone.
+      query_key_norm: makes a norm for each head's query, and one for its key, as
+        `norm(config, rngs, per_head=True)`.
+      post_norms: whether the results of attention and of the MLP are normalized too.
+      embedding_scale: multiplies the token embeddings, but not a tied head.
     """
 
     norm: Callable[[ModelConfig, nnx.Rngs], nnx.Module]
     mlp: Callable[..., nnx.Module]
     attention_bias: bool
+    out_bias: bool = True
+    query_key_norm: Callable[..., nnx.Module] | None = None
+    post_norms: bool = False
+    embedding_scale: float = 1.0
 
 
 class Cache(NamedTuple):
@@ -56,18 +65,34 @@ class Cache(NamedTuple):
 class Block(nnx.Module):
     def __init__(self, config: ModelConfig, parts: Parts, rngs: nnx.Rngs) -> None:
         out_std = layers.INIT_STD / (2 * config.layers) ** 0.5
-        self.dropout = config.dropout
+        self.dropout, self.is_parallel = config.dropout, config.parallel_residual
         self.attention_norm = parts.norm(config, rngs)
-        self.attention = Attention(config, rngs, out_std=out_std, bias=parts.attention_bias)
+        self.attention = Attention(
+            config,
+            rngs,
+            out_std=out_std,
+            bias=parts.attention_bias,
+            out_bias=parts.out_bias,
+            norm=parts.query_key_norm,
+        )
         self.mlp_norm = parts.norm(config, rngs)
         self.mlp = parts.mlp(config, rngs, out_std=out_std)
+        self.has_post_norms = parts.post_norms
+        if parts.post_norms:
+            self.post_attention_norm = parts.norm(config, rngs)
+            self.post_mlp_norm = parts.norm(config, rngs)
 
     def __call__(
         self, x: jax.Array, key: jax.Array | None, context: Context, cache: KeyValues | None
     ) -> tuple[jax.Array, KeyValues | None]:
         attended, cache = self.attention(self.attention_norm(x), key, context, cache)
-        x = layers.stream(x + layers.dropout(attended, self.dropout, key, 0))
-        return x + layers.dropout(self.mlp(self.mlp_norm(x)), self.dropout, key, 1), cache
+        if self.has_post_norms:
+            attended = self.post_attention_norm(layers.stream(attended))
+        halfway = layers.stream(x + layers.dropout(attended, self.dropout, key, 0))
+        fed = self.mlp(self.mlp_norm(x if self.is_parallel else halfway))
+        if self.has_post_norms:
+            fed = self.post_mlp_norm(layers.stream(fed))
+        return halfway + layers.dropout(fed, self.dropout, key, 1), cache
 
 
 class Decoder(nnx.Module):
@@ -77,7 +102,7 @@ class Decoder(nnx.Module):
 
     Args:
       config: the model's shape, completed.
-      parts: the norm, the MLP, and whether attention has biases.
+      parts: the norm, the MLP, and the other layers in which families differ.
       rngs: the random streams for the weights.
 
     Examples:
@@ -93,6 +118,7 @@ class Decoder(nnx.Module):
 
     def __init__(self, config: ModelConfig, parts: Parts, rngs: nnx.Rngs) -> None:
         self.config, width = config, config.width
+        self.embedding_scale = parts.embedding_scale
         self.embed = layers.embedding("vocabulary", config.vocabulary, width, rngs)
         if config.positions == "learned":
             self.position_embed = layers.embedding("position", config.max_length, width, rngs)
@@ -150,6 +176,8 @@ class Decoder(nnx.Module):
         positions = indices if segments is None else positions_in(segments)
         context = Context(indices, positions, Mask(causal=True, segments=segments))
         x = self.embed(tokens)
+        if self.embedding_scale != 1:
+            x *= self.embedding_scale
         if config.positions == "learned":
             x += self.position_embed(positions)
         x = layers.dropout(x, config.dropout, key, config.layers)

@@ -37,10 +37,15 @@ class Architecture:
       prefix: the start of the base model's tensor names, such as `transformer`.
       modules: `{our module's path: its module's name}`. In its names, `~` stands for the prefix
         and a dot, and `#` for a layer's number, as in `{"blocks/mlp/up": "~h.#.mlp.c_fc"}`.
+        A path such as `blocks/mlp/{gate,up}` stands for modules that it fuses.
       aliases: `{another name for one of its modules: the usual name}`. None ignores the module.
       rotary_key: its config key for `model.rotary_base`.
       transposed: whether its blocks' dense layers hold `[out, in]`, as PyTorch's do.
       qkv_by_head: whether its fused QKV tensor has each head's query, key and value side by side.
+      first_layer: as `modules`, for those whose first layer has another name.
+      read: takes a `config.json`, and gives the keys to replace before it is read. It resolves
+        aliases, spells out `layer_types`, and refuses what `fixed` can't express.
+      write: takes a `ModelConfig`, and gives the keys that an export adds or replaces.
     """
 
     model_type: str
@@ -55,6 +60,9 @@ class Architecture:
     rotary_key: str = "rope_theta"
     transposed: bool = True
     qkv_by_head: bool = False
+    first_layer: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    read: Callable[[Mapping[str, Any]], Mapping[str, Any]] = lambda _: {}
+    write: Callable[[Any], Mapping[str, Any]] = lambda _: {}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -74,12 +82,14 @@ class Family:
       positions: the values of `model.positions` that it takes.
       gated_mlp: whether its MLP has three matrices, and so is narrower by default.
       grouped_queries: whether it takes `model.kv_heads`.
-      is_encoder: whether attention is bidirectional. The fields below are for encoders.
+      is_encoder: whether attention is bidirectional. The next five are for encoders.
       segments: the default of `model.segments`.
       next_sentence: whether it can have a next-sentence head.
       skips_padding: whether positions are counted from the padding id, and skip padding.
       dynamic_masking: whether each epoch masks different tokens.
       pair_separators: how many separator tokens lie between two texts.
+      options: the `model.*` keys that it takes, of those that not every family does.
+      layer_pattern: the default of `model.layer_pattern`.
 
     Examples:
       A GPT with RMSNorm:
@@ -110,6 +120,8 @@ class Family:
     skips_padding: bool = False
     dynamic_masking: bool = False
     pair_separators: int = 1
+    options: tuple[str, ...] = ()
+    layer_pattern: str = "L"
 
 
 FAMILIES = Registry[Family]("model.family", UserError)  # `families/` fills it
@@ -118,3 +130,8 @@ FAMILIES = Registry[Family]("model.family", UserError)  # `families/` fills it
 def needing(trait: str) -> str:
     """The end of a message about a key that only families with `trait` take."""
     return "needs model.family=" + " or ".join(n for n, f in FAMILIES.items() if getattr(f, trait))
+
+
+def unsupported(key: str, value: Any, instead: str) -> UserError:
+    """An error to raise, for a key of a `config.json` that no model here honours."""
+    return UserError(f"{key}={value!r:.200} isn't supported; use {instead}")

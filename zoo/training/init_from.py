@@ -17,14 +17,7 @@ from zoo.pretrained import origins
 from zoo.runtime import hosts
 from zoo.training.step import Trainer
 
-_HEAD_KEYS = ("next_sentence", "labels")  # these may differ from the trained model's
-# For each key that may be left to a default, the `ModelConfig` property with its actual value.
-_RESOLVED = {
-    "kv_heads": "key_heads",
-    "activation": "activation_name",
-    "norm_eps": "epsilon",
-    "segments": "segment_count",
-}
+_HEAD_KEYS = ("next_sentence", "labels", "pooling")  # these may differ from the trained model's
 
 
 def with_model(run: Run, folder: str = "") -> Run:
@@ -80,11 +73,12 @@ def _shape(run: Run, source: ModelConfig) -> dict[str, Any]:
     """The `model.*` keys taken from `source`. Refuses one that the run has set differently."""
     shape = {k: v for k, v in dataclasses.asdict(source).items() if k not in TRAINING_KEYS}
     for key in shape:
-        asked, theirs = getattr(run.model, key), getattr(source, _RESOLVED.get(key, key))
+        asked, theirs = getattr(run.model, key), source.resolved(key)
         if key not in _HEAD_KEYS and asked not in (getattr(ModelConfig, key), theirs):
             raise run.model.error(key, f"isn't the {theirs!r} of {run.init_from}; leave it out")
     shape["next_sentence"] &= run.model.next_sentence
-    shape["labels"] = run.model.labels or shape["labels"]
+    for key in ("labels", "pooling"):
+        shape[key] = getattr(run.model, key) or shape[key]
     return shape
 
 

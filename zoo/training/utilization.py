@@ -25,15 +25,20 @@ _ONCE_A_SEQUENCE = ("pooler/", "classifier/", "next_sentence/")
 
 
 def flops_per_token(model: ModelConfig, length: int) -> int:
-    """Forward and backward FLOPs. Attention counts as if unmasked; recomputation doesn't count."""
+    """Forward and backward FLOPs, without recomputation.
+
+    Attention counts as if unmasked, except that a local layer sees only its window.
+    """
+    per_sequence = (*_ONCE_A_SEQUENCE, "head/") if model.labels else _ONCE_A_SEQUENCE
     multiplied = sum(
         math.prod(shape)
         for name, shape in weights.shapes(model).items()
-        if name.endswith("/kernel") and not name.startswith(_ONCE_A_SEQUENCE)
+        if name.endswith("/kernel") and not name.startswith(per_sequence)
     )
     if model.tied_head and not model.labels:
         multiplied += model.vocabulary * model.width
-    return 6 * multiplied + 12 * model.layers * model.width * length
+    keys = sum(min(model.window, length) if is_local else length for is_local in model.local_layers)
+    return 6 * multiplied + 12 * model.heads * model.head_width * keys
 
 
 def peak_tokens_per_second(

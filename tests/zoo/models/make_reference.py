@@ -1,10 +1,12 @@
 """Writes reference/: tiny random models saved by transformers, with the logits that it gives.
 
-They let the tests check our models where PyTorch isn't installed. To write them again:
-python -m tests.zoo.models.make_reference
+They let the tests check our models where PyTorch isn't installed. To write one again:
+python -m tests.zoo.models.make_reference NAME
 """
 
+import copy
 import pathlib
+import sys
 
 import numpy as np
 import safetensors.numpy
@@ -14,6 +16,26 @@ _SHAPE = {"vocab_size": 32, "hidden_size": 16, "num_hidden_layers": 2, "num_atte
 _MLP = {"intermediate_size": 12, "max_position_embeddings": 12}
 _LABELS = {"id2label": {0: "no", 1: "maybe", 2: "yes"}}
 _ROTARY = {"rope_type": "default", "rope_theta": 50.0}
+_GROUPED = {**_MLP, "num_key_value_heads": 2, "rms_norm_eps": 0.1, "rope_theta": 50.0}
+_QWEN = {**_GROUPED, "use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}
+# A head of 12 has frequencies on both sides of these bounds, and between them.
+_LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 5.0,
+    "low_freq_factor": 0.5,
+    "high_freq_factor": 1.5,
+    "original_max_position_embeddings": 10,
+}
+_MODERN = {
+    **_MLP,
+    "num_hidden_layers": 3,
+    "global_attn_every_n_layers": 2,
+    "local_attention": 4,
+    "global_rope_theta": 50.0,
+    "local_rope_theta": 5.0,
+    "norm_eps": 0.1,
+    **dict.fromkeys(["pad_token_id", "cls_token_id", "sep_token_id"], 1),
+}
 MODELS = {
     "gpt2": ("GPT2LMHeadModel", {"n_inner": 12, "n_positions": 12}),
     "gpt_neox": (
@@ -25,7 +47,45 @@ MODELS = {
     "bert_classifier": ("BertForSequenceClassification", {**_MLP, **_LABELS}),
     "roberta": ("RobertaForMaskedLM", _MLP),
     "roberta_classifier": ("RobertaForSequenceClassification", {**_MLP, **_LABELS}),
+    "llama3": ("LlamaForCausalLM", {**_GROUPED, "head_dim": 12, "rope_scaling": _LLAMA3}),
+    "qwen2": ("Qwen2ForCausalLM", {**_QWEN, "tie_word_embeddings": True}),
+    "qwen3": ("Qwen3ForCausalLM", {**_QWEN, "head_dim": 6}),
+    "mistral": ("MistralForCausalLM", {**_GROUPED, "head_dim": 6, "sliding_window": 3}),
+    "gemma3": (
+        "Gemma3ForCausalLM",
+        {
+            **_GROUPED,
+            "num_hidden_layers": 3,
+            "head_dim": 6,
+            "query_pre_attn_scalar": 3,
+            "sliding_window": 3,
+            "sliding_window_pattern": 2,
+            "rope_local_base_freq": 5.0,
+            "rope_scaling": {"rope_type": "linear", "factor": 3.0},
+        },
+    ),
+    "pythia": (
+        "GPTNeoXForCausalLM",
+        {**_MLP, "num_attention_heads": 2, "rotary_pct": 0.5, "rotary_emb_base": 50},
+    ),
+    "modernbert": ("ModernBertForMaskedLM", _MODERN),
+    "modernbert_classifier": (
+        "ModernBertForSequenceClassification",
+        {**_MODERN, **_LABELS, "classifier_pooling": "mean"},
+    ),
+    "xlm_roberta": ("XLMRobertaForMaskedLM", {**_MLP, "tie_word_embeddings": False}),
 }
+
+
+def settings(name):
+    """A model's config as version 4 of transformers spells it. reference/ has version 5's."""
+    return copy.deepcopy({**_SHAPE, **MODELS[name][1], "bos_token_id": 0, "eos_token_id": 2})
+
+
+def at_text(logits, given):
+    """Leaves out the logits at padding, which mean nothing."""
+    logits = np.asarray(logits)
+    return logits[given["mask"] > 0] if "mask" in given and logits.ndim == 3 else logits
 
 
 def inputs(is_encoder):
@@ -58,9 +118,9 @@ if __name__ == "__main__":
     import torch
     import transformers
 
-    for name, (architecture, options) in MODELS.items():
-        kind = getattr(transformers, architecture)
-        model = kind(kind.config_class(**_SHAPE, **options, bos_token_id=0, eos_token_id=2))
+    for name in sys.argv[1:]:
+        kind = getattr(transformers, MODELS[name][0])
+        model = kind(kind.config_class(**settings(name)))
         torch.manual_seed(0)
         for parameter in model.parameters():  # so that no bias is 0 and no scale is 1
             parameter.data.normal_(0, 0.5)

@@ -1,6 +1,7 @@
 """Each lean form of attention and of the loss gives the plain form's values and gradients."""
 
 import functools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -112,6 +113,50 @@ def test_the_gpu_kernels_call_in_its_xla_form(kind):
 def test_blockwise_attention_with_a_last_short_block(kind):
     attend = functools.partial(attention.blockwise, indices=np.arange(300))
     assert error(attend, kind, 300, 1) < 1e-5
+
+
+class OnATpu(placement.Placement):
+    device = types.SimpleNamespace(platform="tpu")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", sampled(["gemma3", "modernbert"], "gemma3"))
+def test_packed_rows_and_windows_lower_to_tpu_kernels_in_both_passes(family):
+    shape = {"family": family, "window": 100, "layer_pattern": "LG", "remat": "full"}
+    model = weights.abstract(ModelConfig(**shape).completed(32, 384))
+    tokens, policy = jax.ShapeDtypeStruct((2, 384), np.int32), policies.get("collage_plus")
+    batch = {"inputs": tokens, "targets": tokens, "weights": tokens.update(dtype=np.float32)}
+    batch["mask" if model.config.is_encoder else "segments"] = tokens
+
+    def gradients(model, batch):
+        with placement.current(OnATpu(split_over(data=2).mesh)):
+            return policy.value_and_grad(Text().loss)(*policy.prepare(model, optax.sgd(1)), batch)
+
+    text = jax.jit(gradients).trace(model, batch).lower(lowering_platforms=("tpu",)).as_text()
+    for kernel in ("fwd", "dq", "dkv"):  # one for local layers, and one for global ones
+        assert text.count(f'kernel_name = "splash_mha_{kernel}_segmented') >= 2
+    assert "256x384x" not in text and "384x384x" not in text
+
+
+@pytest.mark.parametrize(
+    ("kind", "length", "width", "capability", "applies"),
+    [
+        ("causal packed local", 64, 128, "8.0", True),
+        ("causal packed", 64, 256, "9.0", True),
+        ("causal window", 63, 64, "8.0", True),
+        ("causal packed", 63, 64, "9.0", False),
+        ("causal", 64, 256, "8.0", False),
+        ("padded", 64, 64, "9.0", False),
+    ],
+)
+def test_where_cudnn_applies(kind, length, width, capability, applies):
+    class OnAGpu(placement.Placement):
+        device = types.SimpleNamespace(
+            platform="gpu", device_kind="NVIDIA", compute_capability=capability
+        )
+
+    where, mask = OnAGpu(split_over(data=2).mesh), mask_of(kind, length)
+    assert (fused_attention.choose(where, (2, length, 2, width), mask) is not None) == applies
 
 
 def test_each_block_of_queries_has_its_own_dropout():

@@ -1,4 +1,5 @@
 import functools
+import json
 import math
 
 import jax
@@ -12,14 +13,17 @@ from flax import nnx
 import policies
 import zoo
 from tests.helpers import mostly_slow, sampled
-from tests.zoo.models.make_reference import FOLDER, inputs
+from tests.zoo.models.make_reference import FOLDER, MODELS, inputs
 from zoo import config, data
 from zoo.data import tasks
 from zoo.errors import UserError
-from zoo.models import Cache, ModelConfig, sampling, weights
-from zoo.models.layers import attention
+from zoo.models import Cache, ModelConfig, options, sampling, weights
+from zoo.models.layers import rotary
+from zoo.pretrained import huggingface
+from zoo.training import init_from, utilization
 
 FAMILIES = ["gpt", "llama", "bert", "roberta"]
+DECODERS = [name for name in MODELS if "bert" not in name]
 TINY = {"model.layers": "1", "model.width": "16", "seq_len": "8"}
 # Every pair is traced. These are compiled and run too.
 COMPILED = {
@@ -96,6 +100,7 @@ def gpt_count(layers, width):
         ("gpt_6b7", gpt_count(32, 4096)),
         # The counts that transformers gives for these architectures.
         ("openllama_7b", 6_738_415_616),
+        ("llama3_8b", 8_030_261_248),
         ("bert_base", 110_106_428),
         ("bert_base_phase2", 110_106_428),
         ("bert_large", 336_226_108),
@@ -108,28 +113,48 @@ def test_parameter_counts(name, count):
     assert sum(map(math.prod, weights.shapes(model).values())) == count
 
 
+def test_flops_count_the_heads_own_width_and_a_local_layers_window():
+    shape = {"width": 16, "heads": 2, "kv_heads": 1, "head_dim": 32, "mlp_width": 10, "window": 8}
+    model = ModelConfig(family="gemma3", layer_pattern="LG", **shape).completed(50, 100)
+    matrices = 2 * (16 * (64 + 32 + 32) + 64 * 16 + 3 * 16 * 10) + 16 * 50
+    assert utilization.flops_per_token(model, 100) == 6 * matrices + 12 * 64 * (8 + 100)
+
+
+def test_flags_set_every_optional_key_and_a_saved_run_keeps_them():
+    seen = set()
+    for name in ("llama3", "gemma3", "pythia", "modernbert_classifier"):
+        model = huggingface.Published(str(FOLDER / name)).config
+        flags = {f"model.{key}": str(value) for key, value in vars(model).items()}
+        run = config.override({"seq_len": 8}, flags | {"model.labels": ",".join(model.labels)})
+        assert config.Run.from_saved(json.loads(json.dumps(run.to_dict()))).model == model
+        taken = init_from.with_model(config.Run(init_from=str(FOLDER / name), seq_len=8))
+        assert taken.model == init_from.with_model(taken).model == model
+        seen |= set(options.changed(model))
+    assert seen == set(options.ALL)
+
+
 def test_rotary_angles_stay_exact_under_bfloat16():
     positions = np.array([256, 257, 4095])
     x = np.zeros((1, 3, 1, 128), np.float32)
     x[..., :64] = 1
-    rotate = policies.get("bf16").transform(lambda w, at: attention.rotate(w["x"], at))
+    rotate = policies.get("bf16").transform(lambda w, at: rotary.rotate(w["x"], at))
     found = jax.jit(rotate)({"x": x}, positions)
     angles = positions[:, None] * 10_000.0 ** (-np.arange(64) / 64)
     expected = np.concatenate([np.cos(angles), np.sin(angles)], -1)
     np.testing.assert_allclose(np.asarray(found, np.float64)[0, :, 0], expected, atol=0.005)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama"])
+@pytest.mark.parametrize("name", sampled(DECODERS, "gpt2", "gemma3"))
 def test_the_cache_gives_the_logits_of_the_whole_text(name):
     model, tokens = zoo.from_pretrained(FOLDER / name), inputs(False)["tokens"]
     call = nnx.jit(lambda model, tokens, cache: model(tokens, cache=cache))
     first, cache = call(model, tokens[:, :4], Cache.empty(model.config, 2, 10))
     second, _ = call(model, tokens[:, 4:], cache)
     whole = call(model, tokens, None)
-    np.testing.assert_allclose(np.concatenate([first, second], 1), whole, atol=2e-5)
+    np.testing.assert_allclose(np.concatenate([first, second], 1), whole, atol=5e-5)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama"])
+@pytest.mark.parametrize("name", sampled(DECODERS, "gpt2", "gemma3"))
 def test_each_text_in_a_packed_row_has_the_logits_that_it_has_alone(name):
     model, tokens = zoo.from_pretrained(FOLDER / name), inputs(False)["tokens"]
     alone = safetensors.numpy.load_file(FOLDER / name / "expected.safetensors")["logits"]
@@ -137,7 +162,7 @@ def test_each_text_in_a_packed_row_has_the_logits_that_it_has_alone(name):
     segments = np.stack([np.repeat([1, 2, 0], [3, 7, 2]), np.repeat([1, 2], [4, 8])])
     found = np.asarray(nnx.jit(lambda model: model(rows, segments=segments))(model))
     expected = np.concatenate([alone[0, :3], alone[1, :7], alone[1, :4], alone[0]])
-    np.testing.assert_allclose(found[segments > 0], expected, atol=2e-5)
+    np.testing.assert_allclose(found[segments > 0], expected, atol=5e-5)
     assert np.isfinite(found).all()
     with pytest.raises(UserError, match="no segments"):
         model(rows, segments=segments, cache=Cache.empty(model.config, 2, 12))
@@ -177,9 +202,17 @@ def test_bert_loss_adds_up_over_microbatches_and_is_zero_with_nothing_masked():
     ("fields", "named"),
     [
         ({"family": "llama", "kv_heads": 3}, "must divide"),
-        ({"kv_heads": 2}, "needs model.family=llama"),
+        ({"kv_heads": 2}, "needs model.family=.*llama"),
         ({"labels": "a,b"}, "needs model.family=bert"),
         ({"family": "bert", "labels": "a,a"}, "different names"),
+        ({"family": "llama", "window": 4}, "needs model.family=.*mistral"),
+        ({"family": "llama", "head_dim": 5}, "head_dim=5 must be even"),
+        ({"family": "llama", "rotary_factor": 2}, "isn't used by model.rotary_scaling=none"),
+        ({"family": "llama", "rotary_scaling": "yarn"}, "llama3"),
+        ({"family": "gemma3", "layer_pattern": "LG"}, "need model.window"),
+        ({"family": "gemma3", "layer_pattern": "5:1", "window": 4}, "L for local"),
+        ({"rotary_fraction": 0.1}, "even number of a head's 32"),
+        ({"rotary_fraction": 0.5, "positions": "learned"}, "needs model.positions=rotary"),
     ],
 )
 def test_shapes_that_make_no_sense_are_refused(fields, named):

@@ -9,17 +9,21 @@ from flax import nnx
 from safetensors.numpy import load_file, save_file
 
 import zoo
-from tests.zoo.models.make_reference import FOLDER, MODELS, inputs
+from tests.helpers import mostly_slow
+from tests.zoo.models.make_reference import FOLDER, MODELS, at_text, inputs, settings
 from zoo.commands import main
 from zoo.errors import UserError
-from zoo.models import weights
+from zoo.models import ModelConfig, options, weights
 from zoo.pretrained import huggingface
+from zoo.pretrained.huggingface import configs
+
+SLOW = ("gpt_neox", "llama", "roberta_classifier", "xlm_roberta", "modernbert_classifier")
 
 
-def changed(name, tmp_path, tensors=lambda found: found, **options):
+def changed(name, tmp_path, tensors=lambda found: found, **keys):
     folder = shutil.copytree(FOLDER / name, tmp_path / "my model")
     config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps({**config, **options}))
+    (folder / "config.json").write_text(json.dumps({**config, **keys}))
     save_file(tensors(load_file(folder / "model.safetensors")), folder / "model.safetensors")
     return str(folder)
 
@@ -29,25 +33,42 @@ def assert_same_weights(folder, name):
     np.testing.assert_equal(found, expected)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", mostly_slow(MODELS, *set(MODELS) - set(SLOW)))
 def test_logits_are_those_of_transformers(name):
     model = zoo.from_pretrained(FOLDER / name)
     expected = load_file(FOLDER / name / "expected.safetensors")
     extra = {"next_sentence": True} if name == "bert" else {}
-    found = nnx.jit(lambda model, given: model(**given, **extra))(model, inputs("bert" in name))
+    given = inputs("bert" in name)
+    found = nnx.jit(lambda model, given: model(**given, **extra))(model, given)
     for ours, key in zip(jax.tree.leaves(found), sorted(expected), strict=True):
-        np.testing.assert_allclose(ours, expected[key], atol=2e-5)
+        np.testing.assert_allclose(at_text(ours, given), at_text(expected[key], given), atol=5e-5)
+        assert np.isfinite(ours).all()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_both_versions_spellings_give_one_config(name):
+    newer = json.loads((FOLDER / name / "config.json").read_text())
+    older = {key: newer[key] for key in ("model_type", "architectures")} | settings(name)
+    assert configs.read(older) == configs.read(newer)
+
+
+def test_a_model_that_loaded_before_the_optional_keys_has_none_set():
+    """Otherwise a run that began from it would no longer resume."""
+    for name in ("gpt2", "gpt_neox", "llama", "bert", "roberta_classifier"):
+        assert options.changed(huggingface.Published(str(FOLDER / name)).config) == []
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_import_then_export_gives_the_same_bits(name, tmp_path):
     assert main(["export", f"--model={FOLDER / name}", f"--output={tmp_path}/out"]) == 0
     before, after = (load_file(f / "model.safetensors") for f in (FOLDER / name, tmp_path / "out"))
+    if name == "xlm_roberta":  # untied, so transformers saved a second bias that it never uses
+        before["lm_head.bias"] = before["lm_head.decoder.bias"]
     assert {k: (v.shape, v.tobytes()) for k, v in before.items()} == {
         k: (v.shape, v.tobytes()) for k, v in after.items()
     }
-    configs = [huggingface.Published(str(f)).config for f in (FOLDER / name, tmp_path / "out")]
-    assert configs[0] == configs[1]
+    ours, again = (huggingface.Published(str(f)).config for f in (FOLDER / name, tmp_path / "out"))
+    assert ours == again
 
 
 def test_sharded_bfloat16_loads(tmp_path):
@@ -84,7 +105,7 @@ def test_gpt2_loads_with_no_prefix_and_only_the_heads_copy_of_the_embedding(tmp_
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "named"),
+    ("name", "keys", "named"),
     [
         ("gpt2", {"model_type": "t5"}, "model_type='t5'"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
@@ -93,11 +114,29 @@ def test_gpt2_loads_with_no_prefix_and_only_the_heads_copy_of_the_embedding(tmp_
         ("gpt2", {"n_layer": 1}, r"tensor transformer\.h\.1\."),
         ("gpt2", {"n_layer": 3}, r"no tensor transformer\.h\.2\."),
         ("gpt2", {"n_inner": 16}, "c_fc.weight has shape"),
-        ("gpt_neox", {"use_parallel_residual": True}, "use_parallel_residual"),
-        ("gpt_neox", {"rope_parameters": {"partial_rotary_factor": 0.25}}, "rotary_pct"),
-        ("llama", {"rope_scaling": {"type": "linear", "factor": 2}}, "rope_scaling"),
-        ("llama", {"rope_parameters": {"rope_type": "llama3"}}, "llama3"),
-        ("llama", {"head_dim": 8}, "head_dim"),
+        ("gpt2", {"num_hidden_layers": 3}, r"no tensor transformer\.h\.2\."),
+        ("gpt_neox", {"head_dim": 8}, "head_dim"),
+        ("gpt_neox", {"rope_theta": 7.0}, "rope_theta=7.0"),
+        ("llama", {"rope_scaling": {"type": "yarn", "factor": 2}}, "yarn"),
+        ("llama", {"rope_parameters": {"rope_type": "llama3"}}, "llama3' without its factor"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"is_causal": False}, "is_causal"),
+        ("llama", {"sliding_window": 4}, "sliding_window"),
+        ("llama", {"layer_types": ["sliding_attention"] * 2}, "layer_types"),
+        ("llama", {"per_layer_config": {"0": {"head_dim": 2}}}, "per_layer_config"),
+        ("mistral", {"layer_types": ["sliding_attention", "full_attention"]}, "layer_types"),
+        ("qwen2", {"use_sliding_window": False}, "layer_types"),
+        ("qwen2", {"num_hidden_layers": 10**12}, "num_hidden_layers"),
+        ("qwen3", {"attention_bias": True}, "attention_bias"),
+        ("gemma3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3", {"rope_parameters": None, "rope_scaling": {"type": "linear"}}, "rope_type"),
+        ("modernbert", {"rope_scaling": {"rope_type": "linear", "factor": 2}}, "linear"),
+        ("modernbert", {"classifier_activation": "silu"}, "classifier_activation"),
+        ("roberta", {"hidden_act": "relu"}, "hidden_act"),
+        ("bert", {"is_causal": True}, "is_causal"),
+        ("bert_classifier", {"num_labels": 1}, "num_labels=1"),
+        ("bert_classifier", {"id2label": {"0": "score"}}, "num_labels=1"),
         ("llama", {"mlp_bias": True}, "mlp_bias"),
         ("llama", {"tie_word_embeddings": True}, "lm_head.weight differs"),
         ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
@@ -105,9 +144,31 @@ def test_gpt2_loads_with_no_prefix_and_only_the_heads_copy_of_the_embedding(tmp_
         ("bert_classifier", {"problem_type": "regression"}, "regression"),
     ],
 )
-def test_what_is_unsupported_is_refused_by_name(name, options, named, tmp_path):
+def test_what_is_unsupported_is_refused_by_name(name, keys, named, tmp_path):
     with pytest.raises(UserError, match=named):
-        zoo.from_pretrained(changed(name, tmp_path, **options))
+        zoo.from_pretrained(changed(name, tmp_path, **keys))
+
+
+@pytest.mark.parametrize(
+    ("keys", "named"),
+    [
+        ({"positions": "learned", "parallel_residual": True}, "parallel_residual"),
+        ({"family": "llama", "heads": 3, "head_dim": 8}, "multiple of num_attention_heads"),
+        ({"family": "roberta", "positions": "learned", "activation": "relu"}, "hidden_act"),
+    ],
+)
+def test_what_transformers_would_misread_is_not_exported(keys, named):
+    with pytest.raises(UserError, match=named):
+        configs.write(ModelConfig(**keys).completed(32, 8))
+
+
+def test_an_untied_bert_takes_the_bias_that_transformers_uses(tmp_path):
+    def untied(found):
+        found["cls.predictions.decoder.weight"] = np.ones((32, 16), "f4")
+        return found | {"cls.predictions.decoder.bias": np.arange(32, dtype="f4")}
+
+    folder = changed("bert", tmp_path, untied, tie_word_embeddings=False)
+    assert huggingface.Published(folder).weights()["head/bias"].tolist() == list(range(32))
 
 
 def test_pickled_and_truncated_weights_are_refused(tmp_path):

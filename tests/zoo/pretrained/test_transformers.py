@@ -1,6 +1,8 @@
 """Against transformers itself. Needs the `reference` extra."""
 
+import copy
 import dataclasses
+import json
 
 import jax
 import numpy as np
@@ -8,13 +10,16 @@ import pytest
 from flax import nnx
 
 import zoo
+from tests.helpers import sampled
 from tests.zoo import downloads
-from tests.zoo.models.make_reference import inputs, their_logits
+from tests.zoo.models.make_reference import FOLDER, MODELS, at_text, inputs, settings, their_logits
 from zoo import models
 from zoo.commands import main
 from zoo.data import tokenizers
+from zoo.errors import UserError
 from zoo.models import weights
 from zoo.pretrained import huggingface
+from zoo.pretrained.huggingface import configs
 
 REASON = "needs the reference extra: PyTorch and transformers"
 torch = pytest.importorskip("torch", reason=REASON)
@@ -26,6 +31,11 @@ PUBLISHED = {
     "google-bert/bert-base-uncased": "BertForPreTraining",
     "FacebookAI/roberta-base": "RobertaForMaskedLM",
     "HuggingFaceTB/SmolLM2-135M-Instruct": "LlamaForCausalLM",
+    "EleutherAI/pythia-70m": "GPTNeoXForCausalLM",
+}
+LARGE = {
+    "FacebookAI/xlm-roberta-base": "XLMRobertaForMaskedLM",
+    "answerdotai/ModernBERT-base": "ModernBertForMaskedLM",
 }
 TEXTS = [
     "A narrow float drops small updates, so a second word keeps what the first one lost. " * 3,
@@ -33,30 +43,135 @@ TEXTS = [
 ]
 
 
-@pytest.mark.parametrize("tied", [True, False])
+WINDOW = {"layers": 3, "window": 3, "rotary_base": 50.0}
+LLAMA3 = {"rotary_scaling": "llama3", "rotary_factor": 4.0, "rotary_original_length": 16}
+LINEAR = {"rotary_scaling": "linear", "rotary_factor": 4.0}
+SHAPES = [
+    {"family": "gpt", "positions": "learned"},
+    {"family": "gpt", "rotary_base": 50.0},
+    {"family": "llama", "kv_heads": 1, "rotary_base": 50.0},
+    {"family": "bert", "positions": "learned"},
+    {"family": "bert", "positions": "learned", "labels": ("a", "b")},
+    {"family": "roberta", "positions": "learned", "segments": 2},
+    {"family": "gpt", "parallel_residual": True, "rotary_fraction": 0.5, **LINEAR},
+    {"family": "llama", "head_dim": 12, "rotary_base": 50.0, **LLAMA3},
+    {"family": "mistral", **WINDOW},
+    {"family": "qwen2", "layer_pattern": "LG", **WINDOW},
+    {"family": "qwen3", "heads": 3, "head_dim": 6, "kv_heads": 1},
+    {"family": "gemma3", "layer_pattern": "GL", "query_scalar": 3, **WINDOW, **LINEAR},
+    {"family": "modernbert", "local_rotary_base": 5.0, **WINDOW},
+    {"family": "modernbert", "labels": ("a", "b")},
+    {"family": "xlm_roberta", "positions": "learned", "segments": 2},
+    {"family": "gemma3"},
+]
+EXPORTS = [(shape, tied) for shape in SHAPES for tied in (True, False)]
+
+
+# By default each shape runs once, and tied and untied heads take turns.
 @pytest.mark.parametrize(
-    "shape",
-    [
-        {"family": "gpt", "positions": "learned"},
-        {"family": "gpt", "rotary_base": 50.0},
-        {"family": "llama", "kv_heads": 1, "rotary_base": 50.0},
-        {"family": "bert", "positions": "learned"},
-        {"family": "bert", "positions": "learned", "labels": ("a", "b")},
-        {"family": "roberta", "positions": "learned", "segments": 2},
-    ],
-    ids=str,
+    ("shape", "tied"), sampled(EXPORTS, *EXPORTS[1::4], *EXPORTS[2::4]), ids=str
 )
 def test_transformers_loads_our_models(shape, tied, tmp_path):
-    config = models.ModelConfig(width=16, heads=2, **shape).completed(32, 8)
+    config = models.ModelConfig(**{"width": 16, "heads": 2, **shape}).completed(32, 8)
     config, rng = dataclasses.replace(config, tied_head=tied), np.random.default_rng(0)
     drawn = {k: rng.normal(0, 0.5, s).astype("f4") for k, s in weights.shapes(config).items()}
-    huggingface.write(tmp_path, config, drawn, "float32", {}, shard_bytes=10_000)
+    huggingface.write(tmp_path, config, drawn, "float32", {"pad_token_id": 1}, shard_bytes=10_000)
     kind = getattr(transformers, transformers.AutoConfig.from_pretrained(tmp_path).architectures[0])
     theirs, report = kind.from_pretrained(tmp_path, output_loading_info=True)
     assert not any(report.values())
     given = inputs(config.is_encoder)
-    ours = nnx.jit(lambda model: model(**given))(zoo.from_pretrained(tmp_path))
-    np.testing.assert_allclose(ours, their_logits(theirs, given)["logits"], atol=1e-4)
+    ours = nnx.jit(lambda model: model(**given))(weights.into_model(config, drawn))
+    expected = their_logits(theirs, given)["logits"]
+    np.testing.assert_allclose(at_text(ours, given), at_text(expected, given), atol=1e-4)
+
+
+# Keys that `transformers` reads for some model, though a config's class may not declare them.
+UNDECLARED = [
+    {"is_causal": False},
+    {"is_causal": True},
+    {"sliding_window": 1},
+    {"sliding_window": None},
+    {"head_dim": 2},
+    {"hidden_act": "relu"},
+    {"num_attention_heads": 1},
+    {"num_labels": 1},
+    {"rope_theta": 7.0},
+    {"partial_rotary_factor": 0.5},
+    {"original_max_position_embeddings": 5},
+    {"rope_scaling": {"type": "linear", "factor": 4.0}},
+    {"rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+    {"rope_scaling": None, "rope_parameters": {"type": "linear", "factor": 4.0}},
+]
+# These don't change the logits of a short text.
+UNSEEN = ("_token_id", "max_position_embeddings", "n_positions", "id2label")
+
+
+def altered(values):
+    """Copies of a nested dict, each with one value changed, and that value's key."""
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from ((key, {**values, key: inner}) for _, inner in altered(value))
+        elif isinstance(value, bool):
+            yield key, {**values, key: not value}
+        elif isinstance(value, int) and key not in ("rotary_emb_base", "local_attention"):
+            yield key, {**values, key: value - 1 if value else 1}
+        elif isinstance(value, int | float):
+            yield key, {**values, key: type(value)(value * 2) if value > 1e-3 else 0.1}
+        elif value is None and "softcapping" in key:
+            yield key, {**values, key: 1.0}
+        elif isinstance(value, str) and ("act" in str(key) or "pooling" in str(key)):
+            yield key, {**values, key: {"mean": "cls", "cls": "mean"}.get(value, "relu")}
+        elif key == "layer_types":
+            yield key, {**values, key: [*value[1:], value[0]]}
+
+
+def logits_under(name, values):
+    """What `transformers` computes from a reference model's weights; None if they don't fit."""
+    kind, given = getattr(transformers, MODELS[name][0]), inputs("bert" in name)
+    try:
+        config = kind.config_class.from_dict(copy.deepcopy(values))
+        model, report = kind.from_pretrained(FOLDER / name, config=config, output_loading_info=True)
+        found = their_logits(model, given)["logits"]
+    except Exception:  # each of its checks raises another kind
+        return None
+    return None if any(report.values()) else at_text(found, given)
+
+
+def both_spellings(name):
+    newer = json.loads((FOLDER / name / "config.json").read_text())
+    return newer, {key: newer[key] for key in ("model_type", "architectures")} | settings(name)
+
+
+@pytest.mark.parametrize("name", sampled(MODELS, "llama3", "gemma3", "modernbert_classifier"))
+def test_every_setting_of_a_reference_model_shows_in_its_logits(name):
+    older = both_spellings(name)[1]
+    usual = logits_under(name, older)
+    for key, values in altered(older):
+        if not key.endswith(UNSEEN) and (found := logits_under(name, values)) is not None:
+            assert np.abs(found - usual).max() > 2e-3, values
+
+
+@pytest.mark.parametrize("name", sampled(MODELS, "gemma3"))
+def test_a_key_that_transformers_acts_on_is_honoured_or_refused(name):
+    """With ALL_POLICIES=1 it compares the logits too, which compiles a model for each key."""
+    published, given = huggingface.Published(str(FOLDER / name)), inputs("bert" in name)
+    usual, acted_on = logits_under(name, both_spellings(name)[0]), 0
+    for base in both_spellings(name):
+        for values in [*(v for _, v in altered(base)), *(base | keys for keys in UNDECLARED)]:
+            try:
+                config = configs.read(values)
+            except UserError:
+                continue
+            if (expected := logits_under(name, values)) is None:
+                continue
+            moved = np.abs(expected - usual).max() > 1e-4
+            acted_on += moved
+            assert not moved or config != configs.read(base), values
+            if sampled([True]) and config != configs.read(base):
+                model = weights.into_model(config, published.weights())
+                found = at_text(nnx.jit(lambda model: model(**given))(model), given)
+                np.testing.assert_allclose(found, expected, atol=1e-4, err_msg=str(values))
+    assert acted_on >= 3
 
 
 def test_transformers_loads_the_byte_tokenizer(tmp_path):
@@ -69,22 +184,23 @@ def test_transformers_loads_the_byte_tokenizer(tmp_path):
 
 
 @pytest.mark.download
-@pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.parametrize("name", sampled(PUBLISHED | LARGE, *PUBLISHED))
 def test_published_models(name, tmp_path):
     downloads.require(name)
-    kind = getattr(transformers, PUBLISHED[name])
+    kind = getattr(transformers, (PUBLISHED | LARGE)[name])
     theirs = kind.from_pretrained(name, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     if tokenizer.mask_token:
-        encoded = tokenizer(TEXTS, padding=True, return_tensors="np")
+        texts = [TEXTS[0] * 3, TEXTS[1]] if "Modern" in name else TEXTS  # longer than its window
+        encoded = tokenizer(texts, padding=True, return_tensors="np")
         given = {"tokens": encoded["input_ids"], "mask": encoded["attention_mask"]}
     else:
         given = {"tokens": tokenizer(["".join(TEXTS)], return_tensors="np")["input_ids"]}
     ours = nnx.jit(lambda model, given: model(**given))(zoo.from_pretrained(name), given)
     expected = jax.nn.log_softmax(their_logits(theirs, given)["logits"])
-    error = np.abs(jax.nn.log_softmax(ours) - expected).max()
+    error = at_text(np.abs(jax.nn.log_softmax(ours) - expected), given).max()
     print(f"\n{name}: log-probabilities differ by at most {error:.1e}")
-    assert error < 1e-3
+    assert error < (1e-2 if "pythia" in name else 1e-3)  # its own float32 error is 3e-3
 
     dtype = "bfloat16" if "SmolLM2" in name else "float32"  # as it is published
     assert main(["export", f"--model={name}", f"--output={tmp_path}", f"--dtype={dtype}"]) == 0

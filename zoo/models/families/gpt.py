@@ -1,11 +1,17 @@
-"""GPT: LayerNorm, biases and a plain MLP. With learned positions and a tied head it is GPT-2."""
+"""GPT: LayerNorm, biases and a plain MLP. With learned positions and a tied head it is GPT-2.
+
+With rotary positions it is GPT-NeoX. Pythia has a parallel residual, and rotates a quarter.
+"""
+
+from collections.abc import Mapping
+from typing import Any
 
 from flax import nnx
 
-from zoo.models import layers
+from zoo.models import layers, options
 from zoo.models.config import ModelConfig
 from zoo.models.decoder import Decoder, Parts
-from zoo.models.family import QKV, Architecture, Family
+from zoo.models.family import QKV, Architecture, Family, unsupported
 
 
 class GPT(Decoder):
@@ -13,6 +19,29 @@ class GPT(Decoder):
 
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         super().__init__(config, Parts(layers.layer_norm, layers.MLP, attention_bias=True), rngs)
+
+
+def _read_gpt2(theirs: Mapping[str, Any]) -> dict[str, Any]:
+    """The usual names of its sizes are aliases, which override its own."""
+    aliases = {
+        "hidden_size": "n_embd",
+        "max_position_embeddings": "n_positions",
+        "num_attention_heads": "n_head",
+        "num_hidden_layers": "n_layer",
+    }
+    return {key: theirs[alias] for alias, key in aliases.items() if alias in theirs}
+
+
+def _read_neox(theirs: Mapping[str, Any]) -> dict[str, Any]:
+    """Version 4 of `transformers` prefers these aliases and version 5 ignores them."""
+    nested = theirs.get("rope_scaling") or theirs.get("rope_parameters") or {}
+    aliases = {"rope_theta": "rotary_base", "partial_rotary_factor": "rotary_fraction"}
+    for alias, field in aliases.items():
+        key, default = NEOX.keys[field]
+        value = nested.get(alias, theirs.get(key, default))
+        if theirs.get(alias, value) != value:
+            raise unsupported(alias, theirs[alias], f"{key} alone, which is now {value}")
+    return {}
 
 
 GPT2 = Architecture(
@@ -44,17 +73,20 @@ GPT2 = Architecture(
         "head/dense": "lm_head",
     },
     transposed=False,
+    read=_read_gpt2,
 )
-NEOX = Architecture(
+NEOX: Architecture = Architecture(
     model_type="gpt_neox",
     positions="rotary",
     classes=("GPTNeoXForCausalLM",),
-    keys={"norm_eps": ("layer_norm_eps", 1e-5), "tied_head": ("tie_word_embeddings", False)},
-    fixed={
-        "use_parallel_residual": (False, True),
-        "rotary_pct": (1.0, 0.25),
-        "attention_bias": (True, True),
+    keys={
+        "norm_eps": ("layer_norm_eps", 1e-5),
+        "tied_head": ("tie_word_embeddings", False),
+        "parallel_residual": ("use_parallel_residual", True),
+        "rotary_base": ("rotary_emb_base", 10_000.0),
+        "rotary_fraction": ("rotary_pct", 0.25),
     },
+    fixed={"attention_bias": (True, True)},
     dropouts={"hidden_dropout": "dropout", "attention_dropout": "attention_dropout"},
     prefix="gpt_neox",
     modules={
@@ -69,9 +101,16 @@ NEOX = Architecture(
         "head/dense": "embed_out",
     },
     aliases={"lm_head": "embed_out"},
-    rotary_key="rotary_emb_base",
     qkv_by_head=True,
+    read=_read_neox,
 )
 FAMILIES = [
-    Family(name="gpt", model=GPT, activation="gelu_tanh", norm_eps=1e-5, architectures=(GPT2, NEOX))
+    Family(
+        name="gpt",
+        model=GPT,
+        activation="gelu_tanh",
+        norm_eps=1e-5,
+        architectures=(GPT2, NEOX),
+        options=("parallel_residual", "rotary_fraction", *options.SCALING),
+    )
 ]

@@ -1,7 +1,7 @@
 """Layers that the families share.
 
-Every parameter names its axes: layers, vocabulary, position, embed, heads and mlp, and in encoders
-segment, hidden and classes. Sharding, weight decay and per-layer metrics go by those names.
+Every parameter names its axes: layers, vocabulary, position, embed, heads, head_width and mlp, and
+in encoders segment, hidden and classes. Sharding, weight decay and per-layer metrics go by them.
 """
 
 from zoo.models.layers.common import (
@@ -14,6 +14,7 @@ from zoo.models.layers.common import (
     embedding,
     layer_norm,
     linear,
+    normed_axis,
     rms_norm,
     stream,
 )

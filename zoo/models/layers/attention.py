@@ -13,8 +13,9 @@ from flax import nnx
 import policies
 from zoo.models import placement
 from zoo.models.config import ModelConfig
-from zoo.models.layers import common, fused_attention, loops
+from zoo.models.layers import common, fused_attention, loops, rotary
 from zoo.models.layers.masks import Mask
+from zoo.models.layers.rotary import rotate
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, Int
@@ -25,24 +26,35 @@ QUERY_BLOCK = 256
 
 
 class Context(NamedTuple):
-    """What all layers of one call share."""
+    """What a layer knows of its call, beside the activations."""
 
     indices: Int[Array, " length"]  # where the tokens lie in their row, or in the cache
     positions: Int[Array, "*batch length"]  # where they lie in their own text
     mask: Mask
+    layer: Any = None  # its index, which `scan` fills in
 
 
 class Attention(nnx.Module):
     def __init__(
-        self, config: ModelConfig, rngs: nnx.Rngs, *, out_std: float, bias: bool = True
+        self,
+        config: ModelConfig,
+        rngs: nnx.Rngs,
+        *,
+        out_std: float,
+        bias: bool = True,
+        out_bias: bool = True,
+        norm: Callable[..., nnx.Module] | None = None,
     ) -> None:
         self.config = config
         self.query, self.key, self.value = (
             common.linear({"embed": config.width, "heads": n * config.head_width}, rngs, bias=bias)
             for n in (config.heads, config.key_heads, config.key_heads)
         )
-        outward = {"heads": config.width, "embed": config.width}
-        self.out = common.linear(outward, rngs, bias=bias, std=out_std)
+        outward = {"heads": config.heads * config.head_width, "embed": config.width}
+        self.out = common.linear(outward, rngs, bias=bias and out_bias, std=out_std)
+        self.has_norms = norm is not None
+        if norm is not None:
+            self.query_norm, self.key_norm = (norm(config, rngs, per_head=True) for _ in range(2))
 
     def __call__(
         self,
@@ -51,35 +63,35 @@ class Attention(nnx.Module):
         context: Context,
         cache: KeyValues | None = None,
     ) -> tuple[jax.Array, KeyValues | None]:
-        config, positions = self.config, context.positions
+        config, sliding = self.config, _is_sliding(self.config, context.layer)
         shape = (*x.shape[:-1], -1, config.head_width)
         query, key, value = (
             placement.constrain(layer(x), "batch", "length", "heads").reshape(shape)
             for layer in (self.query, self.key, self.value)
         )
+        if self.has_norms:
+            query, key = self.query_norm(query), self.key_norm(key)
         if config.positions == "rotary":
-            query, key = (rotate(y, positions, config.rotary_base) for y in (query, key))
+            frequencies = rotary.frequencies(config, sliding)
+            query, key = (rotate(y, context.positions, frequencies) for y in (query, key))
         if cache is not None:
             key = _write(cache[0], key, context.indices)
             value = _write(cache[1], value, context.indices)
             cache = key, value
 
+        context = context._replace(mask=context.mask.within(config.window, sliding, key.shape[1]))
         attend = _implementation(
             config, query.shape, context, dropout_key, cached=cache is not None
         )
-        attended = attend(query * shape[-1] ** -0.5, key, value, context.mask).reshape(x.shape)
+        attended = attend(query * config.query_divisor**-0.5, key, value, context.mask)
+        attended = attended.reshape(*x.shape[:-1], -1)
         return self.out(placement.constrain(attended, "batch", "length", "heads")), cache
 
 
-def rotate(x: jax.Array, positions: jax.Array, base: float = 10_000.0) -> jax.Array:
-    """Rotary positions for `x` of shape [batch, length, heads, head width]."""
-    half = x.shape[-1] // 2
-    frequencies = jnp.asarray([base ** (-i / half) for i in range(half)], jnp.float32)
-    angles = positions.astype(jnp.float32)[..., None, None] * frequencies
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    first, second = jnp.split(x, 2, axis=-1)
-    rotated = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
-    return rotated.astype(x.dtype)
+def _is_sliding(config: ModelConfig, layer: Any) -> jax.Array | bool:
+    """Whether a layer is local. It is a traced value only where layers differ."""
+    local = config.local_layers
+    return local[0] if len(set(local)) == 1 else jnp.asarray(local)[layer]
 
 
 def _implementation(

@@ -59,10 +59,11 @@ def embedding(name: str, count: int, width: int, rngs: nnx.Rngs) -> nnx.Embed:
     )
 
 
-def layer_norm(config: ModelConfig, rngs: nnx.Rngs) -> nnx.LayerNorm:
+def layer_norm(config: ModelConfig, rngs: nnx.Rngs, *, bias: bool = True) -> nnx.LayerNorm:
     return nnx.LayerNorm(
         config.width,
         epsilon=config.epsilon,
+        use_bias=bias,
         use_fast_variance=False,
         scale_metadata=axes("embed"),
         bias_metadata=axes("embed"),
@@ -70,10 +71,14 @@ def layer_norm(config: ModelConfig, rngs: nnx.Rngs) -> nnx.LayerNorm:
     )
 
 
-def rms_norm(config: ModelConfig, rngs: nnx.Rngs) -> nnx.RMSNorm:
-    return nnx.RMSNorm(
-        config.width, epsilon=config.epsilon, scale_metadata=axes("embed"), rngs=rngs
-    )
+def rms_norm(config: ModelConfig, rngs: nnx.Rngs, *, per_head: bool = False) -> nnx.RMSNorm:
+    axis, size = normed_axis(config, per_head)
+    return nnx.RMSNorm(size, epsilon=config.epsilon, scale_metadata=axes(axis), rngs=rngs)
+
+
+def normed_axis(config: ModelConfig, per_head: bool) -> tuple[str, int]:
+    """The name and the size of the axis that a norm runs over."""
+    return ("head_width", config.head_width) if per_head else ("embed", config.width)
 
 
 def check_length(config: ModelConfig, length: int) -> None:

@@ -34,10 +34,11 @@ def scan(
     """Runs `x, cache = block(x, key, context, cache)` for each layer of a stack."""
     graphdef, layers = nnx.split(blocks)
     keys = None if key is None else jax.random.split(key, config.layers)
+    indices = jnp.arange(config.layers)
 
     def run(x: jax.Array, layer: Any) -> tuple[jax.Array, Any]:
-        state, key, cache = layer
-        x, cache = nnx.merge(graphdef, state)(stream(x), key, context, cache)
+        state, key, cache, index = layer
+        x, cache = nnx.merge(graphdef, state)(stream(x), key, context._replace(layer=index), cache)
         return stream(x), cache
 
     if config.remat != "none":
@@ -45,7 +46,7 @@ def scan(
         run = jax.checkpoint(run, prevent_cse=False, policy=_KEPT[config.remat])
     # A loop of a few layers saves little compile time, and costs a CPU much in stacking values.
     unroll = config.layers <= 4 and config.remat == "none"
-    return jax.lax.scan(run, stream(x), (layers, keys, caches), unroll=unroll)
+    return jax.lax.scan(run, stream(x), (layers, keys, caches, indices), unroll=unroll)
 
 
 def in_blocks(fn: Callable[..., Any], size: int, *arrays: Any) -> Any:

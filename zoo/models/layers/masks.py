@@ -30,6 +30,13 @@ class Mask:
     def replace(self, **changes: Any) -> Mask:
         return dataclasses.replace(self, **changes)
 
+    def within(self, window: int, sliding: jax.Array | bool, key_count: int) -> Mask:
+        """This mask with `model.window`, if the layer is `sliding` and that hides any key."""
+        reach = window - 1 if self.causal else window // 2
+        if sliding is False or reach >= key_count - 1:
+            return self
+        return self.replace(reach=reach, sliding=None if sliding is True else sliding)
+
     def dense(self, queries: jax.Array, key_count: int) -> jax.Array | None:
         """Booleans that broadcast to [batch, heads, queries, keys]; None if all are true.
 

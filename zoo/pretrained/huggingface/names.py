@@ -16,13 +16,13 @@ _BUFFERS = re.compile(r"\.((attn|attention)\.(masked_)?bias|position_ids|token_t
 
 
 class Tensor(NamedTuple):
-    """A tensor in `transformers`: one layer of one of our parameters, or of three fused."""
+    """A tensor in `transformers`: one layer of one of our parameters, or of several fused."""
 
     name: str
     ours: tuple[str, ...]
     layer: int | None
     transposed: bool
-    groups: int  # a fused tensor is this many runs of query, key and value
+    groups: int  # a fused tensor is this many runs of its parts
 
     def join(self, parts: Sequence[Any]) -> Any:
         runs = [part.reshape(*part.shape[:-1], self.groups, -1) for part in parts]
@@ -43,17 +43,18 @@ class Tensor(NamedTuple):
 def tensors(config: ModelConfig) -> Iterator[Tensor]:
     kind, parameters = architecture_of(config), weights.shapes(config)
     for module, theirs in kind.modules.items():
-        fused = module == QKV
-        parts = [f"blocks/attention/{p}" for p in ("query", "key", "value")] if fused else [module]
+        parent, _, fused = module.partition("{")
+        parts = [parent + part for part in fused.removesuffix("}").split(",")]
         for leaf in ("embedding", "kernel", "scale", "bias"):
             ours = tuple(f"{part}/{leaf}" for part in parts)
             if ours[0] not in parameters:
                 continue
-            name = _full_name(kind, theirs, "bias" if leaf == "bias" else "weight")
-            stacked = "#" in name
+            stacked, their_leaf = "#" in theirs, "bias" if leaf == "bias" else "weight"
             transposed = leaf == "kernel" and (kind.transposed or not stacked)
-            groups = config.heads if fused and kind.qkv_by_head else 1
+            groups = config.heads if module == QKV and kind.qkv_by_head else 1
             for layer in range(config.layers) if stacked else [None]:
+                path = kind.first_layer.get(module, theirs) if layer == 0 else theirs
+                name = _full_name(kind, path, their_leaf)
                 yield Tensor(name.replace("#", str(layer)), ours, layer, transposed, groups)
 
 
@@ -65,7 +66,7 @@ def aliases(config: ModelConfig) -> dict[str, str]:
         pairs[f"{modules['head/dense']}.weight"] = _full_name(kind, modules["embed"], "weight")
     if {"head", "head/dense"} <= modules.keys():  # a head with a bias of its own
         pairs[f"{modules['head/dense']}.bias"] = f"{modules['head']}.bias"
-    return {} if config.labels else pairs
+    return {} if config.labels else {a: first for a, first in pairs.items() if a != first}
 
 
 def canonical(kind: Architecture, name: str) -> str | None:

@@ -43,7 +43,7 @@ class Published:
             self._declared = configs.read(theirs)
         except UserError as error:
             raise UserError(f"{name}: {error}") from None
-        except (TypeError, ValueError, AttributeError) as error:
+        except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
             raise UserError(f"{name}: config.json has a wrong value ({error}); mend it") from None
         self._architecture = configs.architecture_of(self._declared)
 
@@ -65,6 +65,8 @@ class Published:
             if alias not in unread:
                 continue
             place = unread.pop(alias)
+            if not config.tied_head:  # then this bias is the one in use, and the other may be stale
+                unread[first] = place
             other = unread.setdefault(first, place)
             if other != place and not np.array_equal(_load(*other), _load(*place)):
                 raise UserError(

@@ -1,0 +1,32 @@
+"""Qwen3: LLaMA with a norm on each head's query and key."""
+
+import dataclasses
+
+from flax import nnx
+
+from zoo.models import layers
+from zoo.models.config import ModelConfig
+from zoo.models.decoder import Decoder, Parts
+from zoo.models.families import llama, qwen2
+
+
+class Qwen3(Decoder):
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
+        norm = layers.rms_norm
+        parts = Parts(norm, layers.GatedMLP, attention_bias=False, query_key_norm=norm)
+        super().__init__(config, parts, rngs)
+
+
+QWEN3 = dataclasses.replace(
+    qwen2.QWEN2,
+    model_type="qwen3",
+    classes=("Qwen3ForCausalLM",),
+    keys={**qwen2.QWEN2.keys, "head_dim": ("head_dim", 128)},
+    fixed={"attention_bias": (False, False)},
+    modules={
+        **llama.LLAMA.modules,
+        "blocks/attention/query_norm": "~layers.#.self_attn.q_norm",
+        "blocks/attention/key_norm": "~layers.#.self_attn.k_norm",
+    },
+)
+FAMILIES = [dataclasses.replace(qwen2.FAMILY, name="qwen3", model=Qwen3, architectures=(QWEN3,))]

@@ -1,0 +1,33 @@
+"""Between `model.layer_pattern` and the `layer_types` of `transformers`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from zoo.errors import UserError
+from zoo.models.config import ModelConfig
+from zoo.models.family import unsupported
+
+LOCAL, GLOBAL = "sliding_attention", "full_attention"
+_MOST_LAYERS = 10_000
+
+
+def listed(theirs: Mapping[str, Any], is_local: Callable[[int], Any]) -> list[str]:
+    """A `config.json`'s `layer_types`. If it has none, `is_local(layer)` gives them."""
+    if (count := theirs.get("num_hidden_layers")) is None:
+        raise UserError("config.json has no num_hidden_layers; add it")
+    if count > _MOST_LAYERS:
+        raise unsupported("num_hidden_layers", count, f"at most {_MOST_LAYERS:,}")
+    types = theirs.get("layer_types") or [LOCAL if is_local(n) else GLOBAL for n in range(count)]
+    if len(types) != count or not set(types) <= {LOCAL, GLOBAL}:
+        raise unsupported("layer_types", types, f"{LOCAL} or {GLOBAL} for each of {count} layers")
+    return list(types)
+
+
+def of(config: ModelConfig) -> list[str]:
+    return [LOCAL if is_local else GLOBAL for is_local in config.local_layers]
+
+
+def pattern(types: list[str]) -> str:
+    """The shortest `model.layer_pattern` that repeats to give `types`."""
+    letters = "".join("L" if kind == LOCAL else "G" for kind in types)
+    return next(letters[:n] for n in range(1, len(types) + 1) if letters.startswith(letters[n:]))

@@ -1,0 +1,65 @@
+"""The `model.*` keys that only some families take, and their checks."""
+
+from typing import Any
+
+from zoo.models.family import FAMILIES
+
+SCALING = (
+    "rotary_scaling",
+    "rotary_factor",
+    "rotary_low_turns",
+    "rotary_high_turns",
+    "rotary_original_length",
+)
+WINDOWS = ("window", "layer_pattern")
+ROTARY = ("rotary_fraction", "local_rotary_base", *SCALING)
+# A family lists those that it takes in `Family.options`.
+ALL = ("head_dim", "query_scalar", "parallel_residual", "pooling", *ROTARY, *WINDOWS)
+
+
+def changed(config: Any) -> list[str]:
+    """The optional keys that aren't at their defaults."""
+    return [key for key in ALL if getattr(config, key) != getattr(type(config), key)]
+
+
+def check(config: Any) -> None:
+    """Raises a `UserError` for an invalid key, or one that would have no effect."""
+    for key in changed(config):
+        if key not in config.traits.options:
+            takers = [name for name, family in FAMILIES.items() if key in family.options]
+            raise config.error(key, f"needs model.family={' or '.join(takers)}")
+        if key in ROTARY and config.positions != "rotary":
+            raise config.error(key, "needs model.positions=rotary")
+    config.require_at_least(0, "head_dim", "query_scalar", "window")
+    if config.pooling:
+        config.require_one_of("pooling", ["cls", "mean"])
+    if set(config.layer_pattern) - set("LG"):
+        raise config.error("layer_pattern", "must be made of L for local and G for global layers")
+    if "L" in config.layer_pattern and not config.window:
+        raise config.error("layer_pattern", "has local layers, which need model.window")
+    if config.positions == "rotary":
+        _check_rotary(config)
+
+
+def _check_rotary(config: Any) -> None:
+    config.require_one_of("rotary_scaling", ["none", "linear", "llama3"])
+    config.require_at_least(1, "rotary_factor", "rotary_original_length")
+    if config.local_rotary_base:
+        config.require_at_least(1, "local_rotary_base")
+    if not 0 < config.rotary_low_turns < config.rotary_high_turns:
+        raise config.error("rotary_low_turns", "must lie between 0 and model.rotary_high_turns")
+    used = {"none": 1, "linear": 2, "llama3": len(SCALING)}[config.rotary_scaling]
+    for key in changed(config):
+        if key in SCALING[used:]:
+            raise config.error(key, f"isn't used by model.rotary_scaling={config.rotary_scaling}")
+
+    is_even = config.rotary_width > 0 and config.rotary_width % 2 == 0
+    if config.rotary_fraction != 1 and not (is_even and config.rotary_fraction < 1):
+        problem = f"must take an even number of a head's {config.head_width} features"
+        raise config.error("rotary_fraction", problem)
+    if not is_even and config.head_dim:
+        raise config.error("head_dim", "must be even for rotary positions")
+    if not is_even:
+        raise config.error(
+            "width", f"must be a multiple of {2 * config.heads} for rotary positions"
+        )
