@@ -97,7 +97,7 @@ def _asked(own: Run, overrides: flag.Overrides) -> tuple[Run, bool]:
 def _sized(run: Run, overrides: flag.Overrides, *, is_published: bool) -> Run:
     """With a length and a batch size that suit one device, where no flag sets them."""
     sizes = {"batch_size": min(run.batch_size, 16)}
-    if is_published and tasks.is_chat(run.data, run.model):
+    if is_published and tasks.has_chat(run.data, run.model):
         sizes = {"batch_size": 2, "seq_len": min(_CHAT_LENGTH, run.model.max_length)}
     return run.updated({key: size for key, size in sizes.items() if key not in overrides})
 

@@ -36,7 +36,7 @@ def run(values: flag.Values, overrides: flag.Overrides) -> None:
     stated, template = generation.read(name), ""
     if tokenizer:
         stated = stated.completed(tokenizer, config.is_encoder)
-    if tokenizer and origin.run.data.task == "chat":  # a base model may have said nothing of chat
+    if tokenizer and stated.learned_chat:  # a base model may have said nothing of chat
         stated = stated.stopping_at(Encoder(tokenizer).end_of_turn)
         template = templates.default(tokenizer)
 

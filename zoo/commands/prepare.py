@@ -35,7 +35,7 @@ def run(values: flag.Values, overrides: flag.Overrides) -> None:
         raise data.error("source", "holds token ids already; train on it as it is")
     tokenizer = tokenizers.of(data)
     model = origins.read(run.init_from).run.model if run.init_from else run.model
-    is_chat = tasks.is_chat(data, model)
+    is_chat = tasks.has_chat(data, model)
     names_model = values.config or run.init_from
     for_encoder = model.is_encoder if names_model else tokenizer.suits_encoders
     write_text = functools.partial(prepared.write, for_encoder=for_encoder)

@@ -44,7 +44,7 @@ def run(values: flag.Values, overrides: flag.Overrides) -> None:
         turns = [("system", values.system)] * bool(values.system) + [("user", values.prompt)]
         prompt = encoder.encode_prompt(Conversation([{"role": r, "content": c} for r, c in turns]))
         stated = stated.stopping_at(encoder.end_of_turn)
-        if encoder.template.is_default and trained.data.task != "chat":
+        if encoder.template.is_default and not stated.learned_chat:
             _warn(f"{name} has no chat template, and wasn't trained on the default one")
     else:
         prompt = tokenizer.encode_prompt(values.prompt)

@@ -1,6 +1,7 @@
 """The `data.*` config keys."""
 
 import dataclasses
+import datetime
 import math
 
 from zoo.errors import UserError
@@ -36,6 +37,7 @@ class DataConfig(Section):
         either way.
       weights: each source's share of the examples, as `3,1`. With it, `source` names several,
         with commas between.
+      date: the day that a chat template is told it is, as 2025-01-31; empty for today.
     """
 
     prefix = "data."
@@ -61,6 +63,7 @@ class DataConfig(Section):
     columns: str = ""
     always_quoted: bool = False
     weights: str = ""
+    date: str = ""
 
     def __post_init__(self) -> None:
         """Takes a config file's lists for the keys that hold several values."""
@@ -87,6 +90,10 @@ class DataConfig(Section):
             raise UserError("data.prompt_field and data.completion_field go together; set both")
         if self.always_quoted and not self.quoted:
             raise self.error("always_quoted", "contradicts data.quoted=false; set only one")
+        try:
+            _ = self.day
+        except ValueError:
+            raise self.error("date", "must look like 2025-01-31") from None
         if self.weights:
             self._check_mix()
         if self.held_out_split and not any(map(self._has_splits, self._sources)):
@@ -105,6 +112,11 @@ class DataConfig(Section):
                 f"doesn't fit data.source={self.source}; give a weight for each source, with "
                 "commas between both, or data.weights='' for a single source",
             )
+
+    @property
+    def day(self) -> datetime.date:
+        """`date`, or by default today."""
+        return datetime.date.fromisoformat(self.date) if self.date else datetime.date.today()
 
     @property
     def _sources(self) -> list[str]:

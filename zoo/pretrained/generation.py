@@ -6,6 +6,8 @@ from typing import Any
 from etils import epath
 
 from zoo.checkpoints import workdir
+from zoo.config import Run
+from zoo.data import tasks
 from zoo.data.tokenizers import Tokenizer
 from zoo.errors import UserError
 from zoo.pretrained import huggingface, origins
@@ -33,10 +35,17 @@ _UNUSED = {
 
 @dataclasses.dataclass(frozen=True)
 class Generation:
-    """`token_ids` are the `*_token_id` of `config.json`; `config` is `generation_config.json`."""
+    """How a model's texts start and end, and how it draws them.
+
+    Attributes:
+      token_ids: the `*_token_id` keys of its `config.json`.
+      config: its `generation_config.json`.
+      learned_chat: whether a run of ours has trained it on conversations.
+    """
 
     token_ids: dict[str, Any] = dataclasses.field(default_factory=dict)
     config: dict[str, Any] = dataclasses.field(default_factory=dict)
+    learned_chat: bool = False
 
     @property
     def stops(self) -> list[int]:
@@ -77,8 +86,15 @@ class Generation:
         config.pop("_from_model_config", None)  # it would let `config.json` win
         return dataclasses.replace(self, config=config)
 
-    def save(self, root: epath.Path) -> None:
-        workdir.write_json(root / FILE, dataclasses.asdict(self))
+
+def keep(root: epath.Path, run: Run) -> None:
+    """Writes the copy for a new run, whose `init_from` may be gone by the time it is needed."""
+    stated = read(run.init_from) if run.init_from else Generation()
+    stated = dataclasses.replace(
+        stated, learned_chat=stated.learned_chat or tasks.has_chat(run.data, run.model)
+    )
+    if stated != Generation() or (root / FILE).exists():
+        workdir.write_json(root / FILE, dataclasses.asdict(stated))
 
 
 def read(name: str) -> Generation:
@@ -91,7 +107,7 @@ def read(name: str) -> Generation:
     if not (path := origins.locate(name).parent.parent / FILE).exists():
         return Generation()
     kept = hub.read_json(path)
-    parts = [kept.get(field.name) for field in dataclasses.fields(Generation)]
+    parts = kept.get("token_ids"), kept.get("config")
     if not all(isinstance(part, dict) for part in parts):
         raise UserError(f"{path} must have the objects token_ids and config; mend or delete it")
-    return Generation(*parts)  # type: ignore[arg-type]
+    return Generation(kept["token_ids"], kept["config"], bool(kept.get("learned_chat")))

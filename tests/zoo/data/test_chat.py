@@ -81,6 +81,11 @@ def test_reasoning_and_calls_are_part_of_a_turn(read):
     assert targets == ['[{"name": "<é>"}]<|call|>', "c<|end|>"]
 
 
+def test_a_template_is_told_the_runs_date(read):
+    template = "{{ strftime_now('%d %b %Y') }}" + TEMPLATES["headers"]
+    assert read(turns("a", "b"), template, date="2025-01-31")[0].startswith("31 Jan 2025<")
+
+
 def test_an_answer_of_weight_0_is_no_target(read):
     chat = turns("a", "b", "c", "d")
     chat[1]["weight"] = 0

@@ -52,10 +52,10 @@ def write(
     on_progress: Callable[[], None] = lambda: None,
 ) -> Corpus:
     """Tokenizes into the open `FILES`. A hash of its text picks each conversation's split."""
-    records, encoder, share = sources.read(config, tally), Encoder(tokenizer), config.held_out
+    records, share = sources.read(config, tally), config.held_out
     dtype, rows = packing.dtype_for(tokenizer.vocabulary), array.array("I")
     digests: list[int] = []  # of the first few, unless the source has picked their split
-    for record, (ids, is_target) in _encoded(records, encoder, on_progress):
+    for record, (ids, is_target) in _encoded(records, Encoder(tokenizer, config.day), on_progress):
         contents = ids.astype(dtype).tobytes(), is_target.tobytes()
         for file, content in zip(files, contents, strict=False):
             file.write(content)

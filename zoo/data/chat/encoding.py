@@ -38,8 +38,8 @@ class _Tokens(NamedTuple):
 class Encoder:
     """Turns conversations into the ids that `apply_chat_template` in `transformers` gives."""
 
-    def __init__(self, tokenizer: Tokenizer, now: datetime.datetime | None = None) -> None:
-        self.template = Template(tokenizer, now or datetime.datetime.now())
+    def __init__(self, tokenizer: Tokenizer, day: datetime.date | None = None) -> None:
+        self.template = Template(tokenizer, day or datetime.date.today())
         self._tokenizer, self._inner = tokenizer, tokenizer.for_templates()
         added = self._inner.get_added_tokens_decoder()
         self._added = set(added)

@@ -30,13 +30,13 @@ def default(tokenizer: Tokenizer) -> str:
 
 
 class Template:
-    """A tokenizer's chat template, or else the default. `now` is the time that it is told."""
+    """A tokenizer's chat template, or else the default. `day` is the date that it is told."""
 
-    def __init__(self, tokenizer: Tokenizer, now: datetime.datetime) -> None:
+    def __init__(self, tokenizer: Tokenizer, day: datetime.date) -> None:
         self._name, self._sources = tokenizer.name, tokenizer.chat_templates
         self.is_default = not self._sources
         self._sources = self._sources or {"default": default(tokenizer)}
-        self._names = {**tokenizer.special_tokens, "strftime_now": lambda form: now.strftime(form)}
+        self._names = {**tokenizer.special_tokens, "strftime_now": lambda form: day.strftime(form)}
 
     def render(self, conversation: Conversation, place: str, *, as_prompt: bool = False) -> str:
         """The conversation as text. As a prompt, it ends where the assistant's answer begins."""

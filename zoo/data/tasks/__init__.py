@@ -46,6 +46,6 @@ def for_source(config: DataConfig, model: ModelConfig) -> Task:
     return chat.CHAT if is_open and chat.holds_conversations(config) else task
 
 
-def is_chat(config: DataConfig, model: ModelConfig) -> bool:
-    """Whether every source is read as conversations."""
-    return all(for_source(part, model) is chat.CHAT for part, _ in config.parts)
+def has_chat(config: DataConfig, model: ModelConfig) -> bool:
+    """Whether any source is read as conversations."""
+    return any(for_source(part, model) is chat.CHAT for part, _ in config.parts)
