@@ -41,7 +41,7 @@ class Manifest:
     step: int
     policy: dict[str, Any]
     config: dict[str, Any]
-    data: dict[str, Any]  # the training data's fingerprint, and how many examples were used
+    data: dict[str, Any]  # the tokens' fingerprint, how many examples were used, any held-out loss
     arrays: dict[str, dict[str, Any]]  # each one's dtype, shape and checksum
 
 
@@ -119,12 +119,19 @@ class Writer:
     def __init__(self, folder: epath.Path, keep: int) -> None:
         self._folder, self._keep, self._step = folder, keep, 0
         self._evicts = False  # whether the save in progress does
+        self._spared: Collection[int] = ()  # and the steps that it leaves
         self._orbax = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
 
-    def save(self, arrays: Mapping[str, jax.Array], evicts: bool = True, **fields: Any) -> None:
+    def save(
+        self,
+        arrays: Mapping[str, jax.Array],
+        evicts: bool = True,
+        spared: Collection[int] = (),
+        **fields: Any,
+    ) -> None:
         """Starts a save, and returns once `arrays` may be donated. `fields` are `Manifest`'s.
 
-        If it `evicts`, all but the newest `keep` checkpoints are deleted once it is whole.
+        If it `evicts`, all but the newest `keep` and the `spared` are deleted once it is whole.
         """
         self._finish()
         described = {
@@ -140,7 +147,7 @@ class Writer:
         self._step = manifest.step
         with self._as_user_error():
             self._orbax.save(self._folder / str(manifest.step), args=items)
-        self._evicts = evicts
+        self._evicts, self._spared = evicts, spared
 
     def close(self) -> None:
         try:
@@ -158,8 +165,8 @@ class Writer:
             self._orbax.wait_until_finished()
         if not hosts.is_first():
             return
-        whole = steps(self._folder)
-        for step in whole[: -self._keep] if evicts and self._keep else ():
+        older = steps(self._folder)[: -self._keep] if evicts and self._keep else []
+        for step in sorted(set(older) - set(self._spared)):
             # Invalidate it before deleting it, so that a kill can't leave half a checkpoint.
             if workdir.is_remote(path := self._folder / str(step)):
                 (path / _COMMIT_FILE).unlink()

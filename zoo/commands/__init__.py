@@ -21,6 +21,7 @@ COMMANDS = {
     "plan": "compile a run for TPUs or H100s, and see whether it fits",
     "prepare": "tokenize a source once, into memory-mapped shards",
     "evaluate": "measure a model's perplexity or accuracy",
+    "predict": "label each row of a file with a classifier",
     "sample": "continue a prompt",
     "export": "write a model as a folder that transformers loads",
 }

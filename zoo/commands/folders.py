@@ -31,7 +31,7 @@ def whole(name: str) -> Iterator[pathlib.Path]:
     partial = target.with_name(f".{target.name}.partial")
     partial.mkdir(parents=True, exist_ok=True)
     lock = workdir.absolute(target.with_name(f".{target.name}.lock"))
-    with leases.on_this_machine(workdir.absolute(partial), lock), _exit_on_sigterm():
+    with leases.on_this_machine(workdir.absolute(partial), lock), exit_on_sigterm():
         try:
             for leftover in partial.iterdir():  # of a process that was killed outright
                 shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
@@ -42,7 +42,7 @@ def whole(name: str) -> Iterator[pathlib.Path]:
 
 
 @contextlib.contextmanager
-def _exit_on_sigterm() -> Iterator[None]:
+def exit_on_sigterm() -> Iterator[None]:
     """Turns SIGTERM into `SystemExit`, so that `finally` blocks run."""
     if threading.current_thread() is not threading.main_thread():
         yield

@@ -5,6 +5,7 @@ import re
 
 import policies
 from zoo.commands import flag, options
+from zoo.config import Run
 from zoo.errors import UserError
 from zoo.training import loop, stepping
 
@@ -23,16 +24,18 @@ def run(values: flag.Values, overrides: flag.Overrides) -> int:
     name = run.policy.name if run.policy.name in policies.names() else "custom"
     if not math.isfinite(values.peak_tflops):
         raise UserError(f"--peak_tflops={values.peak_tflops} must be a finite number")
-    instruments = stepping.Instruments(_steps(values.profile_steps, run.steps), values.peak_tflops)
+    instruments = stepping.Instruments(_steps(values.profile_steps, run), values.peak_tflops)
     with options.launched(values):
         folder, kernel = options.workdir(values, name), values.update_kernel
         return loop.train(run, folder, instruments=instruments, kernel=kernel).exit_status
 
 
-def _steps(text: str | None, steps: int) -> range:
+def _steps(text: str | None, run: Run) -> range:
     if not text:
         return range(0)
-    found = re.fullmatch(r"(\d+)-(\d+)", text)
-    if not (found and 1 <= int(found[1]) <= int(found[2]) <= steps):
-        raise UserError(f"--profile_steps={text} must be FIRST-LAST, within 1-{steps}")
+    found = re.fullmatch(r"(\d{1,18})-(\d{1,18})", text)
+    # With `epochs`, the run itself checks the end, once it has read the data.
+    last, within = (math.inf, "the run's steps") if run.epochs else (run.steps, f"1-{run.steps}")
+    if not (found and 1 <= int(found[1]) <= int(found[2]) <= last):
+        raise UserError(f"--profile_steps={text} must be FIRST-LAST, within {within}")
     return range(int(found[1]), int(found[2]) + 1)

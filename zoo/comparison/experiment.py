@@ -16,7 +16,7 @@ from zoo.comparison import plot
 from zoo.config import Run
 from zoo.errors import UserError
 from zoo.runtime import hosts, terminal
-from zoo.training import display, init_from, loop, metrics, resume, stepping
+from zoo.training import display, init_from, loop, metrics, resume, same_run, stepping
 from zoo.training.step import Trainer
 
 Weights = dict[str, np.ndarray[Any, Any]]
@@ -60,9 +60,14 @@ def compare(
     order = sorted(names, key=lambda name: name != reference)
     setups = {name: loop.set_up(_variant(base, name)) for name in order}
 
+    if not all(len(dataset.held_out) for _, dataset in setups.values()):
+        raise UserError(
+            "compare measures the held-out loss, and nothing is held out; "
+            "set data.held_out or data.held_out_source"
+        )
     for name, seed in itertools.product(names, seeds):
         run = dataclasses.replace(setups[name][0].run, seed=seed)
-        resume.check_unchanged(run, root / name / f"seed{seed}")
+        same_run.check_unchanged(run, root / name / f"seed{seed}")
     if not out.is_terminal:  # on a terminal, each run says this itself
         first, dataset = setups[reference]
         display.show_devices(out, first.mesh)

@@ -7,7 +7,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from zoo.config.run import Run
+from zoo.config.run import ALTERNATIVES, Run
 from zoo.errors import UserError
 from zoo.runtime import jsons
 from zoo.runtime.settings import key_types, unknown_key
@@ -109,7 +109,9 @@ def override(values: dict[str, Any], overrides: Mapping[str, str]) -> Run:
     Args:
       values: nested dicts of config keys, which are changed in place. A missing key gets its
         default.
-      overrides: new values as text, by dotted key. Each is parsed as its key's type.
+      overrides: new values as text, by dotted key. Each is parsed as its key's type. `steps`
+        takes the place of the `epochs` in `values`, and `optimizer.warmup_steps` that of
+        `optimizer.warmup_fraction`.
 
     Returns:
       The checked run.
@@ -120,7 +122,8 @@ def override(values: dict[str, Any], overrides: Mapping[str, str]) -> Run:
       >>> run.steps, run.optimizer.learning_rate
       (10, 0.001)
     """
-    for dotted, text in overrides.items():
+    cleared = {other: "0" for key, other in ALTERNATIVES.items() if key in overrides}
+    for dotted, text in {**cleared, **overrides}.items():
         *sections, key = dotted.split(".")
         target = values
         value = _parse(dotted, text)

@@ -12,6 +12,7 @@ from zoo.models.layers import axes_of
 from zoo.runtime.settings import Section
 
 NAMES = ("adamw", "collage_adamw", "lion", "sgd", "muon")
+SCHEDULES = ("cosine", "linear", "constant", "wsd")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,42 +29,67 @@ class OptimizerConfig(Section):
     eps: float = 1e-8
     weight_decay: float = 0.1
     warmup_steps: int = 40
-    decay_steps: int = 0  # where the cosine ends; 0: the run's last step
+    decay_steps: int = 0  # where the decay ends; 0: the run's last step
     final_fraction: float = 0.1
     clip_norm: float = 1.0  # 0: no clipping
+    schedule: str = "cosine"  # what follows the warm-up
+    decay_fraction: float = 0.2  # the share of the steps in which wsd decays
+    warmup_fraction: float = 0.0  # the share of the steps that warm up; 0: `warmup_steps`
 
     def check(self) -> None:
         self.require_one_of("name", NAMES)
         self.require_one_of("variant", ["light", "plus"])
-        self.require_fraction("b1", "b2")
+        self.require_one_of("schedule", SCHEDULES)
+        self.require_fraction("b1", "b2", "warmup_fraction")
+        if not 0 < self.decay_fraction <= 1:
+            raise self.error("decay_fraction", "must be more than 0 and at most 1")
         self.require_at_least(0, "learning_rate", "eps", "weight_decay", "final_fraction")
         self.require_at_least(0, "warmup_steps", "decay_steps", "clip_norm")
 
+    def warmup(self, steps: int) -> int:
+        """How many steps warm up, in a run of `steps`."""
+        return round(self.warmup_fraction * steps) if self.warmup_fraction else self.warmup_steps
+
 
 def schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
-    """A linear warm-up from 0, then a cosine."""
-    return optax.warmup_cosine_decay_schedule(
-        init_value=0.0,
-        peak_value=config.learning_rate,
-        warmup_steps=config.warmup_steps,
-        decay_steps=max(config.decay_steps or steps, config.warmup_steps + 1),
-        end_value=config.learning_rate * config.final_fraction,
+    """The learning rate by step: a linear warm-up from 0, and then `config.schedule`."""
+    peak, final = config.learning_rate, config.learning_rate * config.final_fraction
+    warmup = config.warmup(steps)
+    end = max(config.decay_steps or steps, warmup + 1)
+    if config.schedule == "cosine":
+        return optax.warmup_cosine_decay_schedule(0.0, peak, warmup, end, final)
+    top = warmup  # the last step at the peak
+    if config.schedule == "wsd":
+        top = max(end - max(round(config.decay_fraction * end), 1), warmup)
+    last = peak if config.schedule == "constant" else final
+    parts = optax.linear_schedule(0.0, peak, warmup), optax.constant_schedule(peak)
+    return optax.join_schedules(
+        [*parts, optax.linear_schedule(peak, last, end - top)], [warmup, top]
     )
 
 
-def schedule_warnings(config: OptimizerConfig, steps: int) -> list[str]:
-    """The ways in which the schedule isn't the warm-up and cosine that its keys suggest."""
-    warmup = f"optimizer.warmup_steps={config.warmup_steps}"
-    if config.warmup_steps >= steps:
-        reached = (steps - 1) / config.warmup_steps
+def schedule_warnings(config: OptimizerConfig, steps: int, length: str = "") -> list[str]:
+    """The ways in which the schedule isn't what its keys suggest.
+
+    `length` is the setting that `steps` followed from, if there is one.
+    """
+    warmup, end = config.warmup(steps), config.decay_steps or steps
+    key = "warmup_fraction" if config.warmup_fraction else "warmup_steps"
+    setting = f"optimizer.{key}={getattr(config, key)}"
+    if warmup >= steps:
         return [
-            f"warning: the run ends within its warm-up, at {reached:.0%} of the learning rate; "
-            f"lower {warmup}, or raise steps={steps}"
+            f"warning: the run ends within its warm-up, at {(steps - 1) / warmup:.0%} of the "
+            f"learning rate; lower {setting}, or raise {length or f'steps={steps}'}"
         ]
-    if 0 < config.decay_steps <= config.warmup_steps:
+    if config.schedule != "constant" and end <= warmup:
         return [
             f"warning: the learning rate falls to its last value right after the warm-up; "
-            f"raise optimizer.decay_steps={config.decay_steps} past {warmup}"
+            f"raise optimizer.decay_steps={config.decay_steps} past {setting}"
+        ]
+    if config.schedule == "wsd" and warmup >= end - round(config.decay_fraction * end):
+        return [
+            f"warning: the schedule has no stable phase; lower {setting}, "
+            f"or optimizer.decay_fraction={config.decay_fraction}"
         ]
     return []
 

@@ -8,6 +8,7 @@ from typing import Any
 import policies
 from policies.errors import unknown
 from policies.training import release
+from zoo.config.checkpoint import CheckpointConfig
 from zoo.config.optimizers import OptimizerConfig
 from zoo.data import DataConfig, tasks
 from zoo.errors import UserError
@@ -15,18 +16,8 @@ from zoo.models import ModelConfig
 from zoo.runtime.meshes import MeshConfig
 from zoo.runtime.settings import Section
 
-
-@dataclasses.dataclass(frozen=True)
-class CheckpointConfig(Section):
-    """The `checkpoint.*` keys."""
-
-    prefix = "checkpoint."
-
-    every: int = 125  # 0: only the last step
-    keep: int = 3  # 0: all
-
-    def check(self) -> None:
-        self.require_at_least(0, "every", "keep")
+# Two ways to say one thing. The second counts unless it is 0, so setting only the first clears it.
+ALTERNATIVES = {"steps": "epochs", "optimizer.warmup_steps": "optimizer.warmup_fraction"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +29,7 @@ class Run(Section):
     Attributes:
       policy: the precision policy. Given as a preset's name or as its fields; held as a `Policy`.
       seed: seeds the first weights, the order of the data, dropout and stochastic rounding.
-      steps: how many optimizer steps to take.
+      steps: how many optimizer steps to take, unless `epochs` is set.
       batch_size: the examples in a step, over all devices.
       seq_len: the tokens in an example.
       microbatches: how many parts a batch is split into, for gradient accumulation.
@@ -58,6 +49,7 @@ class Run(Section):
       mesh: the `mesh.*` keys.
       checkpoint: the `checkpoint.*` keys.
       variants: named sets of changes to these keys, for `compare` and `plan`.
+      epochs: how many passes to make over the data. Unless it is 0, `steps` follows from it.
 
     Examples:
       >>> from zoo.config import Run
@@ -88,13 +80,16 @@ class Run(Section):
     mesh: MeshConfig = dataclasses.field(default_factory=MeshConfig)
     checkpoint: CheckpointConfig = dataclasses.field(default_factory=CheckpointConfig)
     variants: Any = dataclasses.field(default_factory=dict)
+    epochs: float = 0.0
 
     def check(self) -> None:
         """Raises a `UserError` for an invalid key, and turns `policy` into a `Policy`."""
         object.__setattr__(self, "policy", as_policy(self.policy))
         self.require_at_least(1, "steps", "batch_size", "seq_len", "microbatches")
         self.require_at_least(1, "log_every", "eval_batches", "max_skipped")
-        self.require_at_least(0, "seed", "eval_every", "sample_tokens")
+        self.require_at_least(0, "seed", "eval_every", "sample_tokens", "epochs")
+        if self.epochs >= 2**31:
+            raise self.error("epochs", "must be less than 2**31")
         if self.log_fp8 and not self.policy.recipes:
             raise self.error("log_fp8", f"needs a policy with fp8, and {self.policy.name} has none")
         if self.seed >= 2**31:
@@ -164,6 +159,11 @@ class Run(Section):
     def updated(self, changes: Mapping[str, Any]) -> "Run":
         """A copy with `changes`, which may give only some keys of a section."""
         values = self.to_dict()
+        for dotted, other in ALTERNATIVES.items():
+            section, _, key = dotted.rpartition(".")
+            given = changes.get(section) if section else changes
+            if isinstance(given, Mapping) and key in given:
+                (values[section] if section else values)[other.rpartition(".")[2]] = 0
         for key, value in changes.items():
             partial = isinstance(getattr(self, key, None), Section) and isinstance(value, Mapping)
             values[key] = {**values[key], **value} if partial else value

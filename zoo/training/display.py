@@ -2,6 +2,7 @@
 
 import collections
 import datetime
+import shlex
 from typing import Any
 
 import jax
@@ -11,8 +12,10 @@ from rich.console import Console
 
 import policies
 from zoo import data
+from zoo.checkpoints import workdir
 from zoo.config import Run, optimizers
 from zoo.runtime import terminal
+from zoo.training import feeding
 from zoo.training.metrics import Record
 
 
@@ -26,12 +29,12 @@ def show_devices(out: Console, mesh: Mesh) -> None:
 
 def show_data(out: Console, run: Run, dataset: data.Data) -> None:
     train, held_out = (len(part) * dataset.length for part in (dataset.train, dataset.held_out))
-    padding = ", padding included" if dataset.labels else ""
-    terminal.say(
-        out,
-        f"Data: {run.data.source}, with {train:,} tokens to train on and {held_out:,} held out"
-        + padding,
-    )
+    batch = feeding.batch_shapes(dataset, run)
+    # A decoder's segments are whole examples, which leave the end of a row over.
+    is_padded = "mask" in batch or ("segments" in batch and not run.model.is_encoder)
+    line = f"Data: {run.data.source}, with {train:,} tokens to train on and "
+    line += f"{held_out:,} held out" if held_out else "none held out"
+    terminal.say(out, line + ", padding included" * is_padded)
     for note in dataset.notes:
         terminal.say(out, note)
 
@@ -46,8 +49,14 @@ def show_steps(out: Console, run: Run, dataset: data.Data, step: int, examples: 
         f"{total * run.seq_len:,} in all: {passes:{',.2f' if passes >= 0.1 else '.2g'}} "
         "passes over the data",
     )
-    for warning in optimizers.schedule_warnings(run.optimizer, run.steps):
+    length = f"epochs={run.epochs}" if run.epochs else ""
+    for warning in optimizers.schedule_warnings(run.optimizer, run.steps, length):
         terminal.say(out, warning)
+
+
+def show_best(out: Console, folder: str, step: int, loss: float) -> None:
+    path = shlex.quote(f"{folder.rstrip('/')}/{workdir.CHECKPOINTS}/{step}")
+    terminal.say(out, f"The best checkpoint, with held-out loss {loss:.4f}, is --model={path}")
 
 
 def show_need(out: Console, state: int, step: int | None, limit: int | None) -> None:
@@ -112,5 +121,9 @@ class Progress:
                     status += f"  lost {record['lost_updates']:.1%}"
                 terminal.say(self._out, f"step {step}/{self._steps}  {status}")
         if "eval_loss" in record:
-            status = f"loss {record['eval_loss']:.4f}  perplexity {record['perplexity']:.2f}"
+            status = f"loss {record['eval_loss']:.4f}  "
+            if "accuracy" in record:
+                status += f"accuracy {record['accuracy']:.4f}"
+            else:
+                status += f"perplexity {record['perplexity']:.2f}"
             terminal.say(self._out, f"step {step}/{self._steps}  held-out {status}")

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from policies.tracing import paths
 from zoo import data
 from zoo.checkpoints.state import State
-from zoo.training import feeding
+from zoo.training import feeding, metrics
 from zoo.training.step import Trainer
 
 _BLOWN_UP = 2  # times the first loss, or a uniform guess's if that is higher
@@ -30,7 +30,7 @@ class Health(enum.Enum):
 def of(state: State, trainer: Trainer, dataset: data.Data, first_loss: float | None) -> Health:
     """Judges `state` by its skipped steps, its loss and its weights. All hosts call it.
 
-    `first_loss` is the run's at step 0. If that isn't known, any finite loss passes.
+    `first_loss` is the run's before any update. If that isn't known, any finite loss passes.
     """
     # On training examples, since overfitting alone can raise the held-out loss without limit.
     loss = trainer.evaluate(state, feeding.probe_batches(dataset, trainer.run, trainer.mesh))
@@ -44,6 +44,13 @@ def of(state: State, trainer: Trainer, dataset: data.Data, first_loss: float | N
         return Health.GOOD if is_sane else Health.BLOWN_UP
     scale_can_fall = float(state.get("optimizer/loss_scale/scale", 1)) > 1
     return Health.SKIPPING if is_sane and (in_a_row < _STUCK or scale_can_fall) else Health.DEAD
+
+
+def first_loss(records: list[metrics.Record]) -> float | None:
+    """The loss before any update: the held-out one, or else the first batch's."""
+    first = records[0] if records else {}
+    loss = {0: first.get("eval_loss"), 1: first.get("loss")}.get(first.get("step", -1))
+    return loss if isinstance(loss, float) else None
 
 
 @jax.jit

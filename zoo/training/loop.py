@@ -15,7 +15,7 @@ from zoo.config import Run
 from zoo.data import tokenizers
 from zoo.models import sampling
 from zoo.runtime import hosts, meshes, terminal
-from zoo.training import capacity, display, feeding, init_from, resume
+from zoo.training import capacity, display, epochs, feeding, init_from, profiling, resume, saving
 from zoo.training.step import Trainer
 from zoo.training.stepping import Instruments, Outcome, Steps
 
@@ -35,7 +35,11 @@ def set_up(run: Run, folder: str = "", kernel: str = "auto") -> tuple[Trainer, d
         raise run.model.error("labels", f"must hold the data's: {', '.join(dataset.labels[:12])}")
     if jax.process_count() > 1:
         hosts.require_same(dataset.summary(), "give each the same files and tokenizer")
-    run = run.updated({"data": {"tokenizer": dataset.tokenizer.name}})
+    if run.checkpoint.keep_best and not len(dataset.held_out):
+        raise run.checkpoint.error(
+            "keep_best", "goes by the held-out loss, and nothing is held out; set data.held_out"
+        )
+    run = epochs.with_steps(run, dataset).updated({"data": {"tokenizer": dataset.tokenizer.name}})
     model = dataset.complete(run.model)
     mesh = meshes.make_mesh(run.mesh, run.batch_size // run.microbatches)
     trainer = Trainer(dataclasses.replace(run, model=model), mesh, kernel)
@@ -79,8 +83,10 @@ def train_with(
         if start is None:
             first = trainer.start(run.seed, init_from.first_weights(trainer, say))
             start = resume.Start(jax.block_until_ready(first))  # a shortage of memory shows here
-        trainer = trainer.with_start(**start.keys)
-        run = trainer.run
+        last = epochs.with_steps(run, dataset, start.step, start.examples).steps
+        trainer = trainer.with_steps(last).with_start(**start.keys)
+        run, instruments = trainer.run, instruments or Instruments()
+        profiling.check(instruments.profile_steps, run.steps)
         display.show_steps(out, run, dataset, start.step, start.examples)
         display.show_memory(out, run.policy, trainer.memory_of(start.state))
         train_step = _compile(trainer, dataset, out) if start.step < run.steps else None
@@ -99,13 +105,15 @@ def train_with(
         outcome = Outcome(trainer, start.state, 0)
         if train_step:
             steps = Steps(trainer, dataset, root, start, out, stack, lease)
-            outcome = steps.run(train_step, instruments or Instruments())
+            outcome = steps.run(train_step, instruments)
 
     if outcome.signal:
         how = "and saved" if outcome.is_saved else "without saving"
         say(f"Stopped {how} at step {int(outcome.state['step'])}; the same command resumes")
         return outcome
     say(f"Step {run.steps} is saved in {folder}")
+    if run.checkpoint.keep_best and (best := saving.best_of(run, dataset, root)):
+        display.show_best(out, folder, *best)
     has_text = dataset.vocabulary == dataset.tokenizer.vocabulary and not run.model.is_encoder
     if run.sample_tokens and has_text:
         model, _ = trainer.objects(outcome.state)

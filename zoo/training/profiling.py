@@ -7,6 +7,15 @@ from etils import epath
 
 from zoo.checkpoints import workdir
 from zoo.checkpoints.state import State
+from zoo.errors import UserError
+
+
+def check(traced: range, steps: int) -> None:
+    """Refuses a trace that ends after a run of `steps` does."""
+    if traced and traced[-1] > steps:
+        raise UserError(
+            f"--profile_steps={traced[0]}-{traced[-1]} must be FIRST-LAST, within 1-{steps}"
+        )
 
 
 class Profiler:

@@ -1,4 +1,4 @@
-"""Resuming a run from its newest good checkpoint, and the config keys that may change then."""
+"""Resuming a run from its newest good checkpoint."""
 
 import contextlib
 import dataclasses
@@ -10,23 +10,14 @@ from etils import epath
 from zoo import data
 from zoo.checkpoints import store, workdir
 from zoo.checkpoints.state import State
-from zoo.checkpoints.store import DamagedCheckpointError, Manifest
+from zoo.checkpoints.store import DamagedCheckpointError
 from zoo.config import Run
 from zoo.errors import UserError
-from zoo.models.config import TRAINING_KEYS
 from zoo.pretrained import origins
-from zoo.runtime import hosts, jsons
-from zoo.training import health, metrics
+from zoo.runtime import hosts
+from zoo.training import epochs, health, metrics, same_run
 from zoo.training.health import Health
 from zoo.training.step import Trainer
-
-# With another value for any of these, the saved state or data position would mean something else.
-_FIXED = ("seed", "seq_len", "data.task", "optimizer.name", "optimizer.variant")
-# These act only before the first step, so a resumed run records them as they were then.
-_AT_START = ("init_from", "init_dither")
-_BOOKKEEPING = ("log_", "eval_every", "sample_tokens", "checkpoint.", "mesh.")
-_NO_CURE = (*_BOOKKEEPING, "steps", "eval_batches", "max_skipped")  # for a loss that has blown up
-_DERIVED = ("model.max_length", "model.mlp_width")  # derived from others, so reported last
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,11 +27,10 @@ class Start:
     state: State
     step: int = 0
     examples: int = 0
-    keys: dict[str, Any] = dataclasses.field(default_factory=dict)  # the saved `_AT_START` keys
-    first_loss: float | None = None  # held out, at step 0, if the metrics have it
+    keys: dict[str, Any] = dataclasses.field(default_factory=dict)  # the saved `AT_START` keys
+    first_loss: float | None = None  # before any update, if the metrics have it
 
 
-Changes = dict[str, tuple[Any, Any]]  # the old and the new value, by key
 PassedOver = dict[epath.Path, str]  # checkpoints, each with the reason: "damaged" or "diverged"
 
 
@@ -62,21 +52,22 @@ def newest(
         return None, {}
     with hosts.together():
         records = metrics.read(root) if hosts.is_first() else []
-    first_loss = hosts.gather(_first_loss(records))[0]
+    first_loss = hosts.gather(health.first_loss(records))[0]
     passed_over, damage = {}, []
     for step in reversed(steps):
         path = folder / str(step)
         try:
             with hosts.together(DamagedCheckpointError):
                 manifest = store.read_manifest(path)
-            changes = _check_same_run(trainer.run, dataset.fingerprint, manifest, root)
+            run = epochs.with_steps(trainer.run, dataset, step, manifest.data["examples"])
+            changes = same_run.check(run, dataset, manifest, root)
             state = store.restore(path, manifest, trainer.shapes)
         except DamagedCheckpointError as error:
             passed_over[path] = "damaged"
             damage.append(str(error))  # not the error, whose frames hold the arrays
             continue
         # With the same settings, going back from a blown-up state would only repeat it.
-        is_retry = any(not key.startswith(_NO_CURE) for key in changes)
+        is_retry = same_run.affect_training(changes)
         if is_retry or int(state["optimizer/skipped_in_a_row"]):
             found = health.of(state, trainer, dataset, first_loss)
             if found is Health.DEAD or (found is Health.BLOWN_UP and is_retry):
@@ -87,9 +78,9 @@ def newest(
         for message in damage:
             say(f"warning: {message}")
         saved = origins.saved_run(manifest)
-        _announce(trainer.run, saved, step, changes, say)
+        same_run.announce(run, saved, step, changes, say)
         _warn_of_gaps(records, step, root, say)
-        keys = {key: getattr(saved, key) for key in _AT_START}
+        keys = {key: getattr(saved, key) for key in same_run.AT_START}
         return Start(state, step, manifest.data["examples"], keys, first_loss), passed_over
     if damage:
         raise UserError(
@@ -108,27 +99,6 @@ def set_aside(passed_over: PassedOver, root: epath.Path) -> None:
         store.set_aside(path, reason)
 
 
-def check_unchanged(run: Run, root: epath.Path) -> None:
-    """Refuses a workdir whose run would have trained to other weights than `run` does."""
-    path = root / workdir.CONFIG
-    if not path.exists():
-        return
-    try:
-        saved = Run.from_saved({**jsons.loads(path.read_bytes())})
-    except (ValueError, TypeError) as error:
-        raise UserError(
-            f"{path} can't be read ({error}); mend it, or use a new --workdir"
-        ) from None
-    # A run saved before these two keys existed differs from their defaults, and must still pass.
-    free = (*_BOOKKEEPING, "data.legacy", *["init_dither"] * (not saved.is_dithered))
-    for key, (before, now) in _changes(saved, run).items():
-        if not key.startswith(free):
-            raise UserError(
-                f"{root} was trained with {key}={before}, not {now}; "
-                "set it back, or use a new --workdir"
-            )
-
-
 def _saved_run(root: epath.Path) -> Run | None:
     """The config of the newest checkpoint that has a whole manifest. `newest` reports damage."""
     folder = root / workdir.CHECKPOINTS
@@ -138,60 +108,11 @@ def _saved_run(root: epath.Path) -> Run | None:
     return None
 
 
-def _check_same_run(run: Run, fingerprint: str, manifest: Manifest, root: epath.Path) -> Changes:
-    """Refuses another run's checkpoint. Gives the changes that a resume may make."""
-    saved = origins.saved_run(manifest)
-    if saved.policy != run.policy:
-        raise UserError(
-            f"{root} was trained under {saved.policy.name} and can't resume under "
-            f"{run.policy.name}; "
-            f"use a new --workdir, with --config.init_from={root} to keep the weights"
-        )
-    changes = _changes(saved, run)
-    for key, (before, now) in changes.items():
-        section, _, name = key.partition(".")
-        if key in _FIXED or (section == "model" and name not in TRAINING_KEYS):
-            raise UserError(
-                f"{root} was trained with {key}={before} and can't resume with {now}; "
-                "set it back, or use a new --workdir"
-            )
-    if manifest.data["fingerprint"] != fingerprint:
-        raise UserError(
-            f"{root} was trained on other tokens than data.source={run.data.source} gives now; "
-            f"use a new --workdir, with --config.init_from={root} to keep the weights"
-        )
-    if manifest.step > run.steps:
-        raise UserError(f"{root} is at step {manifest.step}, past steps={run.steps}; raise steps")
-    return {key: change for key, change in changes.items() if key not in _AT_START}
-
-
-def _announce(
-    run: Run, saved: Run, step: int, changes: Changes, say: Callable[[str], None]
-) -> None:
-    listed = ", ".join(f"{key}={now} (was {before})" for key, (before, now) in changes.items())
-    say(f"Resuming from step {step}" + (f", with {listed}" if listed else ""))
-    if saved.init_from != run.init_from:
-        say(f"init_from acts only at the start, so it stays {saved.init_from or 'unset'}")
-    elif saved.is_dithered != run.is_dithered:
-        say(f"init_dither acts only at the start, so it stays {saved.init_dither}")
-
-
-def _first_loss(records: list[metrics.Record]) -> float | None:
-    loss = next((record.get("eval_loss") for record in records if record["step"] == 0), None)
-    return loss if isinstance(loss, float) else None
-
-
 def _warn_of_gaps(
     records: list[metrics.Record], step: int, root: epath.Path, say: Callable[[str], None]
 ) -> None:
-    if missing := set(range(step + 1)) - {record["step"] for record in records}:
+    if missing := set(range(1, step + 1)) - {record["step"] for record in records}:
         say(
             f"warning: {root / workdir.METRICS} has lost {len(missing):,} of its records, between "
             f"steps {min(missing)} and {max(missing)}; training isn't affected"
         )
-
-
-def _changes(saved: Run, run: Run) -> Changes:
-    before, now = saved.by_key(), run.by_key()
-    keys = sorted(now, key=lambda key: key in _DERIVED)
-    return {k: (before[k], now[k]) for k in keys if before[k] != now[k] and k != "variants"}

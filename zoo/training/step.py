@@ -37,7 +37,7 @@ class Trainer(StateSpec):
             donate_argnums=0,
         )
         self.fp8_rates = jax.jit(self._on_mesh(self._rates), in_shardings=(placed, by_example))
-        self._eval = jax.jit(self._on_mesh(self._loss_sum), in_shardings=(placed, by_example))
+        self._eval = jax.jit(self._on_mesh(self._sums), in_shardings=(placed, by_example))
 
     def with_start(self, **keys: Any) -> "Trainer":
         """A copy that shares the compiled programs. `keys`, such as `seed`, set its start."""
@@ -51,9 +51,19 @@ class Trainer(StateSpec):
 
     def evaluate(self, state: State, batches: Iterable[Batch]) -> float:
         """The mean loss over all targets of `batches`."""
+        return self.measure(state, batches)[0]
+
+    def measure(self, state: State, batches: Iterable[Batch]) -> tuple[float, dict[str, float]]:
+        """The mean loss over all targets of `batches`, and the task's other means, by name."""
         sums = jax.device_get([self._eval(state, batch) for batch in batches])
-        total, weight = np.sum(sums, axis=0, dtype=np.float64)
-        return float(total / max(weight, 1))
+        loss, weight, others = jax.tree.map(lambda *xs: float(np.sum(xs, dtype=np.float64)), *sums)
+        return loss / max(weight, 1), {name: x / max(weight, 1) for name, x in others.items()}
+
+    def with_steps(self, steps: int) -> "Trainer":
+        """The trainer of a run that ends at `steps`. Another end needs another schedule."""
+        if steps == self.run.steps:
+            return self
+        return Trainer(dataclasses.replace(self.run, steps=steps), self.mesh, self.kernel)
 
     def _on_mesh(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """Wraps `fn`, so that the model is traced with this mesh as its current placement."""
@@ -101,7 +111,8 @@ class Trainer(StateSpec):
             optimizer.update(model, grads)
         return flattened(model, optimizer), loss, figures
 
-    def _loss_sum(self, state: State, batch: Batch) -> tuple[jax.Array, jax.Array]:
+    def _sums(self, state: State, batch: Batch) -> tuple[jax.Array, jax.Array, Any]:
         model, _ = self.objects(state)
         weight = self.run.task.weight(batch)
-        return self.run.policy.transform(self.run.task.loss)(model, batch) * weight, weight
+        loss, others = self.run.policy.transform(self.run.task.evaluation)(model, batch)
+        return loss * weight, weight, others

@@ -13,7 +13,7 @@ from etils import epath
 from rich.console import Console
 
 from zoo import data
-from zoo.checkpoints import leases, store, workdir
+from zoo.checkpoints import leases
 from zoo.checkpoints.state import State
 from zoo.config import optimizers
 from zoo.errors import UserError
@@ -22,6 +22,7 @@ from zoo.runtime import hosts, terminal
 from zoo.runtime.interrupts import Interrupts, Vote
 from zoo.training import display, feeding, health, metrics, profiling, resume, utilization
 from zoo.training.health import Health
+from zoo.training.saving import Saver
 from zoo.training.step import Trainer
 
 
@@ -72,8 +73,7 @@ class Steps:
         self.log = None
         if hosts.is_first():
             self.log = stack.enter_context(metrics.Log(root, start.step))
-        writer = store.Writer(root / workdir.CHECKPOINTS, run.checkpoint.keep)
-        self.writer = stack.enter_context(contextlib.closing(writer))
+        self.saver = stack.enter_context(contextlib.closing(Saver(run, dataset, root)))
         self.progress = display.Progress(out, start.step, run.steps, self.tokens_per_step)
         if out.is_terminal:
             stack.enter_context(self.progress.bar)
@@ -88,10 +88,9 @@ class Steps:
         profiler = profiling.Profiler(self.root, traced)
         self.stack.callback(profiler.close)
         vote = Vote(mesh)
-        if self.start.step == 0:
-            first = {"step": 0, **self._evaluate(state)}
-            self._record([first])
-            self.first_loss = first["eval_loss"]
+        has_held_out = len(self.dataset.held_out) > 0
+        if self.start.step == 0 and has_held_out:
+            self._record([{"step": 0, **self._evaluate(state)}])
         batches = itertools.chain([next(batches)], batches)  # the reader's start isn't timed
         losses: list[jax.Array] = []
         stopping, is_due, found, began = 0, False, Health.GOOD, time.perf_counter()
@@ -101,7 +100,7 @@ class Steps:
                 step == run.steps or (every > 0 and step % every == 0)
                 for every in (run.log_every, run.eval_every, run.checkpoint.every)
             )
-            batch = next(batches)
+            evaluates, batch = evaluates and has_held_out, next(batches)
             profiler.before(step, state)
             state, loss, descent = train_step(state, batch, np.bool_(logs))
             losses.append(loss)
@@ -125,8 +124,8 @@ class Steps:
             self._record(records)
             if int(state["optimizer/skipped_in_a_row"]) >= run.max_skipped:
                 raise _diverged(state, records[-1])
-            if is_due:
-                found = self._checkpoint(state, records[-1], bool(stopping))
+            if (is_best := self.saver.is_best(records[-1])) or is_due:
+                found = self._checkpoint(state, records[-1], bool(stopping), is_best)
                 is_due = found is Health.SKIPPING  # so the next step that is taken gets saved
             if stopping:
                 break
@@ -135,6 +134,8 @@ class Steps:
 
     def _record(self, records: list[metrics.Record]) -> None:
         self.lease.check()
+        if self.first_loss is None and self.start.step == 0:
+            self.first_loss = health.first_loss(records)
         if self.log:
             self.log.write(records)
         self.progress.show(records[-1])
@@ -153,38 +154,34 @@ class Steps:
 
     def _evaluate(self, state: State) -> metrics.Record:
         batches = feeding.eval_batches(self.dataset, self.trainer.run, self.trainer.mesh)
-        loss = self.trainer.evaluate(state, batches)
-        return {"eval_loss": loss, "perplexity": perplexity(loss)}
+        loss, others = self.trainer.measure(state, batches)
+        return {"eval_loss": loss, "perplexity": perplexity(loss), **others}
 
-    def _checkpoint(self, state: State, record: metrics.Record, stopping: bool) -> Health:
+    def _checkpoint(
+        self, state: State, record: metrics.Record, stopping: bool, is_best: bool
+    ) -> Health:
         """Saves a good state. A doubtful one is saved only as the run ends, and evicts nothing."""
         step, found = record["step"], health.of(state, self.trainer, self.dataset, self.first_loss)
         is_last = step == self.trainer.run.steps
         if found is Health.GOOD:
-            self._save(state, step, evicts=True)
+            self._save(state, record, evicts=True)
         elif found is Health.DEAD and is_last:
             raise _diverged(state, record)
         elif found is not Health.DEAD and (is_last or stopping):
             terminal.say(self.out, f"warning: {found.value}, so step {step} replaces no checkpoint")
-            self._save(state, step, evicts=False)
+            self._save(state, record, evicts=False)
         elif found is not Health.SKIPPING:
             terminal.say(self.out, f"warning: {found.value}, so step {step} isn't saved")
+        elif is_best:  # skipping a step left the weights as good as they were measured
+            self._save(state, record, evicts=False)
         return found
 
-    def _save(self, state: State, step: int, evicts: bool) -> None:
-        run = self.trainer.run
-        examples = self.start.examples + (step - self.start.step) * run.batch_size
-        position = {"fingerprint": self.dataset.fingerprint, "examples": examples}
+    def _save(self, state: State, record: metrics.Record, evicts: bool) -> None:
+        taken = record["step"] - self.start.step
         if self.log:
             self.log.flush()
-        self.writer.save(
-            state,
-            evicts,
-            step=step,
-            policy=run.policy.to_dict(),
-            config=run.to_dict(),
-            data=position,
-        )
+        examples = self.start.examples + taken * self.trainer.run.batch_size
+        self.saver.save(state, record, examples, evicts)
 
 
 def _diverged(state: State, record: metrics.Record) -> DivergedError:

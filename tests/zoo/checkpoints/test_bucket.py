@@ -17,6 +17,7 @@ def test_a_run_lives_in_a_bucket(tmp_path):
     text, folder = runs.write_text(tmp_path / "text.txt"), f"gs://{fake_bucket.NAME}/run"
     tokenizer = write_tokenizer(tmp_path / "tokenizer", WORDS)
     changes = {**runs.CHEAPEST, "checkpoint__keep": 2, "data__tokenizer": tokenizer}
+    changes["checkpoint__keep_best"] = 1
 
     def steps(name):
         return {key.split("/")[2] for key in objects if key.startswith(f"run/{name}/")} - {".keep"}
@@ -45,8 +46,9 @@ def test_a_run_lives_in_a_bucket(tmp_path):
         status, out = process.run(*command)
         assert status == 0 and "6 is damaged" in out and "Resuming from step 4" in out, out
         assert steps("checkpoints") == {"4", "6", "6.damaged"} and losses() == unbroken
+        assert f"is --model={folder}/checkpoints/6" in out
 
-        status, out = process.run("export", f"--model={folder}", f"--output={tmp_path}/out")
+        status, out = process.run("export", f"--model={folder}/checkpoints/6", f"--output={tmp_path}/out")
         assert status == 0, out
     assert (
         list(json.loads((tmp_path / "out/tokenizer.json").read_text())["model"]["vocab"]) == WORDS

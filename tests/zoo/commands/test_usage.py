@@ -12,7 +12,7 @@ from zoo.commands import COMMANDS, main
 from zoo.config import Run, optimizers
 from zoo.errors import UserError
 from zoo.runtime import hub
-from zoo.training import metrics, resume
+from zoo.training import metrics, same_run
 
 # The second is within what Python parses, and past what it copies.
 DEEP = pytest.mark.parametrize(
@@ -87,6 +87,6 @@ def test_deep_json_in_a_file_counts_as_damage(deep, tmp_path):
     with pytest.raises(store.DamagedCheckpointError):
         store.read_manifest(root)
     with pytest.raises(UserError, match="nested over 100 deep"):
-        resume.check_unchanged(Run(), root)
+        same_run.check_unchanged(Run(), root)
     with pytest.raises(UserError, match="nested over 100 deep"):
         hub.read_json(tmp_path / "config.json")

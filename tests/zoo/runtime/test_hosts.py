@@ -15,6 +15,7 @@ from zoo.checkpoints import store, workdir
 pytestmark = pytest.mark.slow
 
 SHARDED = {**runs.CHEAPEST, "mesh__data": 1, "mesh__fsdp": 2, "checkpoint__keep": 0}
+SHARDED["checkpoint__keep_best"] = 1
 
 
 def free_port():
@@ -73,6 +74,7 @@ def test_two_hosts_stop_refuse_fall_back_and_hand_over_to_one(tmp_path, capsys):
         (first, said), (second, _) = on_both(pair, flags, flags)
         assert first == second == 0 and f"Resuming from step {older}" in said, said
         assert f"{last} is damaged" in said and losses(folder) == before
+        assert f"is --model={folder}/checkpoints/{last}" in said
 
     # One process goes on from there, with the examples that it would have had from the start.
     alone = {**runs.CHEAPEST, "steps": last + 3}

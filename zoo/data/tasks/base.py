@@ -23,9 +23,10 @@ class Task:
     batch of `inputs`, `targets` and `weights`, each `[batch, length]`. Once an instance is given
     to `register`, `data.task=NAME` selects it. For a task on plain text, subclass `Text`.
 
-    Training calls `loss` and `weight`, the `evaluate` command calls `sums` and `figures`, and
-    `plan` calls `batch_shapes`. Both `loss` and `sums` run the model through `scores`, so a task
-    with other heads need only override that. One that overrides `loss` must keep `sums` in step.
+    Training calls `loss`, `weight` and `evaluation`, the `evaluate` command calls `sums` and
+    `figures`, and `plan` calls `batch_shapes`. Both `loss` and `sums` run the model through
+    `scores`, so a task with other heads need only override that. One that overrides `loss` must
+    keep `sums` in step.
 
     Attributes:
       name: the value of `data.task` that selects it.
@@ -71,6 +72,10 @@ class Task:
         """The mean cross-entropy in nats, summed over heads; 0 if no target counts."""
         first, *others = self.scores(losses.cross_entropy, model, batch, key).values()
         return losses.mean(sum(others, first), batch["weights"])
+
+    def evaluation(self, model: Any, batch: Batch) -> tuple[jax.Array, dict[str, jax.Array]]:
+        """A run's held-out loss, and the sums over the batch of any other metrics to log."""
+        return self.loss(model, batch), {}
 
     def sums(self, model: Any, batch: Batch) -> dict[str, jax.Array]:
         """Metrics summed over the batch: `loss`, each head's accuracy, and the `targets` count."""

@@ -4,16 +4,15 @@ import array
 import dataclasses
 import hashlib
 import itertools
-import re
-import unicodedata
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from zoo.data import tokenizers
 from zoo.data.batches import Batch, Data, Numbers
+from zoo.data.classes import Classes
 from zoo.data.config import DataConfig
 from zoo.data.readers import sources
 from zoo.data.readers.records import Record, Tally
@@ -21,12 +20,8 @@ from zoo.data.tasks.base import Score, Task, masks
 from zoo.data.tasks.masked import SpecialTokens
 from zoo.data.tokenizers import Ids, Tokenizer
 from zoo.errors import UserError
-from zoo.models import ModelConfig
+from zoo.models import ModelConfig, losses
 from zoo.models.family import needing
-
-_NUMBER = re.compile(r"[+-]?(\d{1,15}([.,]\d*)?|[.,]\d+)([eE][+-]?\d\d?)?")
-# What data frames and spreadsheets write where a value is missing.
-_MISSING = re.compile(r"NaN|nan|-?Infinity|-?inf|<NA>|#?N/A|n/a|#[A-Z/0]+[!?]")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +51,48 @@ class LabelledTexts:
         return hashlib.sha256(self.ids.tobytes() + self.table.tobytes()).hexdigest()
 
 
+class Row(NamedTuple):
+    ids: list[int]
+    second: int  # where the second segment starts, which is past the end if there is none
+    is_cut: bool
+
+
+class Layout:
+    """How a text, or a pair of them, goes between the special tokens in a row of `length`."""
+
+    def __init__(
+        self, config: DataConfig, tokenizer: Tokenizer, model: ModelConfig, length: int
+    ) -> None:
+        self._tokenizer, self.length, self.special = tokenizer, length, SpecialTokens.of(tokenizer)
+        self._between = [self.special.separator] * model.traits.pair_separators
+        self._between *= bool(config.pair_field)
+        self._has_segments = bool(self._between) and model.traits.segments > 1
+        self._room = length - 2 - len(self._between)
+        if self._room < 2:
+            raise UserError(f"seq_len={length} has no room beside the special tokens; raise it")
+
+    def encode(self, records: Sequence[Record]) -> list[Row]:
+        firsts = self._tokenizer.encode_all([record.text for record in records])
+        seconds = self._tokenizer.encode_all([record.pair for record in records])
+        return list(map(self._row, firsts, seconds))
+
+    def batch(self, rows: Sequence[Row], length: int) -> Batch:
+        """`rows`, padded to `length`. They have no labels, so each target is 0."""
+        ids = np.concatenate([row.ids for row in rows])
+        starts = itertools.accumulate((len(row.ids) for row in rows), initial=0)
+        table = [(at, len(row.ids), row.second, 0) for row, at in zip(rows, starts, strict=False)]
+        texts = LabelledTexts(ids, np.array(table), length, self.special.padding)
+        return texts.batch(np.arange(len(rows)), np.zeros(len(rows), int), 0)
+
+    def _row(self, first: Ids, second: Ids) -> Row:
+        room, special = self._room, self.special
+        is_cut = len(first) + len(second) > room
+        first = first[: max(room - len(second), -(-room // 2))]  # the longer text is cut first
+        head = [special.start, *first.tolist(), *self._between]
+        ids = [*head, *second[: room - len(first)].tolist(), special.separator]
+        return Row(ids, len(head) if self._has_segments else self.length, is_cut)
+
+
 class Labels(Task):
     name = "labels"
 
@@ -66,12 +103,14 @@ class Labels(Task):
         if not model.is_encoder:
             raise config.error("label_field", needing("is_encoder"))
         config = dataclasses.replace(config, label_field=config.label_field or "label")
-        tokenizer, tally = tokenizers.load(config.tokenizer), Tally()
-        train, held_out, labels, cut = _read(config, tokenizer, model, length, tally)
+        tokenizer, tally = tokenizers.of(config), Tally()
+        layout = Layout(config, tokenizer, model, length)
+        train, held_out, labels, cut = _read(config, layout, model.labels, tally)
         if whole:
             every_row = np.concatenate([train.table, held_out.table])
             held_out = dataclasses.replace(train, table=every_row)
-        if not len(held_out) or not (whole or len(train)):
+        needs_held_out = whole or config.held_out or config.held_out_config
+        if (needs_held_out and not len(held_out)) or not (whole or len(train)):
             raise UserError(
                 f"data.source={config.source} gives {len(train)} examples to train on and "
                 f"{len(held_out)} held out; use more, or set data.held_out or data.held_out_source"
@@ -92,6 +131,16 @@ class Labels(Task):
     def scores(self, score: Score, model: Any, batch: Batch, key: Any) -> dict[str, Any]:
         return {"": score(model(batch["inputs"], key=key, **masks(batch)), batch["targets"])}
 
+    def evaluation(self, model: Any, batch: Batch) -> tuple[jax.Array, dict[str, jax.Array]]:
+        def score(logits: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
+            return losses.cross_entropy(logits, targets), logits.argmax(-1) == targets
+
+        if type(self).loss is not Task.loss or type(self).scores is not Labels.scores:
+            return super().evaluation(model, batch)  # a subclass's loss is its own
+        each, is_right = self.scores(score, model, batch, None)[""]
+        weights = batch["weights"]
+        return losses.mean(each, weights), {"accuracy": (is_right * weights).sum()}
+
     def figures(self, means: dict[str, float]) -> dict[str, float]:
         return {"loss": means["loss"], **means}
 
@@ -100,71 +149,23 @@ TASKS = [Labels(is_default=True)]
 
 
 def _read(
-    config: DataConfig, tokenizer: Tokenizer, model: ModelConfig, length: int, tally: Tally
+    config: DataConfig, layout: Layout, known: Sequence[str], tally: Tally
 ) -> tuple[LabelledTexts, LabelledTexts, tuple[str, ...], int]:
     """The training and the held-out examples, the classes' names, and how many texts were cut."""
-    special = SpecialTokens.of(tokenizer)
-    between = [special.separator] * model.traits.pair_separators if config.pair_field else []
-    if (room := length - 2 - len(between)) < 2:
-        raise UserError(f"seq_len={length} has no room beside the special tokens; raise it")
     ids, table, cut = array.array("i"), array.array("q"), 0
-    seen: dict[str, tuple[str, int]] = {}
-    records = sources.read(config, tally)
+    classes, records = Classes(legacy=config.legacy), sources.read(config, tally)
     while group := list(itertools.islice(records, 512)):
-        firsts = tokenizer.encode_all([record.text for record in group])
-        seconds = tokenizer.encode_all([record.pair for record in group])
-        for record, first, second in zip(group, firsts, seconds, strict=True):
-            cut += len(first) + len(second) > room
-            # The longer text is truncated first.
-            first = first[: max(room - len(second), -(-room // 2))]
-            head = [special.start, *first.tolist(), *between]
-            row = [*head, *second[: room - len(first)].tolist(), special.separator]
-            boundary = len(head) if between and model.traits.segments > 1 else length
+        for record, row in zip(group, layout.encode(group), strict=True):
+            cut += row.is_cut
             split = sources.is_held_out(record, config.held_out)
-            table.extend([len(ids), len(row), boundary, _label(record, seen), split])
-            ids.extend(row)
-    names, classes = _classes([name for name, _ in seen.values()], model.labels)
+            table.extend([len(ids), len(row.ids), row.second, classes.add(record), split])
+            ids.extend(row.ids)
+    names, numbers = classes.numbered(known)
     rows = np.array(table).reshape(-1, 5)
-    rows[:, 3] = np.array(classes)[rows[:, 3]]
+    rows[:, 3] = np.array(numbers)[rows[:, 3]]
+    length, padding = layout.length, layout.special.padding
     train, held_out = (
-        LabelledTexts(np.asarray(ids), rows[rows[:, 4] == split, :4], length, special.padding)
+        LabelledTexts(np.asarray(ids), rows[rows[:, 4] == split, :4], length, padding)
         for split in (0, 1)
     )
     return train, held_out, names, cut
-
-
-def _label(record: Record, seen: dict[str, tuple[str, int]]) -> int:
-    """Checks a record's label, and returns its index in order of first appearance."""
-    name = unicodedata.normalize("NFKC", record.label).strip()
-    if not name:
-        raise UserError(f"{record.place}: no label; add one, or leave the record out")
-    if _MISSING.fullmatch(name):
-        raise UserError(
-            f"{record.place}: the label {name!r} stands for a missing value; leave the record "
-            "out, or give its class another name"
-        )
-    if _NUMBER.fullmatch(name):  # spreadsheets and data frames write 1 as 1.0 or 1E+00
-        value = float(name.replace(",", "."))
-        if not value.is_integer():
-            raise UserError(f"{record.place}: the label {name} is no class; give whole numbers")
-        name = str(int(value))
-    first, number = seen.setdefault(name.casefold().rstrip("."), (name, len(seen)))
-    if first != name:
-        raise UserError(f"{record.place}: the label {name!r} was {first!r} above; spell it one way")
-    return number
-
-
-def _classes(found: list[str], known: Sequence[str]) -> tuple[tuple[str, ...], list[int]]:
-    """The class names, and the index of each label in `found`.
-
-    The model's `known` classes are kept if all labels are their names, or all their indices.
-    """
-    for spellings in ([name.casefold() for name in known], list(map(str, range(len(known))))):
-        if all(name.casefold() in spellings for name in found):
-            return tuple(known), [spellings.index(name.casefold()) for name in found]
-    if len(found) < 2:
-        raise UserError(f"every record has the label {found[0]!r}; check data.label_field")
-    numeric = all(re.fullmatch(r"-?\d{1,18}", name) for name in found)
-    names = sorted(found, key=int) if numeric else sorted(found, key=str.casefold)
-    numbers = {name: number for number, name in enumerate(names)}
-    return tuple(names), [numbers[name] for name in found]
