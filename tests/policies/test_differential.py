@@ -31,11 +31,14 @@ QUICK = {"written_parameter", "attributes", "slow_average"}
 
 
 def cases(programs):
-    """Each program under `fp32` and one policy drawn for it; under all with ALL_POLICIES=1."""
+    """Each program under a policy drawn for it, and the quick ones under `fp32` too.
+
+    With ALL_POLICIES=1, each under all.
+    """
     for program in programs:
-        drawn = sampled(NARROW, draw(program))
+        drawn = sampled(POLICIES, *["fp32"] * (program in QUICK), draw(program))
         marks = () if program in QUICK else pytest.mark.slow
-        yield from (pytest.param(program, name, marks=marks) for name in ["fp32", *drawn])
+        yield from (pytest.param(program, name, marks=marks) for name in drawn)
 
 
 def draw(program):

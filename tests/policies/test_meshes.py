@@ -15,9 +15,8 @@ from tests.policies.programs import Program, normal
 
 POLICIES = {name: policies.get(name) for name in policies.names()}
 POLICIES["delayed"] = POLICIES["collage_plus"].replace(fp8=Fp8(scaling="delayed"))
-KINDS = mostly_slow(
-    ["collage_fp8", "fp32", "collage_6byte", "collage_scalify", "delayed"], "collage_fp8"
-)
+ALL_KINDS = ["collage_fp8", "fp32", "collage_6byte", "collage_scalify", "delayed"]
+KINDS = mostly_slow(sampled(ALL_KINDS, "collage_fp8", "collage_scalify"), "collage_fp8")
 WEIGHTS = {"layers": normal(2, 16, 16) / 4}
 X = jnp.concatenate([normal(8, 16, seed=1), 4 * normal(8, 16, seed=2)])  # one device's are larger
 
@@ -90,7 +89,7 @@ def test_a_whole_step_on_each_device_with_averaged_gradients(name, how):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sampled(POLICIES, "collage_6byte", "collage_scalify"))
+@pytest.mark.parametrize("name", sampled(POLICIES, "collage_6byte"))
 def test_explicit_axes_give_one_devices_step(name):
     # Whole blocks on each device; one block for both; a padded one; and a vector.
     shapes = {"a": (256, 32), "b": (32, 32), "c": (32, 80), "d": (80,)}

@@ -85,7 +85,7 @@ def transformer():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sampled(RECIPES, "delayed", "propagate"))
+@pytest.mark.parametrize("name", sampled(RECIPES, "delayed"))
 def test_a_bare_recipe_reaches_every_matmul_of_a_transformer(name, transformer):
     policy = policies.get("collage_plus").replace(fp8=RECIPES[name], strict=True)
     model, optimizer = policy.prepare(

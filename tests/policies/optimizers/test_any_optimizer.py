@@ -81,10 +81,10 @@ STORAGE = {
 }
 
 
-KINDS = sampled(sorted(STORAGE.values()), "collage_plus", "collage_6byte", "collage_scalify")
+KINDS = sampled(sorted(STORAGE.values()), "collage_6byte")
 
 
-@pytest.mark.parametrize("name", mostly_slow(KINDS, "collage_plus", "collage_6byte"))
+@pytest.mark.parametrize("name", mostly_slow(KINDS, "collage_6byte"))
 def test_invariants(optimizer, name):
     policy, (plain, reference) = policies.get(name), optimizer
     tx = policy.wrap(plain)

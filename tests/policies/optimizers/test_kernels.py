@@ -19,7 +19,7 @@ from policies.optimizers.kernels.target import Target
 from policies.storage import block
 from policies.storage.two_pass import find_scales
 from tests.excess_precision import COMPILERS
-from tests.helpers import bits, equations, flat, mostly_slow, sampled
+from tests.helpers import bits, equations, flat, sampled
 
 each_block_preset = pytest.mark.parametrize("name", ["collage_8bit", "collage_6byte"])
 SHAPES = {"matrix": (256, 256), "stack": (2, 64, 128), "bias": (40,)}
@@ -79,7 +79,7 @@ def updates(name, tx, kernel, params):
     return {update.path: update for update in report.updates}
 
 
-@pytest.mark.parametrize("name", mostly_slow(["collage_8bit", "collage_6byte"], "collage_6byte"))
+@pytest.mark.parametrize("name", sampled(["collage_8bit", "collage_6byte"], "collage_6byte"))
 def test_the_kernel_takes_the_xla_paths_steps(name):
     assert_same_training(train(name, "pallas"), train(name, "xla"))
     policy = policies.get(name)
@@ -90,8 +90,9 @@ def test_the_kernel_takes_the_xla_paths_steps(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tx", [optax.adam(1e-3), optax.lion(1e-3), optax.nadamw(1e-3)])
-def test_the_kernel_serves_any_elementwise_optimizer(tx):
+@pytest.mark.parametrize("name", sampled(["adam", "lion", "nadamw"], "lion"))
+def test_the_kernel_serves_any_elementwise_optimizer(name):
+    tx = getattr(optax, name)(1e-3)
     assert updates("collage_6byte", tx, "pallas", normal(0))["matrix"].kernel == "pallas"
     assert_same_training(train("collage_6byte", "pallas", tx), train("collage_6byte", "xla", tx))
 
@@ -115,7 +116,7 @@ def test_the_gpus_kernel_takes_them_too(name, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("axes", [(None, "x"), ("x", None)])
+@pytest.mark.parametrize("axes", sampled([(None, "x"), ("x", None)], ("x", None)))
 def test_on_a_mesh_each_device_updates_its_shard(axes):
     mesh = jax.make_mesh((2,), ("x",), (AxisType.Auto,))
 
@@ -216,7 +217,7 @@ def test_auto_checks_the_kernel_on_the_device(kernel, fault, monkeypatch):
 @pytest.mark.parametrize("compile", COMPILERS.values(), ids=COMPILERS)
 @pytest.mark.parametrize(
     "name",
-    mostly_slow(["collage_plus", "collage_6byte", "collage_scalify", "bf16"], "collage_plus"),
+    sampled(["collage_plus", "collage_6byte", "collage_scalify", "bf16"], "collage_plus"),
 )
 def test_the_cpus_arrangement_takes_the_same_steps(name, compile, monkeypatch):
     expected = train(name, "xla")

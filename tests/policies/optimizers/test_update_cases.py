@@ -11,7 +11,7 @@ import pytest
 import policies
 from policies import PolicyError, scaling, storage
 from tests.excess_precision import COMPILERS
-from tests.helpers import bits, mostly_slow, optimised_jit, run_steps
+from tests.helpers import bits, mostly_slow, optimised_jit, run_steps, sampled
 
 each_compiler = pytest.mark.parametrize("compile", COMPILERS.values(), ids=COMPILERS)
 ACCURATE = ["fp32", "collage_light", "collage_plus", "collage_8bit"]
@@ -83,7 +83,7 @@ def test_a_pair_follows_float32_in_every_element():
 
 
 @pytest.mark.parametrize(
-    "name", mostly_slow(["stochastic", "collage_8bit", "collage_6byte"], "collage_6byte")
+    "name", sampled(["stochastic", "collage_8bit", "collage_6byte"], "collage_6byte")
 )
 def test_frozen_parameters_and_idle_steps_keep_their_bits(name):
     policy = policies.get(name)
@@ -110,7 +110,7 @@ def test_frozen_parameters_and_idle_steps_keep_their_bits(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [1.0, 1e-3])
+@pytest.mark.parametrize("size", sampled([1.0, 1e-3], 1e-3))
 @pytest.mark.parametrize("narrow", ["collage_8bit", "collage_6byte"])
 def test_a_seldom_used_row_moves_as_in_float32(size, narrow):
     def gradient(step, params):

@@ -14,7 +14,7 @@ from policies import PolicyError, scaling
 from policies.scaling import ScaledArray, as_scaled, scalify, unscale
 from policies.scaling.rules import REGISTRY
 from tests.excess_precision import with_excess_precision
-from tests.helpers import bits, equations, mostly_slow, operand_dtypes, relative_error
+from tests.helpers import bits, equations, mostly_slow, operand_dtypes, relative_error, sampled
 from tests.policies import models
 from tests.policies.compute.test_transform import DIFFERENTIABLE, FORWARD_ONLY
 
@@ -184,14 +184,14 @@ def test_control_flow_custom_derivatives_and_vmap(name):
     assert max(errors(jax.jit(scalify(fn))(*as_scaled(inputs, "float16")), expected)) < 0.02
 
 
+WHOLE_MODELS = [
+    (models.Transformer, models.token_loss, models.TOKENS),
+    (models.ConvNet, models.image_loss, models.IMAGES),
+]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("build", "loss_fn", "batch"),
-    [
-        (models.Transformer, models.token_loss, models.TOKENS),
-        (models.ConvNet, models.image_loss, models.IMAGES),
-    ],
-)
+@pytest.mark.parametrize(("build", "loss_fn", "batch"), sampled(WHOLE_MODELS, WHOLE_MODELS[1]))
 def test_a_whole_training_step(build, loss_fn, batch):
     graphdef, params, rest = nnx.split(nnx.jit(build)(), nnx.Param, ...)
     tx = optax.chain(
