@@ -102,8 +102,8 @@ UNDECLARED = [
     {"rope_scaling": {"rope_type": "linear", "factor": 4.0}},
     {"rope_scaling": None, "rope_parameters": {"type": "linear", "factor": 4.0}},
 ]
-# These don't change the logits of a short text.
-UNSEEN = ("_token_id", "max_position_embeddings", "n_positions", "id2label")
+# These don't change a short text's logits, and tensors that differ are never tied.
+UNSEEN = ("_token_id", "max_position_embeddings", "n_positions", "id2label", "tie_word_embeddings")
 
 
 def altered(values):
@@ -152,25 +152,30 @@ def test_every_setting_of_a_reference_model_shows_in_its_logits(name):
 
 
 @pytest.mark.parametrize("name", sampled(MODELS, "gemma3"))
-def test_a_key_that_transformers_acts_on_is_honoured_or_refused(name):
+def test_a_key_that_transformers_acts_on_is_honoured_or_refused(name, tmp_path):
     """With ALL_POLICIES=1 it compares the logits too, which compiles a model for each key."""
-    published, given = huggingface.Published(str(FOLDER / name)), inputs("bert" in name)
-    usual, acted_on = logits_under(name, both_spellings(name)[0]), 0
-    for base in both_spellings(name):
+    (tmp_path / "model.safetensors").symlink_to(FOLDER / name / "model.safetensors")
+    bases, given = both_spellings(name), inputs("bert" in name)
+    usual, unchanged = logits_under(name, bases[0]), configs.read(bases[0])
+    ours, acted_on = {}, 0
+    for base in bases:
         for values in [*(v for _, v in altered(base)), *(base | keys for keys in UNDECLARED)]:
+            (tmp_path / "config.json").write_text(json.dumps(values))
             try:
                 config = configs.read(values)
+                huggingface.Published(str(tmp_path)).lazy_weights()
             except UserError:
                 continue
             if (expected := logits_under(name, values)) is None:
                 continue
             moved = np.abs(expected - usual).max() > 1e-4
             acted_on += moved
-            assert not moved or config != configs.read(base), values
-            if sampled([True]) and config != configs.read(base):
-                model = weights.into_model(config, published.weights())
-                found = at_text(nnx.jit(lambda model: model(**given))(model), given)
-                np.testing.assert_allclose(found, expected, atol=1e-4, err_msg=str(values))
+            assert not moved or config != unchanged, values
+            if sampled([True]):
+                if config not in ours:
+                    model = zoo.from_pretrained(tmp_path)
+                    ours[config] = at_text(nnx.jit(lambda model: model(**given))(model), given)
+                np.testing.assert_allclose(ours[config], expected, atol=1e-4, err_msg=str(values))
     assert acted_on >= 3
 
 

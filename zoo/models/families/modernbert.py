@@ -119,7 +119,7 @@ def _mean(x: jax.Array, mask: jax.Array | None) -> jax.Array:
 def _read(theirs: Mapping[str, Any]) -> dict[str, Any]:
     period = theirs.get("global_attn_every_n_layers", 3)
     plain: dict[str, Any] = {"layer_types": layer_types.listed(theirs, lambda n: n % period)}
-    if "sliding_window" in theirs:  # another name for half of `local_attention`
+    if theirs.get("sliding_window") is not None:  # another name for half of `local_attention`
         plain.update(local_attention=2 * theirs["sliding_window"], sliding_window=None)
     if theirs.get("local_rope_theta", 0) is None:
         plain["local_rope_theta"] = theirs.get("global_rope_theta", 160_000.0)
