@@ -74,7 +74,8 @@ def _config(name: str, overrides: flag.Overrides) -> Run:
     for key in ("data.source", "data.label_field"):
         if key in overrides:
             raise UserError(f"--config.{key} means nothing to predict, which labels --input")
-    values = trained.to_dict() | {"microbatches": 1, "batch_size": min(trained.batch_size, 16)}
+    values = trained.to_dict()
+    values.update(microbatches=1, batch_size=min(trained.batch_size, 16))
     values["data"] = {key: values["data"][key] for key in _KEPT} | {"task": "labels"}
     if origin.published:
         values["seq_len"] = min(trained.model.max_length, _PUBLISHED_LENGTH)

@@ -28,10 +28,12 @@ def set_up(run: Run, folder: str = "", kernel: str = "auto") -> tuple[Trainer, d
     settings = {key: value for key, value in run.by_key().items() if key not in _LOCAL_PATHS}
     hosts.require_same(settings, "start all with the same config")
     with hosts.together():
-        run = resume.with_legacy(run, [workdir.absolute(folder)] if folder else [])
-        labels, run = run.model.labels, init_from.with_model(run, folder)
+        asked, run = run.model, init_from.with_model(run, folder)
+        if folder:
+            root = workdir.absolute(folder)
+            run = resume.with_legacy_model(resume.with_legacy(run, [root]), asked, root)
         dataset = data.load(run.data, run.seq_len, run.model)
-    if labels and labels != dataset.labels:
+    if asked.labels and asked.labels != dataset.labels:
         raise run.model.error("labels", f"must hold the data's: {', '.join(dataset.labels[:12])}")
     if jax.process_count() > 1:
         hosts.require_same(dataset.summary(), "give each the same files and tokenizer")

@@ -13,6 +13,7 @@ from zoo.checkpoints.state import State
 from zoo.checkpoints.store import DamagedCheckpointError
 from zoo.config import Run
 from zoo.errors import UserError
+from zoo.models.config import TRAINING_KEYS, ModelConfig
 from zoo.pretrained import origins
 from zoo.runtime import hosts
 from zoo.training import epochs, health, metrics, same_run
@@ -39,6 +40,19 @@ def with_legacy(run: Run, roots: Iterable[epath.Path]) -> Run:
     saved = filter(None, map(_saved_run, roots))
     is_legacy = run.data.legacy or any(each.data.legacy for each in saved)
     return run.updated({"data": {"legacy": is_legacy}})
+
+
+def with_legacy_model(run: Run, asked: ModelConfig, root: epath.Path) -> Run:
+    """`run` with the shape that an earlier release read from `init_from`, if its run is in `root`.
+
+    That release may have passed over a setting that counts now. A key set in `asked` stays.
+    """
+    saved = _saved_run(root) if run.init_from and run.data.legacy else None
+    if saved is None or saved.init_from != run.init_from:
+        return run
+    shape, default = dataclasses.asdict(saved.model), ModelConfig()
+    unset = (key for key in shape if getattr(asked, key) == getattr(default, key))
+    return run.updated({"model": {k: shape[k] for k in unset if k not in TRAINING_KEYS}})
 
 
 def newest(

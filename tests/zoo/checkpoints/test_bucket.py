@@ -48,7 +48,9 @@ def test_a_run_lives_in_a_bucket(tmp_path):
         assert steps("checkpoints") == {"4", "6", "6.damaged"} and losses() == unbroken
         assert f"is --model={folder}/checkpoints/6" in out
 
-        status, out = process.run("export", f"--model={folder}/checkpoints/6", f"--output={tmp_path}/out")
+        status, out = process.run(
+            "export", f"--model={folder}/checkpoints/6", f"--output={tmp_path}/out"
+        )
         assert status == 0, out
     assert (
         list(json.loads((tmp_path / "out/tokenizer.json").read_text())["model"]["vocab"]) == WORDS

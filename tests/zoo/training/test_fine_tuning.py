@@ -17,7 +17,7 @@ from zoo.config import Run, optimizers
 from zoo.config.checkpoint import CheckpointConfig
 from zoo.pretrained import origins
 from zoo.runtime import terminal
-from zoo.training import health, loop, stepping
+from zoo.training import health, loop, resume, stepping
 from zoo.training.health import Health
 from zoo.training.step import Trainer
 
@@ -157,6 +157,15 @@ def test_bad_keys_are_refused(command, changes, message, text, tmp_path, capsys)
     flags = runs.flags(tmp_path / "run", text, **runs.CHEAPEST | changes)
     assert main([command, *flags, *["--policies=fp32"] * (command == "compare")]) == 1
     assert message in capsys.readouterr().err and not (tmp_path / "run").exists()
+
+
+def test_a_released_run_keeps_the_shape_that_it_read(setup, tmp_path, monkeypatch):
+    old = setup[0].run.updated({"init_from": "a/model", "data": {"legacy": True}})
+    monkeypatch.setattr(resume, "_saved_run", lambda _: old)
+    now = old.updated({"model": {"rotary_base": 5.0, "dropout": 0.5}})
+    found = resume.with_legacy_model(now, Run().model, tmp_path).model
+    assert (found.rotary_base, found.dropout) == (old.model.rotary_base, 0.5)
+    assert resume.with_legacy_model(now, now.model, tmp_path) == now
 
 
 def as_released(folder):
