@@ -55,7 +55,7 @@ def compare(
         base.updated({"seed": seed})  # raises for an invalid seed
     out, root = terminal.console(quiet=not hosts.is_first()), workdir.absolute(folder)
     with hosts.together():  # a new run gets the same batches as those that are there
-        base = resume.with_legacy(base, root.glob("*/seed*"))
+        base = resume.with_saved_reading(base, root.glob("*/seed*"))
     # All are set up before any trains, so that a mistake in the last costs no time.
     order = sorted(names, key=lambda name: name != reference)
     setups = {name: loop.set_up(_variant(base, name)) for name in order}

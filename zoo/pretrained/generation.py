@@ -86,15 +86,17 @@ class Generation:
         config.pop("_from_model_config", None)  # it would let `config.json` win
         return dataclasses.replace(self, config=config)
 
+    def save(self, root: epath.Path) -> None:
+        """Keeps it in a workdir, since `init_from` may be gone by the time that it is needed."""
+        if self != Generation() or (root / FILE).exists():
+            workdir.write_json(root / FILE, dataclasses.asdict(self))
 
-def keep(root: epath.Path, run: Run) -> None:
-    """Writes the copy for a new run, whose `init_from` may be gone by the time it is needed."""
+
+def at_start(run: Run) -> Generation:
+    """What a new run's workdir is to keep."""
     stated = read(run.init_from) if run.init_from else Generation()
-    stated = dataclasses.replace(
-        stated, learned_chat=stated.learned_chat or tasks.has_chat(run.data, run.model)
-    )
-    if stated != Generation() or (root / FILE).exists():
-        workdir.write_json(root / FILE, dataclasses.asdict(stated))
+    learned_chat = stated.learned_chat or tasks.has_chat(run.data, run.model)
+    return dataclasses.replace(stated, learned_chat=learned_chat)
 
 
 def read(name: str) -> Generation:

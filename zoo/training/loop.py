@@ -13,7 +13,9 @@ from zoo import data
 from zoo.checkpoints import leases, workdir
 from zoo.config import Run
 from zoo.data import tokenizers
+from zoo.data.chat import templates
 from zoo.models import sampling
+from zoo.pretrained import generation
 from zoo.runtime import hosts, meshes, terminal
 from zoo.training import capacity, display, epochs, feeding, init_from, profiling, resume, saving
 from zoo.training.step import Trainer
@@ -31,8 +33,10 @@ def set_up(run: Run, folder: str = "", kernel: str = "auto") -> tuple[Trainer, d
         asked, run = run.model, init_from.with_model(run, folder)
         if folder:
             root = workdir.absolute(folder)
-            run = resume.with_legacy_model(resume.with_legacy(run, [root]), asked, root)
-        dataset = data.load(run.data, run.seq_len, run.model)
+            run = resume.with_legacy_model(resume.with_saved_reading(run, [root]), asked, root)
+        dated = run.updated({"data": {"date": run.data.day.isoformat()}})
+        dataset = data.load(dated.data, run.seq_len, run.model)
+        run = dated if templates.tells_date(dataset.tokenizer) else run
     if asked.labels and asked.labels != dataset.labels:
         raise run.model.error("labels", f"must hold the data's: {', '.join(dataset.labels[:12])}")
     if jax.process_count() > 1:
@@ -83,6 +87,8 @@ def train_with(
         display.show_data(out, run, dataset)
         start, passed_over = resume.newest(trainer, root, dataset, say)
         if start is None:
+            with hosts.together():
+                stated = generation.at_start(run)
             first = trainer.start(run.seed, init_from.first_weights(trainer, say))
             start = resume.Start(jax.block_until_ready(first))  # a shortage of memory shows here
         last = epochs.with_steps(run, dataset, start.step, start.examples).steps
@@ -104,6 +110,8 @@ def train_with(
                 resume.set_aside(passed_over, root)
                 if train_step:
                     _write_run_files(root, run, dataset)
+                if not start.step:
+                    stated.save(root)
         outcome = Outcome(trainer, start.state, 0)
         if train_step:
             steps = Steps(trainer, dataset, root, start, out, stack, lease)

@@ -35,11 +35,11 @@ class Start:
 PassedOver = dict[epath.Path, str]  # checkpoints, each with the reason: "damaged" or "diverged"
 
 
-def with_legacy(run: Run, roots: Iterable[epath.Path]) -> Run:
-    """`run` with `data.legacy` set, if a run in any of `roots` has read its data that way."""
-    saved = filter(None, map(_saved_run, roots))
-    is_legacy = run.data.legacy or any(each.data.legacy for each in saved)
-    return run.updated({"data": {"legacy": is_legacy}})
+def with_saved_reading(run: Run, roots: Iterable[epath.Path]) -> Run:
+    """`run` with the `data.legacy` and `data.date` that a run in `roots` has read its data by."""
+    configs = [run.data, *(saved.data for saved in map(_saved_run, roots) if saved)]
+    date = next((each.date for each in configs if each.date), "")
+    return run.updated({"data": {"legacy": any(each.legacy for each in configs), "date": date}})
 
 
 def with_legacy_model(run: Run, asked: ModelConfig, root: epath.Path) -> Run:

@@ -75,7 +75,7 @@ def test_a_fine_tune_goes_back_and_gives_the_same_answer(template, tmp_path, cap
     (base / "generation_config.json").write_text(json.dumps(stated))
     chats = write_chats(tmp_path / "a.jsonl", [turns(f"q{n}", "Yes, ok") for n in range(40)])
     keys = {"init_from": base, "data.source": chats, "data.task": "", "policy": "fp32"}
-    keys |= {"steps": 40, "seq_len": 128, "optimizer.learning_rate": 0.02, "log_edq": False}
+    keys |= {"steps": 60, "seq_len": 128, "optimizer.learning_rate": 0.02, "log_edq": False}
     flags = [f"--config.{key}={value}" for key, value in keys.items()]
     assert main(["train", "--config=finetune_chat", f"--workdir={run}", *flags]) == 0
     base.rename(tmp_path / "gone")

@@ -1,5 +1,6 @@
 """Epochs, schedules, the best checkpoint, nothing held out, and the runs of earlier releases."""
 
+import datetime
 import hashlib
 import json
 import math
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 from tests.zoo import runs
+from tests.zoo.data import chats
 from tests.zoo.data.helpers import write_tokenizer
 from zoo import config
 from zoo.checkpoints import store, workdir
@@ -166,6 +168,19 @@ def test_a_released_run_keeps_the_shape_that_it_read(setup, tmp_path, monkeypatc
     found = resume.with_legacy_model(now, Run().model, tmp_path).model
     assert (found.rotary_base, found.dropout) == (old.model.rotary_base, 0.5)
     assert resume.with_legacy_model(now, now.model, tmp_path) == now
+
+
+def test_a_template_is_told_the_day_that_the_run_began(tmp_path, monkeypatch):
+    tokenizer = chats.write_tokenizer(
+        tmp_path / "t", "{{ strftime_now('%Y-%m-%d') }}" + chats.TEMPLATES["brackets"]
+    )
+    source = chats.write_chats(tmp_path / "a.jsonl", [chats.turns("a", x) for x in "bcd"])
+    run = resolve(source, data__tokenizer=tokenizer, seq_len=32)
+    trainer, today = loop.set_up(run)
+    assert trainer.run.data.date == str(datetime.date.today())
+    began, then = loop.set_up(run.updated({"data": {"date": "2025-01-31"}}))
+    monkeypatch.setattr(resume, "_saved_run", lambda _: began.run)
+    assert loop.set_up(run, str(tmp_path))[1].fingerprint == then.fingerprint != today.fingerprint
 
 
 def as_released(folder):

@@ -29,6 +29,11 @@ def default(tokenizer: Tokenizer) -> str:
     return "{{ bos_token }}" * bool(tokenizer.prefix) + _DEFAULT
 
 
+def tells_date(tokenizer: Tokenizer) -> bool:
+    """Whether a conversation's tokens may depend on the day that it is rendered."""
+    return any("strftime_now" in source for source in tokenizer.chat_templates.values())
+
+
 class Template:
     """A tokenizer's chat template, or else the default. `day` is the date that it is told."""
 
