@@ -12,6 +12,8 @@ from policies.optimizers.gradients import Gradients
 
 # With LLVM's optimisations, which conftest.py turns off. For thousands of steps they pay.
 optimised_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 2})
+# For a costly test of what cheaper ones reach too.
+exhaustive = pytest.mark.skipif(not os.getenv("ALL_POLICIES"), reason="needs ALL_POLICIES=1")
 
 
 def mostly_slow(values, *quick):

@@ -15,7 +15,8 @@ from tests.policies.programs import ROWS, Program, dense, normal
 from zoo.models.losses import cross_entropy
 
 FP32, FP8 = policies.get("fp32"), policies.get("collage_fp8")
-OUTER = mostly_slow(["collage_fp8", "mixed_bf16", "collage_scalify", "mixed_fp16"], "collage_fp8")
+KINDS = ["collage_fp8", "mixed_bf16", "collage_scalify", "mixed_fp16"]
+OUTER = mostly_slow(sampled(KINDS, "collage_fp8", "collage_scalify"), "collage_fp8")
 
 
 def mlp(seed):

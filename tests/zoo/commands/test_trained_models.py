@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from tests.helpers import exhaustive
 from tests.zoo.data.helpers import write_tokenizer
 from tests.zoo.models.make_reference import FOLDER, inputs
 from zoo import config
@@ -106,6 +107,7 @@ def test_published_weights_arrive_in_shards(axis, policy, tmp_path):
 
 
 @pytest.mark.slow
+@exhaustive
 def test_bert_becomes_a_classifier(tmp_path, capsys):
     rows = [f"w{4 + n % 2} w{6 + n // 2 % 26} w{6 + n // 52},{'ab'[n % 2]}" for n in range(300)]
     (tmp_path / "a.csv").write_text("\n".join(["text,label", *rows]))

@@ -12,7 +12,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import policies
-from tests.helpers import bits, flat, sampled
+from tests.helpers import bits, exhaustive, flat, sampled
 from tests.zoo import runs
 from tests.zoo.models.make_reference import FOLDER
 from zoo import config
@@ -176,6 +176,7 @@ def test_a_resumed_run_records_how_it_began(root, tmp_path, capsys):
 
 
 @pytest.mark.slow
+@exhaustive
 def test_drift_discounts_each_seeds_dither_and_knows_a_run_without(root, tmp_path, capsys):
     def drifts(reference, **changes):
         still = {"policy": "collage_plus", "optimizer": {"learning_rate": 0}}

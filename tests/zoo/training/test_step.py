@@ -69,8 +69,9 @@ PRESETS = sampled(policies.names(), "collage_6byte", "collage_scalify")
 @pytest.mark.slow
 @pytest.mark.parametrize("policy", [*PRESETS, pytest.param(DELAYED, id="delayed")])
 def test_every_preset_learns_and_resumes_bit_for_bit(policy, text, tmp_path):
-    # LLaMA has the fewest tensors.
-    trainer, dataset = set_up(text, policy=policy, model__family="llama", log_edq=True)
+    # LLaMA has the fewest tensors, and measuring is dearest to compile with scales.
+    measures = policy not in ("collage_scalify", DELAYED)
+    trainer, dataset = set_up(text, policy=policy, model__family="llama", log_edq=measures)
     halfway, first_loss = advance(trainer, dataset, fresh(trainer), 0, 2)
     path = save(trainer, halfway, tmp_path)
     unbroken, _ = advance(trainer, dataset, halfway, 2, 2)
@@ -308,6 +309,7 @@ def test_the_gpt_needs_no_fallback_and_logs_fp8_rates(text, tmp_path):
         trainer.run.task.loss, *trainer.objects(fresh(trainer)), batch, jax.random.key(0)
     )
     assert not report.fallbacks and not report.escaped
-    assert runs.train(tmp_path, text, policy="collage_fp8", log_fp8=True, log_edq=False) == 0
+    keys = {"policy": "collage_fp8", "optimizer__name": "sgd", "model__dropout": 0}
+    assert runs.train(tmp_path, text, log_fp8=True, log_edq=False, **keys) == 0
     rates = runs.records(tmp_path)[-1]["fp8"]
     assert len(rates) == 3 * (2 * 6 + 1) and rates["blocks/mlp/up/kernel/1/gradient"]["maximum"] > 0

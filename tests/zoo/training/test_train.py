@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 from rich.console import Console
 
-from tests.helpers import bits
+from tests.helpers import bits, exhaustive, sampled
 from tests.zoo import runs
 from zoo import config
 from zoo.checkpoints import store, workdir
@@ -163,7 +163,9 @@ def largest_file(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("damage", ["flipped bit", "cut file", "manifest"])
+@pytest.mark.parametrize(
+    "damage", sampled(["flipped bit", "cut file", "manifest"], "flipped bit", "manifest")
+)
 def test_damage_is_named_and_the_run_falls_back(damage, copy, unbroken, text, capsys):
     newest = copy / "checkpoints" / str(STEPS)
     path = (
@@ -266,6 +268,7 @@ def test_a_shape_that_init_from_would_override_is_refused(unbroken, text, tmp_pa
 
 
 @pytest.mark.slow
+@exhaustive
 def test_a_diverging_run_stops_with_the_cause(text, tmp_path, capsys):
     assert runs.train(tmp_path, text, steps=50, max_skipped=3, optimizer__learning_rate=1e30) == 1
     assert "steps in a row were skipped; lower optimizer.learning_rate" in capsys.readouterr().err
