@@ -40,6 +40,10 @@ class Policy(Spec):
       strict: whether to raise on a matmul that the policy can't reach, and on a primitive that has
         no scale rule.
       overrides: `Override`s, or a mapping from each pattern to its fields.
+      frozen: how `prepare` holds the parameters outside `wrt`: in "bfloat16", "int8" or "nf4", or
+        with None as they are.
+      saved_activations: "float8" keeps the backward pass's inputs in scaled fp8, and None in the
+        compute dtype.
 
     Examples:
       >>> from policies import Policy

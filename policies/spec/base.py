@@ -37,6 +37,8 @@ class Spec:
     accumulation_dtype: str = "float32"
     strict: bool = False
     overrides: tuple[Override, ...] = ()
+    frozen: str | None = None
+    saved_activations: str | None = None
 
     def __post_init__(self) -> None:
         normalise_fields(self)
@@ -58,6 +60,11 @@ class Spec:
             object.__setattr__(self, "gradient_dtype", name)
         if self.scaling == "loss" and self.propagates:
             raise PolicyError("scaling='loss' and propagated scales exclude each other; choose one")
+        if self.frozen in ("int8", "nf4") and self.propagates:
+            raise PolicyError(
+                f"frozen={self.frozen!r} and propagated scales exclude each other; "
+                "use frozen='bfloat16'"
+            )
         if self.propagates:
             return
         if self.gradient_dtype is not None:

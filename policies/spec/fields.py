@@ -11,6 +11,8 @@ from policies.errors import PolicyError, unknown
 from policies.registry import Registry
 
 DTYPES = ("float32", "bfloat16", "float16")
+# Fields whose None leaves tensors as they are, with their other values.
+_OPTIONAL = {"frozen": ("bfloat16", "int8", "nf4"), "saved_activations": ("float8",)}
 
 # Formats of the weights, the first moment and the second moment; {} is the parameter dtype.
 VARIANTS = {
@@ -119,6 +121,8 @@ class Override:
       compute_dtype: replaces the policy's, unless None.
       optimizer: replaces the policy's, unless None.
       fp8: another recipe, None to turn fp8 off, or "inherit" to keep the policy's.
+      frozen: another format, None for none, or "inherit".
+      saved_activations: likewise.
     """
 
     pattern: str
@@ -127,6 +131,8 @@ class Override:
     compute_dtype: str | None = None
     optimizer: str | Formats | None = None
     fp8: Fp8 | str | None = "inherit"  # None turns it off
+    frozen: str | None = "inherit"
+    saved_activations: str | None = "inherit"
 
     def __post_init__(self) -> None:
         if not isinstance(self.pattern, str) or not self.pattern.strip("/"):
@@ -191,9 +197,12 @@ def normalise_fields(settings: Any) -> None:
             object.__setattr__(settings, field, dtype_name(field, value, DTYPES))
     if isinstance(settings.optimizer, Mapping):
         object.__setattr__(settings, "optimizer", from_fields(Formats, settings.optimizer))
-    inherits = isinstance(settings, Override) and settings.fp8 == "inherit"
-    if settings.fp8 is not None and not inherits:
+    unset = (None, "inherit") if isinstance(settings, Override) else (None,)
+    if settings.fp8 not in unset:
         object.__setattr__(settings, "fp8", from_fields(Fp8, settings.fp8))
+    for field, choices in _OPTIONAL.items():
+        if (value := getattr(settings, field)) not in unset:
+            object.__setattr__(settings, field, dtype_name(field, value, choices))
 
 
 def dtype_name(field: str, dtype: Any, choices: tuple[str, ...]) -> str:

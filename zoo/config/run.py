@@ -50,6 +50,7 @@ class Run(Section):
       checkpoint: the `checkpoint.*` keys.
       variants: named sets of changes to these keys, for `compare` and `plan`.
       epochs: how many passes to make over the data. Unless it is 0, `steps` follows from it.
+      offload: what is kept in the host's memory: "none", "optimizer", "activations" or "both".
 
     Examples:
       >>> from zoo.config import Run
@@ -81,6 +82,7 @@ class Run(Section):
     checkpoint: CheckpointConfig = dataclasses.field(default_factory=CheckpointConfig)
     variants: Any = dataclasses.field(default_factory=dict)
     epochs: float = 0.0
+    offload: str = "none"
 
     def check(self) -> None:
         """Raises a `UserError` for an invalid key, and turns `policy` into a `Policy`."""
@@ -88,6 +90,7 @@ class Run(Section):
         self.require_at_least(1, "steps", "batch_size", "seq_len", "microbatches")
         self.require_at_least(1, "log_every", "eval_batches", "max_skipped")
         self.require_at_least(0, "seed", "eval_every", "sample_tokens", "epochs")
+        self.require_one_of("offload", ("none", "optimizer", "activations", "both"))
         if self.epochs >= 2**31:
             raise self.error("epochs", "must be less than 2**31")
         if self.log_fp8 and not self.policy.recipes:
