@@ -4,16 +4,15 @@ import functools
 import hashlib
 import json
 import pathlib
-import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tokenizers
-from etils import epath
 from numpy.typing import NDArray
 from tokenizers import processors
 
+from zoo.data import tokenizer_files
 from zoo.data.config import DataConfig
 from zoo.errors import UserError
 from zoo.models.family import Family
@@ -24,17 +23,6 @@ Ids = NDArray[np.integer]
 BYTES = "bytes"
 # Bytes that UTF-8 never uses.
 _SPECIAL_BYTES = {"<pad>": 0xFC, "<mask>": 0xFD, "<s>": 0xFE, "</s>": 0xFF}
-# The usual spellings, for a tokenizer whose config names none.
-_ROLES = {
-    "eos_token": ("<|endoftext|>", "</s>", "[SEP]"),
-    "cls_token": ("[CLS]", "<s>"),
-    "sep_token": ("[SEP]", "</s>"),
-    "mask_token": ("[MASK]", "<mask>"),
-    "pad_token": ("[PAD]", "<pad>"),
-    "unk_token": ("[UNK]", "<unk>"),
-}
-_MORE_TEMPLATES = "additional_chat_templates"
-_VOCABULARY_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "tokenizer.model")
 
 
 class Tokenizer:
@@ -47,10 +35,10 @@ class Tokenizer:
     def __init__(self, name: str, inner: Any, settings: Mapping[str, Any]) -> None:
         inner.no_truncation()
         inner.no_padding()
-        self.name, self._inner, self._settings = name, inner, dict(settings)
+        self.name, self._inner, self.settings = name, inner, dict(settings)
         self._guessed: dict[str, str] = {}  # the special tokens that `settings` doesn't name
         self.vocabulary: int = max(inner.get_vocab().values(), default=0) + 1
-        ids = {role: self._special(role) for role in _ROLES}
+        ids = {role: self._special(role) for role in tokenizer_files.SPELLINGS}
         self.start, self.separator = ids["cls_token"], ids["sep_token"]
         self.mask, self.padding = ids["mask_token"], ids["pad_token"]
         end = self.separator if ids["eos_token"] is None else ids["eos_token"]
@@ -68,10 +56,10 @@ class Tokenizer:
     @functools.cached_property
     def special_tokens(self) -> dict[str, str]:
         """How the special tokens are spelled, by names such as `eos_token`."""
-        extra = self._settings.get("extra_special_tokens")
-        given = {key: value for key, value in self._settings.items() if key.endswith("_token")}
+        extra = self.settings.get("extra_special_tokens")
+        given = {key: value for key, value in self.settings.items() if key.endswith("_token")}
         named = {**given, **(extra if isinstance(extra, dict) else {})}
-        spelled = {role: text for role, token in named.items() if (text := _spelling(token))}
+        spelled = {role: text for role, token in named.items() if (text := spelling(token))}
         # Where the settings speak at all, an encoder's tokens would be invented.
         roles = ("bos_token", "eos_token") if spelled else self._guessed
         return {role: text for role, text in self._guessed.items() if role in roles} | spelled
@@ -79,7 +67,7 @@ class Tokenizer:
     @property
     def chat_templates(self) -> dict[str, str]:
         """The chat templates by name. A single one is called `default`."""
-        return _named_templates(self._settings, self.name)
+        return _named_templates(self.settings, self.name)
 
     @property
     def splits_special_tokens(self) -> bool:
@@ -96,15 +84,9 @@ class Tokenizer:
         token = self.special_tokens.get(role)
         return self._inner.token_to_id(token) if token else None
 
-    def for_templates(self) -> Any:
-        """A `tokenizers.Tokenizer` that finds each special token, as `transformers` sets it up."""
-        inner = tokenizers.Tokenizer.from_str(self._inner.to_str())
-        lists = (self._settings.get(f"{kind}_special_tokens") for kind in ("additional", "extra"))
-        listed = [_spelling(each) for found in lists if isinstance(found, list) for each in found]
-        added = {token.content for token in inner.get_added_tokens_decoder().values()}
-        others = {*self.special_tokens.values(), *listed} - added
-        inner.add_special_tokens(sorted(x for x in others if inner.token_to_id(x) is not None))
-        return inner
+    def backend(self) -> Any:
+        """A copy of the `tokenizers.Tokenizer`, for the caller to change."""
+        return tokenizers.Tokenizer.from_str(self._inner.to_str())
 
     @functools.cached_property
     def digest(self) -> str:
@@ -136,8 +118,8 @@ class Tokenizer:
 
         `template` is the chat template to save if it has none.
         """
-        inner: Any = tokenizers.Tokenizer.from_str(self._inner.to_str())
-        settings = {"tokenizer_class": "PreTrainedTokenizerFast", **self._settings}
+        inner = self.backend()
+        settings = {"tokenizer_class": "PreTrainedTokenizerFast", **self.settings}
         guessed = self._guessed if family and family.is_encoder else self.special_tokens
         settings |= {role: text for role, text in guessed.items() if role not in settings}
         if template and not self.chat_templates:
@@ -155,15 +137,15 @@ class Tokenizer:
         inner.save(str(folder / "tokenizer.json"))
 
     def _special(self, role: str) -> int | None:
-        named = _spelling(self._settings.get(role))
-        for token in [named] if named else _ROLES[role]:
+        named = spelling(self.settings.get(role))
+        for token in [named] if named else tokenizer_files.SPELLINGS[role]:
             if (found := self._inner.token_to_id(token)) is not None:
                 self._guessed[role] = token
                 return int(found)
         return None
 
 
-def _spelling(token: Any) -> str:
+def spelling(token: Any) -> str:
     """A token's text in the settings, where it may be an object; empty if there is none."""
     text = token.get("content") if isinstance(token, dict) else token
     return text if isinstance(text, str) else ""
@@ -210,7 +192,7 @@ class ByteTokenizer(Tokenizer):
 
 def exists(name: str) -> bool:
     """Whether the model folder or repository `name` comes with a tokenizer."""
-    return any(hub.find(name, file) for file in _VOCABULARY_FILES)
+    return any(hub.find(name, file) for file in tokenizer_files.VOCABULARIES)
 
 
 def of(config: DataConfig) -> Tokenizer:
@@ -220,86 +202,14 @@ def of(config: DataConfig) -> Tokenizer:
 
 def load(name: str, *, split_special_tokens: bool = False) -> Tokenizer:
     """`bytes`, a `tokenizer.json`, a folder, or a name on the Hub."""
-    tokenizer = _load(name)
+    tokenizer = ByteTokenizer() if name == BYTES else _from_files(name)
     tokenizer._inner.encode_special_tokens = split_special_tokens
     return tokenizer
 
 
-def _load(name: str) -> Tokenizer:
-    if name == BYTES:
-        return ByteTokenizer()
-    if "://" in name:
-        return _from_bucket(name)
-    path = pathlib.Path(name).expanduser()
-    place = str(path.parent) if path.is_file() else name
-    whole = path if path.is_file() else hub.find(place, "tokenizer.json")
-    settings = _settings(place)
-    try:
-        inner = tokenizers.Tokenizer.from_file(str(whole)) if whole else _legacy(place, settings)
-    except UserError:
-        raise
-    except Exception as error:  # the library raises nothing narrower
-        raise UserError(f"the tokenizer {name} can't be read ({error}); fetch it again") from None
-    tokenizer = Tokenizer(str(path.resolve()) if path.exists() else name, inner, settings)
+def _from_files(name: str) -> Tokenizer:
+    path, found = pathlib.Path(name).expanduser(), tokenizer_files.read(name)
+    tokenizer = Tokenizer(str(path.resolve()) if path.exists() else name, *found)
     # This is our byte tokenizer, as exported. The original decodes partial characters better.
     is_bytes = tokenizer.vocabulary == 256 and tokenizer.digest == ByteTokenizer().digest
     return ByteTokenizer() if is_bytes and not tokenizer.chat_templates else tokenizer
-
-
-def _settings(place: str) -> dict[str, Any]:
-    """All that a folder says of its tokenizer, as one `tokenizer_config.json`."""
-    settings: dict[str, Any] = {}
-    for file in ("special_tokens_map.json", "tokenizer_config.json"):
-        given = hub.read_json(found) if (found := hub.find(place, file)) else {}
-        settings |= {k: v for k, v in given.items() if v is not None or k not in settings}
-    paths = {"default": hub.find(place, "chat_template.jinja")}
-    if paths["default"]:
-        # The Hub's folders can't be listed offline, and only this template is ever chosen.
-        paths["tool_use"] = hub.find(place, f"{_MORE_TEMPLATES}/tool_use.jinja")
-    more = pathlib.Path(place).expanduser().glob(f"{_MORE_TEMPLATES}/*.jinja")
-    paths |= {path.stem: path for path in sorted(more)}
-    try:
-        texts = {name: path.read_text("utf-8-sig") for name, path in paths.items() if path}
-    except UnicodeDecodeError:
-        raise UserError(f"a chat template in {place} isn't UTF-8; save it as that") from None
-    if texts:
-        listed = [{"name": name, "template": text} for name, text in texts.items()]
-        settings["chat_template"] = texts["default"] if list(texts) == ["default"] else listed
-    return settings
-
-
-def _from_bucket(name: str) -> Tokenizer:
-    """Loads the copy of a tokenizer that a workdir in a bucket holds."""
-    if not (name.startswith("gs://") and (epath.Path(name) / "tokenizer.json").exists()):
-        raise UserError(f"{name} is no gs:// folder with a tokenizer.json; set data.tokenizer")
-    with tempfile.TemporaryDirectory() as folder:
-        for file in ("tokenizer.json", "tokenizer_config.json"):
-            if (remote := epath.Path(name) / file).exists():
-                pathlib.Path(folder, file).write_bytes(remote.read_bytes())
-        tokenizer = load(folder)
-    tokenizer.name = tokenizer.name if tokenizer.name == BYTES else name
-    return tokenizer
-
-
-def _legacy(place: str, settings: Mapping[str, Any]) -> Any:
-    """BERT's or GPT-2's tokenizer, from the files that came before `tokenizer.json`."""
-    if words := hub.find(place, "vocab.txt"):
-        built = tokenizers.BertWordPieceTokenizer(
-            str(words),
-            lowercase=settings.get("do_lower_case") is not False,
-            strip_accents=settings.get("strip_accents"),
-        )
-    elif pieces := hub.find(place, "vocab.json"):
-        built = tokenizers.ByteLevelBPETokenizer(
-            str(pieces),
-            str(hub.require(place, "merges.txt")),
-            add_prefix_space=bool(settings.get("add_prefix_space")),
-        )
-        usual = {token for spellings in _ROLES.values() for token in spellings}
-        built.add_special_tokens(sorted(usual & set(built.get_vocab())))
-    else:
-        raise UserError(
-            f"found no tokenizer.json for {place}; set data.tokenizer to bytes, or to a folder or "
-            "Hugging Face name with one (save_pretrained in transformers converts tokenizer.model)"
-        )
-    return tokenizers.Tokenizer.from_str(built.to_str())

@@ -46,6 +46,10 @@ class Architecture:
       read: takes a `config.json`, and gives the keys to replace before it is read. It resolves
         aliases, spells out `layer_types`, and refuses what `fixed` can't express.
       write: takes a `ModelConfig`, and gives the keys that an export adds or replaces.
+      rename: takes a tensor's name in a file, and gives it without any larger model around it.
+        None ignores the tensor.
+      assumed_ids: `{its config key: the token id that it assumes}`. An export that states none
+        writes null for each that the vocabulary lacks.
     """
 
     model_type: str
@@ -63,6 +67,8 @@ class Architecture:
     first_layer: Mapping[str, str] = dataclasses.field(default_factory=dict)
     read: Callable[[Mapping[str, Any]], Mapping[str, Any]] = lambda _: {}
     write: Callable[[Any], Mapping[str, Any]] = lambda _: {}
+    rename: Callable[[str], str | None] = lambda name: name
+    assumed_ids: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,5 @@
 import json
+import math
 import shutil
 
 import jax
@@ -102,6 +103,32 @@ def test_gpt2_loads_with_no_prefix_and_only_the_heads_copy_of_the_embedding(tmp_
         return {name.removeprefix("transformer."): value for name, value in found.items()}
 
     assert_same_weights(changed("gpt2", tmp_path, older), "gpt2")
+
+
+@pytest.mark.parametrize("before", ["language_model.model.", "model.language_model."])
+def test_gemmas_text_model_loads_from_beside_its_vision_tower(before, tmp_path):
+    def whole(found):
+        vision = before.partition("language")[0] + "vision_tower.vision_model.post_layernorm.bias"
+        return {k.replace("model.", before): v for k, v in found.items()} | {vision: np.ones(4)}
+
+    folder = changed("gemma3", tmp_path, whole)
+    theirs = {"model_type": "gemma3", "text_config": settings("gemma3")}
+    (tmp_path / folder / "config.json").write_text(json.dumps(theirs))
+    assert_same_weights(folder, "gemma3")
+    assert configs.read(theirs) == huggingface.Published(str(FOLDER / "gemma3")).config
+
+
+def test_gemma_4b_has_the_sizes_that_its_config_leaves_to_defaults():
+    text = {"hidden_size": 2560, "intermediate_size": 10_240, "num_hidden_layers": 34}
+    shapes = weights.shapes(configs.read({"model_type": "gemma3", "text_config": text}))
+    assert sum(map(math.prod, shapes.values())) == 3_880_263_168  # as transformers counts
+
+
+def test_an_export_states_no_token_id_outside_its_vocabulary(tmp_path):
+    source = huggingface.Published(str(FOLDER / "modernbert"))
+    huggingface.write(tmp_path, source.config, source.weights(), "float32", {"eos_token_id": 2})
+    theirs = json.loads((tmp_path / "config.json").read_text())
+    assert (theirs["pad_token_id"], theirs["eos_token_id"]) == (None, 2)
 
 
 @pytest.mark.parametrize(

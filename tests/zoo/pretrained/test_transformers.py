@@ -75,7 +75,7 @@ def test_transformers_loads_our_models(shape, tied, tmp_path):
     config = models.ModelConfig(**{"width": 16, "heads": 2, **shape}).completed(32, 8)
     config, rng = dataclasses.replace(config, tied_head=tied), np.random.default_rng(0)
     drawn = {k: rng.normal(0, 0.5, s).astype("f4") for k, s in weights.shapes(config).items()}
-    huggingface.write(tmp_path, config, drawn, "float32", {"pad_token_id": 1}, shard_bytes=10_000)
+    huggingface.write(tmp_path, config, drawn, "float32", {}, shard_bytes=10_000)
     kind = getattr(transformers, transformers.AutoConfig.from_pretrained(tmp_path).architectures[0])
     theirs, report = kind.from_pretrained(tmp_path, output_loading_info=True)
     assert not any(report.values())
@@ -83,6 +83,18 @@ def test_transformers_loads_our_models(shape, tied, tmp_path):
     ours = nnx.jit(lambda model: model(**given))(weights.into_model(config, drawn))
     expected = their_logits(theirs, given)["logits"]
     np.testing.assert_allclose(at_text(ours, given), at_text(expected, given), atol=1e-4)
+
+
+def test_gemmas_text_model_gives_the_logits_that_it_gives_beside_its_vision_tower(tmp_path):
+    vision = {"hidden_size": 4, "num_attention_heads": 1, "num_hidden_layers": 1}
+    config = transformers.Gemma3Config(text_config=settings("gemma3"), vision_config=vision)
+    theirs, given = transformers.Gemma3ForConditionalGeneration(config), inputs(False)
+    torch.manual_seed(0)
+    for parameter in theirs.parameters():
+        parameter.data.normal_(0, 0.5)
+    theirs.save_pretrained(tmp_path)
+    ours = nnx.jit(lambda model: model(**given))(zoo.from_pretrained(tmp_path))
+    np.testing.assert_allclose(ours, their_logits(theirs, given)["logits"], atol=1e-4)
 
 
 # Keys that `transformers` reads for some model, though a config's class may not declare them.

@@ -9,16 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import AddedToken, normalizers
 
+from zoo.data.chat import pipeline
 from zoo.data.chat.templates import Template
 from zoo.data.readers import conversations
 from zoo.data.readers.records import Conversation, Record
 from zoo.data.tokenizers import Ids, Tokenizer
 from zoo.errors import UserError
 
-# Unicode's noncharacters, which it keeps for a program's own use.
-_STAND_IN, _JOINT = "\ufdd0", "\ufdd1"
+_STAND_IN = "\ufdd0"  # one of the noncharacters that Unicode keeps for a program's own use
 
 
 class Encoded(NamedTuple):
@@ -40,13 +39,11 @@ class Encoder:
 
     def __init__(self, tokenizer: Tokenizer, day: datetime.date | None = None) -> None:
         self.template = Template(tokenizer, day or datetime.date.today())
-        self._tokenizer, self._inner = tokenizer, tokenizer.for_templates()
+        self._tokenizer, self._inner = tokenizer, pipeline.of(tokenizer)
         added = self._inner.get_added_tokens_decoder()
         self._added = set(added)
         special = [token for token in added.values() if token.special]
         self._special = re.compile("|".join(re.escape(token.content) for token in special))
-        if tokenizer.splits_special_tokens:
-            _drop_joints(self._inner, special)
 
     def encode_all(self, records: Sequence[Record]) -> Iterator[Encoded]:
         chats = [self._guarded(_conversation(record)) for record in records]
@@ -114,13 +111,17 @@ class Encoder:
         """The tokens of `text[start:stop]`, through the end-of-turn token if that comes next."""
         first = bisect.bisect_right(tokens.stops, start)
         after = bisect.bisect_left(tokens.starts, stop)
+        if first < after and tokens.ids[first] in self._added:
+            # A header such as Phi-3's takes in the white space that an answer begins with.
+            first += bool(tokens.text[tokens.starts[first] : start].strip())
         if after and tokens.ids[after - 1] in self._added and tokens.stops[after - 1] > stop:
             return slice(first, after)  # the turn has an end of its own, as a tool call may
         for index in range(after, len(tokens.ids)):
             # White space before it counts too, or the model would never get that far.
             if tokens.text[tokens.starts[index] : tokens.stops[index]].strip():
                 ends = tokens.ids[index] in self._added or tokens.ids[index] == self.end_of_turn
-                return slice(first, index + 1 if ends else after)
+                # Where turns have no end, that token is the next turn's header.
+                return slice(first, index + 1 if ends and self.end_of_turn is not None else after)
         return slice(first, after)
 
     def _guarded(self, chat: Conversation) -> Conversation:
@@ -132,7 +133,7 @@ class Encoder:
             if isinstance(value, dict):
                 return {key: guard(each) for key, each in value.items()}
             if isinstance(value, str):
-                return self._special.sub(lambda found: _JOINT.join(found[0]), value)
+                return self._special.sub(lambda found: pipeline.JOINT.join(found[0]), value)
             return list(map(guard, value)) if isinstance(value, list) else value
 
         return Conversation(guard(chat.messages), guard(chat.tools))
@@ -146,18 +147,6 @@ class Encoder:
                 _Tokens(text, encoding.ids, [x for x, _ in offsets], [x for _, x in offsets])
             )
         return found
-
-
-def _drop_joints(inner: Any, special: list[AddedToken]) -> None:
-    """Makes a tokenizer drop the joints, but only once it has found the `special` tokens."""
-    inner.add_special_tokens(
-        [
-            AddedToken(x.content, lstrip=x.lstrip, rstrip=x.rstrip, normalized=False, special=True)
-            for x in special
-        ]
-    )
-    steps = [normalizers.Replace(_JOINT, ""), inner.normalizer]
-    inner.normalizer = normalizers.Sequence([step for step in steps if step is not None])
 
 
 def _shared_start(one: str, other: str) -> int:

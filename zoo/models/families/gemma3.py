@@ -1,4 +1,7 @@
-"""Gemma 3's text model: local and global layers, with norms on both sides of each branch."""
+"""Gemma 3's text model: local and global layers, with norms on both sides of each branch.
+
+From 4B up it is published beside a vision tower, which is left behind.
+"""
 
 import dataclasses
 from collections.abc import Mapping
@@ -13,6 +16,7 @@ from zoo.models import layer_types, layers, options
 from zoo.models.config import ModelConfig
 from zoo.models.decoder import Decoder, Parts
 from zoo.models.families import llama, qwen3
+from zoo.models.family import Architecture
 
 
 class OffsetRMSNorm(nnx.Module):
@@ -51,6 +55,19 @@ def _read(theirs: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def _read_text_config(theirs: Mapping[str, Any]) -> dict[str, Any]:
+    """The text model's keys are nested, all but the two that concern the head."""
+    text = {**dict(GEMMA3.keys.values()), **(theirs.get("text_config") or {})}
+    head = {key: theirs.get(key) for key in ("architectures", "tie_word_embeddings")}
+    return {**text, **_read(text), **head}
+
+
+def _text_tensor(name: str) -> str | None:
+    if name.removeprefix("model.").startswith(("vision_tower.", "multi_modal_projector.")):
+        return None
+    return name.replace("language_model.", "")
+
+
 def _write(config: ModelConfig) -> dict[str, Any]:
     return {
         "sliding_window": config.window or config.max_length,  # needed even with no local layer
@@ -59,11 +76,13 @@ def _write(config: ModelConfig) -> dict[str, Any]:
     }
 
 
-GEMMA3 = dataclasses.replace(
+GEMMA3: Architecture = dataclasses.replace(
     llama.LLAMA,
     model_type="gemma3_text",
     classes=("Gemma3ForCausalLM",),
     keys={
+        "heads": ("num_attention_heads", 8),
+        "vocabulary": ("vocab_size", 262_208),
         "kv_heads": ("num_key_value_heads", 4),
         "head_dim": ("head_dim", 256),
         "query_scalar": ("query_pre_attn_scalar", 256),
@@ -88,6 +107,10 @@ GEMMA3 = dataclasses.replace(
     },
     read=_read,
     write=_write,
+    rename=_text_tensor,
+)
+WITH_VISION = dataclasses.replace(
+    GEMMA3, model_type="gemma3", classes=("Gemma3ForConditionalGeneration",), read=_read_text_config
 )
 FAMILIES = [
     dataclasses.replace(
@@ -95,7 +118,7 @@ FAMILIES = [
         name="gemma3",
         model=Gemma3,
         activation="gelu_tanh",
-        architectures=(GEMMA3,),
+        architectures=(GEMMA3, WITH_VISION),  # an export has the first
         options=(*llama.FAMILY.options, *options.WINDOWS, "local_rotary_base", "query_scalar"),
         layer_pattern="LLLLLG",
     )

@@ -175,6 +175,11 @@ MODERNBERT = Architecture(
     first_layer={"blocks/attention_norm": "~embeddings.norm"},
     read=_read,
     write=_write,
+    assumed_ids={
+        **dict.fromkeys(["bos_token_id", "cls_token_id"], 50_281),
+        **dict.fromkeys(["eos_token_id", "sep_token_id"], 50_282),
+        "pad_token_id": 50_283,
+    },
 )
 FAMILIES = [
     Family(

@@ -71,7 +71,9 @@ def aliases(config: ModelConfig) -> dict[str, str]:
 
 def canonical(kind: Architecture, name: str) -> str | None:
     """A tensor's name in current `transformers`; None for a buffer or an unused tensor."""
-    given, _, leaf = name.rpartition(".")
+    if (renamed := kind.rename(name)) is None:
+        return None
+    given, _, leaf = renamed.rpartition(".")
     bare = given.removeprefix(f"{kind.prefix}.")
     if (module := kind.aliases.get(bare, given)) is None or _BUFFERS.search(f".{name}"):
         return None

@@ -27,7 +27,9 @@ def write(
     shard_bytes: int = SHARD_BYTES,
 ) -> None:
     """Writes `config.json` and safetensors. `token_ids` has keys such as `eos_token_id`."""
-    theirs = {**token_ids, **configs.write(config), "dtype": dtype, "torch_dtype": dtype}
+    assumed = configs.architecture_of(config).assumed_ids
+    absent = {key: None for key, token in assumed.items() if token >= config.vocabulary}
+    theirs = {**absent, **token_ids, **configs.write(config), "dtype": dtype, "torch_dtype": dtype}
     (folder / "config.json").write_text(json.dumps(theirs, indent=2) + "\n")
 
     arrays = {name: np.asarray(weight) for name, weight in weights.items()}
