@@ -86,7 +86,8 @@ def _asked(own: Run, overrides: flag.Overrides) -> tuple[Run, bool]:
         return config.override(values, overrides), False
     values["data"] |= dict.fromkeys(_OF_ONE_SOURCE, "")
     asked = config.override(values, overrides)
-    if own.data.task == "chat" and "data.task" not in overrides:  # it may be given plain text now
+    # A run that was told to read conversations may be given plain text now.
+    if own.data.task and own.task is chat.CHAT and "data.task" not in overrides:
         with contextlib.suppress(UserError):
             if chat.holds_conversations(asked.data):
                 return asked, True

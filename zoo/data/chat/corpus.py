@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from zoo.data import packing
 from zoo.data.chat.encoding import Encoded, Encoder
 from zoo.data.config import DataConfig
-from zoo.data.readers import sources
+from zoo.data.readers import conversations, sources
 from zoo.data.readers.records import Record, Tally
 from zoo.data.streams import Shard, Span, Stream
 from zoo.data.tokenizers import Tokenizer
@@ -44,6 +44,12 @@ class Corpus:
         return [self.tokens.fingerprint, self.is_target.fingerprint, f"{zlib.crc32(self.table):x}"]
 
 
+def read(config: DataConfig, tally: Tally) -> Iterator[Record]:
+    """The source's records. With `data.task`, each is a conversation even if it has a text."""
+    told = dataclasses.replace(config, task=config.task and conversations.ONLY)
+    return sources.read(told, tally)
+
+
 def write(
     config: DataConfig,
     tokenizer: Tokenizer,
@@ -52,7 +58,7 @@ def write(
     on_progress: Callable[[], None] = lambda: None,
 ) -> Corpus:
     """Tokenizes into the open `FILES`. A hash of its text picks each conversation's split."""
-    records, share = sources.read(config, tally), config.held_out
+    records, share = read(config, tally), config.held_out
     dtype, rows = packing.dtype_for(tokenizer.vocabulary), array.array("I")
     digests: list[int] = []  # of the first few, unless the source has picked their split
     for record, (ids, is_target) in _encoded(records, Encoder(tokenizer, config.day), on_progress):

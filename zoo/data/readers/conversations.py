@@ -7,6 +7,9 @@ from zoo.data.readers.records import Conversation, as_text
 from zoo.errors import UserError
 from zoo.runtime import jsons
 
+# As `task`, it tells the readers that each record must be a conversation. They can't go by
+# "chat", which a program may have taken for a task of its own.
+ONLY = "<conversations>"
 # The fields of each layout, by role: those that it needs, and those that it may have.
 LAYOUTS: tuple[tuple[dict[str, str], tuple[str, ...]], ...] = (
     ({"messages": "messages"}, ("system", "tools")),

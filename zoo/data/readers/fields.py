@@ -62,12 +62,13 @@ def _wanted(config: DataConfig, present: Sequence[str]) -> dict[str, str]:
     """The name of each field to read, by its role; none if a conversation is needed and absent."""
     if config.prompt_field:
         return {"prompt": config.prompt_field, "completion": config.completion_field}
-    if config.task == "chat" or (_may_be_chat(config) and not has_text(config, present)):
+    must_be_chat = config.task == conversations.ONLY
+    if must_be_chat or (_may_be_chat(config) and not has_text(config, present)):
         names = set(map(records.normalized, present))
         for needed, optional in conversations.LAYOUTS:
             if names >= set(needed.values()):
                 return needed | {name: name for name in optional if name in names}
-    if config.task == "chat":
+    if must_be_chat:
         return {}
     named = {"text": config.text_field, "pair": config.pair_field, "label": config.label_field}
     return {role: name for role, name in named.items() if name}

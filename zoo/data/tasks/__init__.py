@@ -15,7 +15,8 @@ def register(task: Task) -> None:
     """Adds a task, so that `data.task=NAME` selects it.
 
     Args:
-      task: an instance of a `Task`. No other may have its name.
+      task: an instance of a `Task`. No other may have its name, except that one called `chat`
+        takes the built-in one's place.
 
     Examples:
       >>> from zoo import data
@@ -27,6 +28,8 @@ def register(task: Task) -> None:
       ...         return super().scores(score, model, batch, key)
       >>> data.register(Backwards())  # doctest: +SKIP
     """
+    if _TASKS.get(task.name) is chat.CHAT:  # the name was free in version 0.1.0
+        _TASKS[task.name] = task
     _TASKS.register(task)
 
 
@@ -36,7 +39,8 @@ def of(config: DataConfig, model: ModelConfig) -> Task:
         if not (task := _TASKS.find(config.task)).suits(config, model):
             raise config.error("task", f"doesn't suit this data and {model.family}; leave it out")
         return task
-    return next(t for t in _TASKS.values() if t.is_default and t.suits(config, model))
+    # Chat comes first, and is the default for its fields even if its name has been taken.
+    return next(t for t in (chat.CHAT, *_TASKS.values()) if t.is_default and t.suits(config, model))
 
 
 def for_source(config: DataConfig, model: ModelConfig) -> Task:

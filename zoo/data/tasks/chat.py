@@ -73,7 +73,7 @@ def holds_conversations(config: DataConfig) -> bool:
         return False
     if sources.is_local(config.source) and not all(p.is_file() for p in files.find(config.source)):
         return False  # a pipe can be read only once
-    return next(sources.read(config, Tally())).conversation is not None
+    return next(corpus.read(config, Tally())).conversation is not None
 
 
 def _read(config: DataConfig) -> tuple[Tokenizer, list[str], Corpus]:
