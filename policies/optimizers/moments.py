@@ -1,10 +1,12 @@
 """Finds the moments in an Optax state."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 
 from policies.storage import is_stored
+from policies.storage.nibbles import Unsigned4
 from policies.tracing import PyTree, paths
 
 _ADAM = {"mu": "first_moment", "nu": "second_moment"}
@@ -69,7 +71,20 @@ def slots(state: PyTree) -> list[Slot]:
             if role and (is_stored(leaf) or paths.is_float(leaf)):
                 slot = slot._replace(role=role, node=outer, has_pair=roles is _ADAM, layout=layout)
             found.append(slot)
-    return found
+    return _with_shapes(found)
+
+
+def _with_shapes(found: list[Slot]) -> list[Slot]:
+    """Gives a second moment that lies in its first moment's bytes the shape of that moment."""
+    firsts = {(s.node, s.name): s.leaf for s in found if s.role == "first_moment"}
+
+    def shaped(slot: Slot) -> Slot:
+        if not (is_stored(slot.leaf) and isinstance(slot.leaf.format, Unsigned4)):
+            return slot
+        format = dataclasses.replace(slot.leaf.format, shape=firsts[slot.node, slot.name].shape)
+        return slot._replace(leaf=slot.leaf.replace(format=format))
+
+    return list(map(shaped, found))
 
 
 def _roles(node: object) -> dict[str, str]:

@@ -23,6 +23,7 @@ VARIANTS = {
     "stochastic": ("{}_stochastic", "bfloat16_stochastic", "bfloat16_stochastic"),
     "8bit": ("{}_low8", "int8_block", "uint8_block"),
     "6byte": ("{}_low3", "int5_ratio_block", "uint8_block"),
+    "5byte": ("{}_stochastic", "int4_ratio_block", "uint4_block"),
     "scaled": ("{}_scaled", "float32", "float32"),
     "scaled_state": ("{}_scaled", "float16_scaled", "float16_peak_scaled"),
     "scaled_pair": (

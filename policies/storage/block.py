@@ -27,15 +27,47 @@ from policies.storage.base import Stored, Words, select
 from policies.storage.two_pass import Reduction, ScaledFormat, magnitude, reduce_together
 
 _ONE = 0x3F800000  # the bits of 1.0
-_TOO_LARGE = 254  # a scale whose inverse is no normal float32
+TOO_LARGE = 254  # a scale whose inverse is no normal float32
 # The lowest codes lie up to 256 times apart. Rounding may change a moment by no more than this
 # factor in the direction that lengthens the step, or one huge gradient could wreck its whole block.
 _MAX_FACTOR = 2.5
 
 
-@dataclasses.dataclass(frozen=True)
 class Block(ScaledFormat):
-    """Signed codes, rounded so that the moment is unbiased.
+    """Integer codes with a one-byte scale for each block, which is all that a kernel relies on."""
+
+    def reductions(self, old: jax.Array | None, value: jax.Array) -> list[Reduction]:
+        return [_block_maximum(magnitude(value))]
+
+    def scale_from(self, old: jax.Array | None, *reduced: jax.Array) -> tuple[jax.Array, jax.Array]:
+        (peak,) = reduced
+        if old is not None:
+            old, peak = old.astype(jnp.int32), placed_like(peak, old)
+        scale = self.scale_for(old, peak)
+        return scale.astype(jnp.uint8), jnp.all(scale < TOO_LARGE)
+
+    def scale_for(self, old: jax.Array | None, peak: jax.Array) -> jax.Array:
+        """The scale for a block's largest `magnitude`: from 1 to `TOO_LARGE`, and rising with it."""
+        raise NotImplementedError
+
+    def rewrite_at(
+        self, scale: jax.Array, old: Words, value: jax.Array, noise: jax.Array, skip: ArrayLike
+    ) -> Words:
+        kept = self._word(self._code(old.word))
+        codes = select(skip, kept, self.encode_at(scale, value, noise).word)
+        return Words(codes, scale=select(skip, old.scale, scale))
+
+    def _code(self, word: jax.Array) -> jax.Array:
+        """This format's part of a word, which it may share."""
+        return word.astype(jnp.int32)
+
+    def _word(self, code: jax.Array) -> jax.Array:
+        return code
+
+
+@dataclasses.dataclass(frozen=True)
+class Power(Block):
+    """Signed codes on a power law, rounded so that the moment is unbiased.
 
     Attributes:
       has_fast_log: whether a logarithm is one instruction, as in a GPU's kernel. It only
@@ -49,17 +81,7 @@ class Block(ScaledFormat):
     def decode(self, words: Words) -> jax.Array:
         code = self._code(words.word)
         level = self._signed_level(code.astype(jnp.float32))
-        return level * _float(_spread(words.scale, code) << 23)
-
-    def reductions(self, old: jax.Array | None, value: jax.Array) -> list[Reduction]:
-        return [_block_maximum(magnitude(value))]
-
-    def scale_from(self, old: jax.Array | None, *reduced: jax.Array) -> tuple[jax.Array, jax.Array]:
-        (peak,) = reduced
-        if old is not None:
-            old, peak = old.astype(jnp.int32), placed_like(peak, old)
-        scale = self.scale_for(old, peak)
-        return scale.astype(jnp.uint8), jnp.all(scale < _TOO_LARGE)
+        return level * from_bits(spread_scale(words.scale, code) << 23)
 
     def scale_for(self, old: jax.Array | None, peak: jax.Array) -> jax.Array:
         """The exponent of the first power of two at or above `peak`, which is a `magnitude`.
@@ -67,7 +89,7 @@ class Block(ScaledFormat):
         So that an unchanged block keeps its bits, `old` stays if the peak is a few ulps over that
         scale, or at most one code under half of it.
         """
-        peak = jnp.minimum(peak, _TOO_LARGE << 23)
+        peak = jnp.minimum(peak, TOO_LARGE << 23)
         least = jnp.maximum((peak + (0x7FFFFF - 0x80)) >> 23, 1)
         if old is None:
             return least
@@ -76,7 +98,7 @@ class Block(ScaledFormat):
         return jnp.maximum(least, jnp.minimum(old, (peak + (0x7FFFFF + slack)) >> 23))
 
     def encode_at(self, scale: jax.Array, value: jax.Array, noise: jax.Array | None) -> Words:
-        fraction = jnp.abs(value) * _float((254 - _spread(scale, value)) << 23)
+        fraction = jnp.abs(value) * from_bits((254 - spread_scale(scale, value)) << 23)
         estimate, chance = self._estimate(fraction), 0.5 if noise is None else uniform(noise)
         # The right code is this one or the one below. Comparing with an exact threshold decides.
         code = jnp.clip((estimate + chance).astype(jnp.int32), 1, self.top)
@@ -84,22 +106,9 @@ class Block(ScaledFormat):
         code = jnp.where(fraction < threshold, code - 1, code)
         return Words(self._word(self._finish(code, estimate, value)), scale=scale)
 
-    def rewrite_at(
-        self, scale: jax.Array, old: Words, value: jax.Array, noise: jax.Array, skip: ArrayLike
-    ) -> Words:
-        kept = self._word(self._code(old.word))
-        codes = select(skip, kept, self.encode_at(scale, value, noise).word)
-        return Words(codes, scale=select(skip, old.scale, scale))
-
     @property
     def _power(self) -> int:
         return int(2**self.squarings)
-
-    def _code(self, word: jax.Array) -> jax.Array:
-        return word.astype(jnp.int32)
-
-    def _word(self, code: jax.Array) -> jax.Array:
-        return code
 
     def _level(self, code: jax.Array) -> jax.Array:
         """The fraction of the scale that a non-negative `code` stands for."""
@@ -137,7 +146,7 @@ class Block(ScaledFormat):
         return jnp.where(value < 0, -code, code)
 
 
-class Signed8(Block):
+class Signed8(Power):
     roles = ("first_moment",)
     squarings, top = 2, 127
 
@@ -146,7 +155,7 @@ class Signed8(Block):
         return super()._finish(jnp.minimum(code, most), estimate, value)
 
 
-class Unsigned8(Block):
+class Unsigned8(Power):
     """Unsigned codes, rounded so that the code is unbiased rather than the moment.
 
     Rounding makes a slow moment wander by a sixth of its value. If the mean of v were exact, the
@@ -168,7 +177,7 @@ class Unsigned8(Block):
         return jnp.where(value > 0, jnp.maximum(code, least), 0)
 
 
-class Ratio5(Block):
+class Ratio5(Power):
     """Adam's first moment over the root of its second: see `policies.optimizers.layouts.packed`."""
 
     roles = ("first_moment",)
@@ -192,7 +201,7 @@ def rough_root(value: jax.Array, squarings: int = 1, less: int = 0) -> jax.Array
     `less` is subtracted from the result's bits. It is cheap, never zero, and the same on any chip.
     """
     bits = lax.bitcast_convert_type(value, jnp.int32)
-    return _float((bits >> squarings) + (_ONE - (_ONE >> squarings) - less))
+    return from_bits((bits >> squarings) + (_ONE - (_ONE >> squarings) - less))
 
 
 def find_scales_in_bytes(
@@ -207,12 +216,12 @@ def find_scales_in_bytes(
     found = {i: t.format for i, t in enumerate(tensors) if isinstance(t.format, Block)}
     terms = []
     for index, format in found.items():
-        spread = _spread(tensors[index].scale, format._code(tensors[index].word))
+        spread = spread_scale(tensors[index].scale, format._code(tensors[index].word))
         terms += [spread, format.scale_for(spread, magnitude(values[index]))]
     reductions = [_block_maximum(term.astype(jnp.uint8), keep_axis=False) for term in terms]
     maxima = [x.reshape(tensors[min(found)].scale.shape) for x in reduce_together(reductions)]
     old, new = (dict(zip(found, maxima[start::2], strict=True)) for start in (0, 1))
-    finite = jnp.all(functools.reduce(jnp.maximum, new.values()) < _TOO_LARGE)
+    finite = jnp.all(functools.reduce(jnp.maximum, new.values()) < TOO_LARGE)
     indices = range(len(tensors))
     return [old.get(i) for i in indices], [new.get(i) for i in indices], finite
 
@@ -225,7 +234,7 @@ def _block_maximum(terms: jax.Array, keep_axis: bool = True) -> Reduction:
     return Reduction(folded, np.zeros((), terms.dtype), jnp.maximum, axes)
 
 
-def _spread(scale: jax.Array, like: jax.Array) -> jax.Array:
+def spread_scale(scale: jax.Array, like: jax.Array) -> jax.Array:
     """Each element's block scale, as int32. Where `like` is zero, the result may be 1 instead."""
     scales = blocking.spread(scale, like)
     if scales.dtype != jnp.int32:  # without a select, a TPU would store all scales again, widened
@@ -235,7 +244,7 @@ def _spread(scale: jax.Array, like: jax.Array) -> jax.Array:
     return scales.astype(jnp.int32)
 
 
-def _float(bits: jax.Array) -> jax.Array:
+def from_bits(bits: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(bits, jnp.float32)
 
 

@@ -24,7 +24,7 @@ from policies.optimizers.kernels import tiles
 from policies.optimizers.kernels.tiles import Tiles
 from policies.optimizers.parameter import Parameter
 from policies.storage import Stored
-from policies.storage.block import Block
+from policies.storage.block import Power
 
 _THREADS = 128
 COLUMNS_A_THREAD = 2
@@ -66,7 +66,7 @@ def update(
 
 
 def _with_fast_log(tensor: Stored) -> Stored:
-    if not isinstance(tensor.format, Block):
+    if not isinstance(tensor.format, Power):
         return tensor
     return tensor.replace(format=dataclasses.replace(tensor.format, has_fast_log=True))
 

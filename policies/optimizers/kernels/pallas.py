@@ -23,7 +23,8 @@ _LANES = 128
 def why_unsupported(whole: Parameter, target: Target) -> str | None:
     """Why the kernel can't update this parameter, or None if it can."""
     weight, *moments = (tensor.format for tensor in whole.tensors)
-    if not (isinstance(weight, LowBits) and moments and all(isinstance(m, Block) for m in moments)):
+    is_bfloat16 = isinstance(weight, LowBits) or weight.name == "bfloat16_stochastic"
+    if not (is_bfloat16 and moments and all(isinstance(m, Block) for m in moments)):
         return "its state isn't all in block formats"
     if not whole.rule.is_elementwise:
         return "its optimizer isn't elementwise"

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from policies.optimizers.layouts.base import Layout
 from policies.optimizers.layouts.packed import Packed
+from policies.optimizers.layouts.shared_byte import SharedByte
 from policies.optimizers.moments import Slot
 from policies.storage import Format
 
@@ -15,4 +16,4 @@ def choose(formats: Sequence[Format], slots: Sequence[Slot]) -> Layout:
     roles = ("weights", *(slot.role for slot in slots))
     if own := next((slot.layout for slot in slots if slot.layout), None):
         return own(roles)
-    return Packed.of(roles, formats) or Layout(roles)
+    return Packed.of(roles, formats) or SharedByte.of(roles, formats) or Layout(roles)

@@ -4,25 +4,21 @@ Five bits are enough only for the moment's ratio to the root of the second momen
 little range. A parameter that lacks either moment has a byte to spare, and takes 8-bit formats.
 """
 
-import dataclasses
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 
 from policies import storage
-from policies.optimizers.layouts.base import Layout
+from policies.optimizers.layouts.ratios import Ratios
 from policies.storage import Format, Stored
-from policies.storage.block import Ratio5, rough_root
+from policies.storage.block import Ratio5
 from policies.storage.low_bits import Low3
 
 _BITS = Ratio5.spare_bits
 
 
-@dataclasses.dataclass(frozen=True)
-class Packed(Layout):
-    ratios: tuple[int, ...]  # the indices of first moments; each one's second moment is next
-
+class Packed(Ratios):
     @classmethod
     def of(cls, roles: tuple[str | None, ...], formats: Sequence[Format]) -> "Packed | None":
         """The layout, if any of `formats` needs it."""
@@ -59,15 +55,3 @@ class Packed(Layout):
         for index in self.ratios:  # `pack` needs the old low word gone from the byte
             new[index] = new[index].replace(word=new[index].word >> _BITS << _BITS)
         return new
-
-    def read(self, tensors: Sequence[Stored]) -> list[jax.Array]:
-        values = super().read(tensors)
-        for index in self.ratios:
-            values[index] *= rough_root(values[index + 1])
-        return values
-
-    def to_store(self, values: Sequence[jax.Array]) -> list[jax.Array]:
-        stored = list(values)
-        for index in self.ratios:
-            stored[index] /= rough_root(values[index + 1])
-        return stored

@@ -22,6 +22,8 @@ ERRORS = {
     "bfloat16_low8": 2**-15,
     "bfloat16_low3": 2**-10,
     "int5_ratio_block": 0.2,
+    "int4_ratio_block": 0.3,
+    "uint4_block": 0.4,
     "int8_block": 0.03,
     "uint8_block": 0.03,
     "float16_scaled": 2**-11,
