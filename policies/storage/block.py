@@ -47,7 +47,7 @@ class Block(ScaledFormat):
         return scale.astype(jnp.uint8), jnp.all(scale < TOO_LARGE)
 
     def scale_for(self, old: jax.Array | None, peak: jax.Array) -> jax.Array:
-        """The scale for a block's largest `magnitude`: from 1 to `TOO_LARGE`, and rising with it."""
+        """The scale for a block's largest `magnitude`. It rises with that, up to `TOO_LARGE`."""
         raise NotImplementedError
 
     def rewrite_at(

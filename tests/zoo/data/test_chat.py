@@ -66,6 +66,10 @@ def test_the_targets_are_the_answers_and_their_ends(template, targets, read):
     assert read(turns("Yes", "Yes", "the ü", " the ü\n"), template)[1] == targets
 
 
+def test_the_space_that_follows_a_prompt_is_a_target_even_as_a_token_of_its_own(read):
+    assert read(turns("a", "7"), "brackets")[1] == [" 7 </s>"]
+
+
 def test_the_default_template_is_the_one_in_the_docs(read):
     chat = [{"role": "system", "content": "Be brief."}, *turns("Hi ", "Hello")]
     assert read(chat, None)[0] == "<s>System:\nBe brief.\nUser:\nHi\nAssistant:\nHello</s>\n"
@@ -115,6 +119,31 @@ def test_an_answer_of_weight_0_is_no_target(read):
 )
 def test_every_layout_gives_the_same_conversation(record, keys, read):
     assert read(record, **keys) == read(turns("Q\n\nR", "A"))
+
+
+@pytest.mark.parametrize(
+    ("names", "keys"),
+    [
+        (("prompt", "completion"), {}),
+        (("instruction", "output"), {}),
+        (("q", "a"), {"prompt_field": "q", "completion_field": "a"}),
+    ],
+)
+def test_every_layout_takes_a_system_prompt_and_tools(names, keys, read):
+    record = dict(zip(names, "QA", strict=True)) | {"system": "S", "tools": [{"a": 1}]}
+    assert read(record, "thinking", **keys)[0].startswith('<s>[{"a": 1}]<|turn|>system\nS')
+
+
+def test_code_in_a_table_keeps_its_indentation(tmp_path):
+    (tmp_path / "a.csv").write_text('prompt,completion\n Q ,"  a\n  b"\n')
+    folder = write_tokenizer(tmp_path / "t", "headers")
+    ((inputs, _),) = conversations(load(tmp_path / "a.csv", 99, tokenizer=folder, held_out=0).train)
+    assert spelled(folder, inputs).endswith("user\nQ<|end|>\n<|turn|>assistant\n  a\n  b<|end|>\n")
+
+
+def test_empty_prompts_are_counted(tmp_path):
+    source = write_chats(tmp_path / "a.jsonl", [turns("a", "b"), {"prompt": "", "completion": "c"}])
+    assert "Conversations with an empty prompt: 1" in load(source, 64).notes
 
 
 def test_a_literal_special_token_can_be_text(tmp_path):

@@ -71,6 +71,7 @@ def write(
         if record.held_out is None and len(digests) < packing.FEW_DOCUMENTS:
             digests.append(sources.digest(record))
         tally.documents += 1
+        tally.unasked += bool(record.conversation and record.conversation.lacks_a_prompt)
         tally.tokens += len(ids)
     table = np.frombuffer(rows, np.uint32).astype("<u4", copy=False).view(_ROW)
     if share and 0 < len(digests) < packing.FEW_DOCUMENTS:

@@ -18,6 +18,7 @@ from zoo.data.tokenizers import Ids, Tokenizer
 from zoo.errors import UserError
 
 _STAND_IN = "\ufdd0"  # one of the noncharacters that Unicode keeps for a program's own use
+_TWO_TURNS = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _STAND_IN}]
 
 
 class Encoded(NamedTuple):
@@ -80,10 +81,20 @@ class Encoder:
     @functools.cached_property
     def end_of_turn(self) -> int | None:
         """The token that follows an answer; None if the template has none."""
-        turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _STAND_IN}]
-        ending = self.template.render(Conversation(turns), "a chat of two turns")
-        ids = self._tokenized([ending.rpartition(_STAND_IN)[2].strip()])[0].ids
+        ids = self._tokenized([self._around_an_answer[2].strip()])[0].ids
         return ids[0] if len(ids) == 1 or self._added.intersection(ids[:1]) else None
+
+    @functools.cached_property
+    def _opening(self) -> str:
+        """The white space between a prompt and its answer, such as Mistral's after `[/INST]`."""
+        prompt = self.template.render(Conversation(_TWO_TURNS[:1]), "a prompt", as_prompt=True)
+        between = self._around_an_answer[0].removeprefix(prompt)
+        return between if between.isspace() else ""
+
+    @functools.cached_property
+    def _around_an_answer(self) -> tuple[str, str, str]:
+        text = self.template.render(Conversation(_TWO_TURNS), "a chat of two turns")
+        return text.rpartition(_STAND_IN)
 
     def _answers(self, chat: Conversation, text: str, place: str) -> Iterator[tuple[int, int]]:
         """Where each assistant's turn is in `text`: the part that changes when the turn does.
@@ -105,7 +116,8 @@ class Encoder:
             if text.endswith(said := message["content"].strip(), 0, stop):
                 start = min(start, stop - len(said))
             if start < stop or not conversations.is_answer(message):
-                yield start, stop
+                # The model must write the opening too, though it may be a token of its own.
+                yield start - len(self._opening) * text.endswith(self._opening, 0, start), stop
 
     def _with_end_of_turn(self, tokens: _Tokens, start: int, stop: int) -> slice:
         """The tokens of `text[start:stop]`, through the end-of-turn token if that comes next."""

@@ -10,12 +10,13 @@ from zoo.runtime import jsons
 # As `task`, it tells the readers that each record must be a conversation. They can't go by
 # "chat", which a program may have taken for a task of its own.
 ONLY = "<conversations>"
+CONTEXT = ("system", "tools")  # the fields that any layout may have
 # The fields of each layout, by role: those that it needs, and those that it may have.
 LAYOUTS: tuple[tuple[dict[str, str], tuple[str, ...]], ...] = (
-    ({"messages": "messages"}, ("system", "tools")),
-    ({"messages": "conversations"}, ("system", "tools")),
-    ({"prompt": "prompt", "completion": "completion"}, ("system", "tools")),
-    ({"prompt": "instruction", "completion": "output"}, ("system", "input")),
+    ({"messages": "messages"}, CONTEXT),
+    ({"messages": "conversations"}, CONTEXT),
+    ({"prompt": "prompt", "completion": "completion"}, CONTEXT),
+    ({"prompt": "instruction", "completion": "output"}, (*CONTEXT, "input")),
 )
 # The chat templates' name for each role, by its own and by ShareGPT's.
 _ROLES = {

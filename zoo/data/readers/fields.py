@@ -60,11 +60,13 @@ def record(values: Mapping[str, Any], place: str) -> Record:
 
 def _wanted(config: DataConfig, present: Sequence[str]) -> dict[str, str]:
     """The name of each field to read, by its role; none if a conversation is needed and absent."""
+    names = set(map(records.normalized, present))
     if config.prompt_field:
-        return {"prompt": config.prompt_field, "completion": config.completion_field}
+        named = {"prompt": config.prompt_field, "completion": config.completion_field}
+        others = names - set(map(records.normalized, named.values()))
+        return named | {name: name for name in conversations.CONTEXT if name in others}
     must_be_chat = config.task == conversations.ONLY
     if must_be_chat or (_may_be_chat(config) and not has_text(config, present)):
-        names = set(map(records.normalized, present))
         for needed, optional in conversations.LAYOUTS:
             if names >= set(needed.values()):
                 return needed | {name: name for name in optional if name in names}

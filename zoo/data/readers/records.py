@@ -26,6 +26,10 @@ class Conversation(NamedTuple):
         """All that is said, which is equal for copies."""
         return "\n".join(f"{each['role']}: {each['content'].strip()}" for each in self.messages)
 
+    @property
+    def lacks_a_prompt(self) -> bool:
+        return any(x["role"] == "user" and not x["content"].strip() for x in self.messages)
+
 
 class Record(NamedTuple):
     text: str  # all of it, or its first piece
@@ -47,6 +51,7 @@ class Tally:
     tokens: int = 0
     empty: int = 0
     overlapping: int = 0
+    unasked: int = 0  # conversations with a user's turn that is empty
     remarks: list[str] = dataclasses.field(default_factory=list)
 
     def remark(self, note: str) -> None:
@@ -60,7 +65,8 @@ class Tally:
             "of training data that the held-out data has too": self.overlapping,
         }
         skipped = [f"Skipped {n:,} record{'s' * (n > 1)} {why}" for why, n in counts.items() if n]
-        return self.remarks + skipped
+        unasked = [f"Conversations with an empty prompt: {self.unasked:,}"] * bool(self.unasked)
+        return self.remarks + skipped + unasked
 
 
 def pieces(chunks: Iterable[str]) -> Iterator[str]:

@@ -33,6 +33,8 @@ def read(path: pathlib.Path, config: DataConfig, tally: Tally) -> Iterator[Recor
                 continue
             if any(row[len(header.names) :]) or (any(row) and len(row) < least):
                 raise _ragged(place, row, header, config)
+            if "text" not in columns:  # a turn of several lines may be code, which is indented
+                row = [x if "\n" in bare else bare for x, bare in zip(cells, row, strict=True)]
             row += [""] * (least - len(row))
             yield fields.record({role: row[column] for role, column in columns.items()}, place)
     except csv.Error as error:
