@@ -20,9 +20,9 @@ test: $(VENV)/dev.installed
 test-all: $(VENV)/dev.installed
 	$(PYTEST) $(ARGS)
 
-# Against transformers, on tiny random models. PyTorch is too large for the other targets to install.
+# Against transformers and PEFT, on tiny random models. PyTorch is too large for the other targets to install.
 test-reference: $(VENV)/dev.installed
-	$(BIN)/python -m pip install --quiet --constraint requirements/dev.txt torch==2.13.0 'transformers>=5,<6'
+	$(BIN)/python -m pip install --quiet --constraint requirements/dev.txt torch==2.13.0 'transformers>=5,<6' peft
 	$(BIN)/python -m pytest tests/zoo/pretrained/test_transformers*.py -m 'not download' $(ARGS)
 
 # The tests that compile for a TPU skip without this. Not every platform or package index has it.

@@ -25,7 +25,7 @@ from policies.diagnostics.fp8_rates import Fp8Rates, fp8_rates
 from policies.diagnostics.memory import Memory, memory
 from policies.diagnostics.report import Matmul, Report, report
 from policies.errors import EscapedMatmulWarning, KernelWarning, PolicyError
-from policies.numerics import Quantizer
+from policies.numerics import FrozenArray, Quantizer
 from policies.optimizers.collage import collage_adamw
 from policies.optimizers.gradients import gradient_tree, map_gradients
 from policies.optimizers.hyperparams import set_hyperparams
@@ -46,6 +46,7 @@ __all__ = [
     "Formats",
     "Fp8",
     "Fp8Rates",
+    "FrozenArray",
     "KernelWarning",
     "Matmul",
     "Memory",

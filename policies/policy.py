@@ -10,7 +10,7 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from policies import storage
-from policies.compute import modules
+from policies.compute import frozen, modules
 from policies.compute.transform import transform
 from policies.diagnostics.descent import LayerMeter
 from policies.optimizers import history, weights, wrapper
@@ -68,7 +68,7 @@ class Policy(Spec):
           model: the model, which is not modified. If the weights' format has low words, they start
             as the rounding error of its float32 weights.
           tx: any Optax optimizer.
-          wrt: the variables to train. Others keep their dtype and their bits.
+          wrt: the variables to train. Other parameters are held as `frozen` says.
           seed: the seed of stochastic rounding.
           example: the model's argument, or a tuple of them, to size delayed scaling's histories.
           kernel: what runs the update: see `wrap`.
@@ -95,6 +95,7 @@ class Policy(Spec):
                 "nnx.update(model, policies.full_precision(model, optimizer))",
                 stacklevel=2,
             )
+        frozen.freeze_others(self, prepared, wrt)
         capacity = history.capacity(self, model, example)
         wrapped = wrapper.wrap(self, tx, seed, capacity, Kernels(kernel, shardings))
         optimizer = Optimizer(prepared, wrapped, wrt=wrt)
@@ -139,6 +140,25 @@ class Policy(Spec):
           'bfloat16'
         """
         return weights.cast(self, params)
+
+    def freeze(self, params: PyTree) -> PyTree:
+        """Converts weights that won't be trained to the `frozen` format, as `prepare` does.
+
+        Only matrices are quantized. Vectors, embeddings and the head are held in bfloat16.
+
+        Args:
+          params: a pytree of parameters, or any part of one: overrides go by its paths.
+
+        Returns:
+          A tree like `params`. A quantized weight is a `FrozenArray`.
+
+        Examples:
+          >>> import jax.numpy as jnp, policies
+          >>> weight = policies.get("collage_qlora").freeze({"w": jnp.ones((64, 8))})["w"]
+          >>> weight.shape, weight.data.nbytes + weight.scale.nbytes
+          ((64, 8), 272)
+        """
+        return frozen.freeze(self, params)
 
     def wrap(
         self,

@@ -9,12 +9,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from policies.compute import modules, operations, scopes
-from policies.compute.autocast import Autocast
+from policies.compute import modules, operations, scopes, widening
 from policies.compute.nested import differentiable_scalify
 from policies.compute.stats import StatsTable
 from policies.compute.value import Value
-from policies.numerics import is_scaled, unscale
+from policies.numerics import is_encoded, is_frozen, unscale
 from policies.scaling import scalify
 from policies.spec import Spec
 from policies.tracing import Function, PyTree, calls, dataflow, interpreter, paths
@@ -54,27 +53,28 @@ def autocast(policy: Spec, fn: Function, stats: StatsTable | None = None) -> Fun
         through = operations.MOVEMENT - {"gather"} | {"convert_element_type"}
         whole = dataflow.read_by(traced.jaxpr, scopes.reads_stored_weights, through)
         whole.update(i for edit, _ in traced.edits if edit.is_param for i in traced.inputs_of(edit))
-        values = []
-        for index, (leaf, name) in enumerate(zip(jax.tree.leaves(inputs), names, strict=True)):
-            if name is not None and index not in whole:
-                leaf = jnp.asarray(leaf, policy.at(name).compute_dtype)
-            values.append(Value.of(leaf, weight=name))
+        pairs = zip(jax.tree.leaves(inputs, is_frozen), names, strict=True)
+        values = [
+            Value.of(leaf) if name is None else widening.weight(policy, name, leaf, index in whole)
+            for index, (leaf, name) in enumerate(pairs)
+        ]
 
         # Statistics and caches keep their dtype: a slow average would freeze in a narrow one.
         avals = traced.jaxpr.out_avals
         is_state = [paths.is_collection(name, collections) for name in traced.names]
         is_state += [True] * (len(avals) - len(is_state))
-        rules = Autocast(policy, traced.jaxpr, [not kept for kept in is_state], stats)
+        rules = widening.Widening(policy, traced.jaxpr, [not kept for kept in is_state], stats)
         results = interpreter.evaluate(rules, traced.jaxpr, values)
         if not (args and calls.is_object(args[0]) and modules.binding_of(args[0]).policy == policy):
             policy.check_patterns([*known, *rules.scopes])
 
         def output(index: int, result: Value) -> jax.Array:
+            result = rules.widened(result)
             return jnp.asarray(
                 result.astype(avals[index].dtype if is_state[index] else result.dtype)
             )
 
-        return traced.finish(results, output, lambda result: jnp.asarray(result.array))
+        return traced.finish(results, output, lambda x: jnp.asarray(rules.widened(x).array))
 
     return transformed
 
@@ -87,7 +87,7 @@ def _trace(
     A model that was written in a narrow dtype may rely on that, as when a layer's result must match
     its cache. It is then traced as it was written, or failing that with all weights in that dtype.
     """
-    (leaves, structure), models = jax.tree.flatten(inputs), call.object_names(fn)
+    (leaves, structure), models = jax.tree.flatten(inputs, is_frozen), call.object_names(fn)
     known = [name for name in names if name is not None]
 
     def trace(dtype: str | None) -> calls.Traced:
@@ -106,8 +106,8 @@ def _trace(
         pairs = zip(leaves, names, strict=True)
         avals = [
             x
-            if name is None or dtype is None
-            else calls.as_float32(x).update(dtype=jnp.dtype(dtype))
+            if name is None or not (dtype or is_frozen(x))
+            else calls.as_float32(x).update(dtype=jnp.dtype(dtype or "float32"))
             for x, name in pairs
         ]
         with modules.tracing(policy):
@@ -133,18 +133,21 @@ def _trace(
 def _weight_names(call: calls.Call, args: tuple[Any, ...]) -> list[str | None]:
     """For each array of the call: its path if it is a weight, and otherwise None.
 
-    The weights are every `nnx.Param`, and the first argument if that is a plain pytree.
+    The weights are every `nnx.Param`, the first argument if that is a plain pytree, and every
+    `FrozenArray`.
     """
     names: list[str | None] = []
-    for (index, *path), leaf in jax.tree.leaves_with_path(call.params, is_leaf=is_scaled):
+    for (index, *path), leaf in jax.tree.leaves_with_path(call.params, is_leaf=is_encoded):
         prefix = modules.binding_of(call.objects[int(paths.name_of([index]))]).path
         name = "/".join(filter(None, [prefix, paths.name_of(path)]))
         names.append(name if paths.is_float(leaf) else None)
-    names += [None] * len(jax.tree.leaves(call.state, is_leaf=is_scaled))
+    names += [None] * len(jax.tree.leaves(call.state, is_leaf=is_encoded))
 
     first: list[str | None] = []
     if args and not any(map(calls.is_object, jax.tree.leaves(args[0], is_leaf=calls.is_object))):
         boxed = paths.map_weights(lambda name, _: name, args[0], lambda _: False)
         first = [None if name is False else name for name in jax.tree.leaves(boxed)]
     first += [None] * (len(call.arrays) - len(first))
-    return names + [n for n, array in zip(first, call.arrays, strict=True) if array is not None]
+    names += [n for n, array in zip(first, call.arrays, strict=True) if array is not None]
+    leaves = jax.tree.leaves(call.inputs, is_encoded)
+    return [n or "frozen" if is_frozen(x) else n for n, x in zip(names, leaves, strict=True)]

@@ -6,7 +6,9 @@ import math
 from typing import Any
 
 import jax
+from flax import nnx
 
+from policies.numerics import is_frozen
 from policies.optimizers import moments
 from policies.optimizers.gradients import Gradients
 from policies.optimizers.state import OptimizerOrState, params_of, state_of
@@ -15,20 +17,22 @@ from policies.tracing import ModelOrParams, PyTree, paths, stacks
 
 @dataclasses.dataclass(frozen=True)
 class Memory:
-    """What training holds for the trained parameters, activations aside.
+    """What training holds, activations aside.
 
     Attributes:
-      parameters: how many are trained.
-      bytes: by role: weights, low_words, gradients, accumulator, first_moment, second_moment
-        and other_state. A role that holds nothing is left out.
+      parameters: how many there are, trained or frozen.
+      bytes: by role: frozen, weights, low_words, gradients, accumulator, first_moment,
+        second_moment and other_state. A role that holds nothing is left out.
       dtypes: the dtypes in each role.
       unrecognised: paths of the optimizer's tensors that aren't known moments, and stay float32.
+      frozen: how many of the parameters lie outside an NNX optimizer's `wrt`.
     """
 
     parameters: int
     bytes: dict[str, int]
     dtypes: dict[str, tuple[str, ...]]
     unrecognised: tuple[str, ...]
+    frozen: int = 0
 
     @property
     def by_role(self) -> dict[str, float]:
@@ -70,13 +74,15 @@ def memory(
       {'weights': 4.0, 'gradients': 4.0, 'first_moment': 4.0, 'second_moment': 4.0}
     """
     params, state = params_of(model, optimizer), state_of(optimizer)
-    trained = paths.by_name(paths.map_weights(lambda _, w: w, params, lambda _: None))
-    parameters = sum(math.prod(weight.shape) for weight in trained.values())
+    trained, frozen = _weights(params), {}
+    if isinstance(model, nnx.Module) and isinstance(optimizer, nnx.Optimizer):
+        frozen = _weights(nnx.state(model, nnx.All(nnx.Param, nnx.Not(optimizer.wrt))))
     roles: dict[str, list[Any]] = collections.defaultdict(list)
 
     def take(role: str, tree: PyTree) -> None:
         roles[role] += jax.tree.leaves(tree)
 
+    take("frozen", frozen)
     take("weights", trained)
     take("low_words", state.weights)
     sums_narrow = microbatches > 1 and state.policy.accumulation_dtype != "float32"
@@ -86,7 +92,8 @@ def memory(
         dtype = state.policy.at(name).gradient_dtype or weight.dtype
         take("gradients", jax.ShapeDtypeStruct(weight.shape[name in stacked :], dtype))
     if microbatches > 1:
-        take("accumulator", jax.ShapeDtypeStruct((parameters,), state.policy.accumulation_dtype))
+        dtype = state.policy.accumulation_dtype
+        take("accumulator", jax.ShapeDtypeStruct((_count(trained),), dtype))
     tensors = {}
     for slot in moments.slots(state.inner):
         if slot.role:
@@ -96,12 +103,24 @@ def memory(
     take("other_state", (tensors, state.history))
 
     held = {role: leaves for role, leaves in roles.items() if leaves}
+    dtypes = {role: {x.dtype.name for x in leaves} for role, leaves in held.items()}
+    if frozen:
+        dtypes["frozen"] = {w.format if is_frozen(w) else w.dtype.name for w in frozen.values()}
     return Memory(
-        parameters=parameters,
+        parameters=_count(trained) + _count(frozen),
         bytes={r: sum(map(_bytes, xs)) for r, xs in held.items()},
-        dtypes={r: tuple(sorted({x.dtype.name for x in xs})) for r, xs in held.items()},
+        dtypes={role: tuple(sorted(names)) for role, names in dtypes.items()},
         unrecognised=tuple(tensors),
+        frozen=_count(frozen),
     )
+
+
+def _weights(params: PyTree) -> dict[str, Any]:
+    return paths.by_name(paths.map_weights(lambda _, weight: weight, params, lambda _: None))
+
+
+def _count(weights: dict[str, Any]) -> int:
+    return sum(math.prod(weight.shape) for weight in weights.values())
 
 
 def _bytes(array: jax.Array) -> int:

@@ -10,11 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from policies.errors import PolicyError, unknown
-from policies.numerics import exponents, noise
-from policies.numerics.rounding import has_nan, saturate, widen
+from policies.numerics import exponents, nf4, noise
+from policies.numerics.rounding import has_nan, round_to, saturate, widen
 
 Axes = Sequence[int]
-_CHOICES = {"scale": ("power_of_two", "e8m0", "float32"), "rounding": ("nearest", "stochastic")}
+_SCALES = {  # with their dtypes
+    "power_of_two": "float32",
+    "e8m0": "float8_e8m0fnu",
+    "float32": "float32",
+    "bfloat16": "bfloat16",
+}
+_CHOICES = {"scale": _SCALES, "rounding": ("nearest", "stochastic")}
 
 
 class Quantized(NamedTuple):
@@ -38,11 +44,12 @@ class Quantizer:
     gives a quantizer for each tensor of a matmul.
 
     Attributes:
-      dtype: the elements' dtype: a narrow float such as "float8_e4m3fn", or "int8" or "int4".
+      dtype: the elements' dtype: a narrow float such as "float8_e4m3fn", "int8" or "int4". Or
+        "nf4", whose elements are uint8 indices of its 16 levels.
       block: which elements share a scale: the whole "tensor", a "row" along the axes given to
         `quantize`, or this many consecutive elements of a row.
       scale: the scales' type: a "power_of_two" in float32, a power of two in one "e8m0" byte, or
-        any "float32".
+        any "float32" or "bfloat16".
       rounding: "nearest", or for integers "stochastic".
 
     Examples:
@@ -69,11 +76,13 @@ class Quantizer:
     @property
     def is_integer(self) -> bool:
         """Whether the elements are integers."""
-        return bool(jnp.issubdtype(self.dtype, jnp.signedinteger))
+        return self.dtype != nf4.NAME and bool(jnp.issubdtype(self.dtype, jnp.signedinteger))
 
     @property
     def largest(self) -> float:
         """The largest finite value of `dtype`."""
+        if self.dtype == nf4.NAME:
+            return nf4.LEVELS[-1]
         return float(jnp.iinfo(self.dtype).max if self.is_integer else jnp.finfo(self.dtype).max)
 
     def quantize(
@@ -91,7 +100,8 @@ class Quantizer:
           The elements and their scales.
         """
         units, scale = self.normalize(x, axes, peak)
-        if self.is_integer or not has_nan(self.dtype):  # then the scale holds any NaN
+        if self.is_integer or self.dtype == nf4.NAME or not has_nan(self.dtype):
+            # The elements can't hold a NaN, so the scale does.
             scale = jnp.where(jnp.isfinite(self._peak(units, axes)), scale, jnp.nan)
         if self.rounding == "stochastic":
             if bits is None:
@@ -100,10 +110,10 @@ class Quantizer:
         if self.is_integer:
             data = jnp.clip(jnp.round(units), -self.largest, self.largest).astype(self.dtype)
         else:
-            data = saturate(units, self.dtype)
+            data = nf4.encode(units) if self.dtype == nf4.NAME else saturate(units, self.dtype)
         if isinstance(self.block, int):
             data, scale = data.reshape(*data.shape[:-2], -1), scale[..., 0]
-        return Quantized(data, scale.astype("float8_e8m0fnu" if self.scale == "e8m0" else "f"))
+        return Quantized(data, scale.astype(_SCALES[self.scale]))
 
     def dequantize(self, quantized: Quantized, axes: Axes, shape: tuple[int, ...]) -> jax.Array:
         """The inverse of `quantize`.
@@ -116,7 +126,8 @@ class Quantizer:
         Returns:
           A float32 tensor of `shape`.
         """
-        data, scale = widen(quantized.data), quantized.scale.astype(jnp.float32)
+        data = (nf4.decode if self.dtype == nf4.NAME else widen)(quantized.data)
+        scale = quantized.scale.astype(jnp.float32)
         if not isinstance(self.block, int):
             return data * scale
         order = [axis for axis in range(len(shape)) if axis not in axes] + list(axes)
@@ -127,8 +138,8 @@ class Quantizer:
         """`x` divided by its scales, unrounded. With blocks, the data is [..., blocks, block]."""
         x = self._grouped(x.astype(jnp.float32), axes)
         peak = self._peak(x, axes) if peak is None else peak
-        if self.scale == "float32":
-            scale = jnp.maximum(peak / self.largest, 2.0**exponents.LOWEST)
+        if self.scale in ("float32", "bfloat16"):
+            scale = round_to(jnp.maximum(peak / self.largest, 2.0**exponents.LOWEST), self.scale)
         else:  # the smallest power of two under which the peak doesn't saturate
             below = peak * ((1 - 2.0**-23) / self.largest)
             scale = exponents.power_of_two(exponents.exponent_of(below) + 1)

@@ -1,6 +1,6 @@
 """A tensor as narrow data and a power-of-two scale."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,27 @@ from policies.errors import PolicyError
 from policies.numerics import exponents
 from policies.numerics.rounding import has_nan, narrow, widen
 
+Class = TypeVar("Class", bound=type)
+_OPERATORS = "add sub mul matmul truediv floordiv mod pow".split()
+_ARRAY_ATTRIBUTES = (
+    *(f"__{side}{name}__" for name in _OPERATORS for side in ("", "r")),
+    *"__getitem__ __neg__ __pos__ __abs__ __lt__ __le__ __gt__ __ge__ T mT astype reshape".split(),
+    *"transpose swapaxes squeeze ravel flatten take dot sum mean max min std var".split(),
+)
 
+
+def acts_as_array(cls: Class) -> Class:
+    """Lets a model read instances as their `__jax_array__`: `param[...]`, `x @ w`, `w.T`."""
+
+    def of_value(name: str) -> property:
+        return property(lambda self: getattr(self.__jax_array__(), name))
+
+    for name in _ARRAY_ATTRIBUTES:
+        setattr(cls, name, of_value(name))
+    return cls
+
+
+@acts_as_array
 class ScaledArray(struct.PyTreeNode):
     """The value `data * scale`. In arithmetic it acts as that float32 array.
 
@@ -43,29 +63,11 @@ class ScaledArray(struct.PyTreeNode):
         """The number of elements of the data."""
         return int(self.data.size)
 
-    def __getitem__(self, index: Any) -> jax.Array:
-        """Part of the value, as float32. This is how `param[...]` reads a scaled weight."""
-        return unscale(self)[index]
-
     def __setitem__(self, index: Any, value: Any) -> None:
         raise PolicyError("a scaled weight can't be assigned in place; use policies.set_weights")
 
     def __jax_array__(self) -> jax.Array:
         return unscale(self)
-
-
-def _on_value(name: str) -> Any:
-    return property(lambda self: getattr(unscale(self), name))
-
-
-# A model's other methods read a scaled weight as they would any array: `x @ self.w`, `self.w.T`.
-_OPERATORS = "add sub mul matmul truediv floordiv mod pow".split()
-for _name in (
-    *(f"__{side}{name}__" for name in _OPERATORS for side in ("", "r")),
-    *"__neg__ __pos__ __abs__ __lt__ __le__ __gt__ __ge__ T mT astype reshape transpose".split(),
-    *"swapaxes squeeze ravel flatten take dot sum mean max min std var".split(),
-):
-    setattr(ScaledArray, _name, _on_value(_name))
 
 
 def is_scaled(node: object) -> bool:

@@ -9,7 +9,7 @@ from flax import nnx
 
 from policies import storage
 from policies.errors import PolicyError, unknown
-from policies.numerics import unscale
+from policies.numerics import is_frozen, unscale
 from policies.numerics.placement import placed_like
 from policies.optimizers.groups import Groups
 from policies.optimizers.state import (
@@ -31,6 +31,8 @@ def cast(policy: Spec, params: PyTree) -> PyTree:
     policy.check_patterns(paths.weight_names(params), storage_only=True)
 
     def held(name: str, weight: Any) -> Any:
+        if is_frozen(weight):
+            return weight
         return _held(storage.get(policy.at(name).formats.weights), unscale(weight))
 
     return paths.map_weights(held, params)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from policies.errors import PolicyError
-from policies.numerics import unscale
+from policies.numerics import is_frozen, unscale
 from policies.optimizers import history, sharding, step
 from policies.optimizers.gradients import Gradients
 from policies.optimizers.groups import Groups
@@ -51,6 +51,8 @@ def wrap(
     def init(params: PyTree) -> PolicyState:
         # State left in a Variable would inherit sharding names that don't fit its shape.
         params = unscale(paths.unbox(params))
+        if name := next((n for n, w in paths.by_name(params).items() if is_frozen(w)), None):
+            raise PolicyError(f"{name!r} is frozen; give the optimizer only the trained weights")
         policy.check_patterns(paths.weight_names(params), storage_only=True)
         build = functools.partial(_init, policy, inner, seed, capacity)
         placement = None

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from policies.numerics import is_scaled
+from policies.numerics import is_encoded
 from policies.tracing import dataflow, edits, paths
 from policies.tracing.edits import Edit, Snapshot
 from policies.tracing.paths import Function
@@ -46,7 +46,7 @@ class Call:
         self.objects = list(filter(_is_node, self._leaves))
         parts: Any = nnx.split(self.objects, nnx.Param, ..., graph=True)
         self._graphdef, self.params, self.state = parts
-        self.arrays = [x if paths.is_array(x) or is_scaled(x) else None for x in self._leaves]
+        self.arrays = [x if paths.is_array(x) or is_encoded(x) else None for x in self._leaves]
 
     @property
     def inputs(self) -> tuple[State, State, list[Any]]:
@@ -159,8 +159,10 @@ def parameters_of(fn: Function) -> list[inspect.Parameter]:
 
 def as_float32(weight: Any) -> Any:
     """The type that a weight is traced as."""
-    aval = jax.typeof(weight.data if is_scaled(weight) else weight)
-    return aval.update(dtype=jnp.dtype("float32"), weak_type=False)
+    aval = jax.typeof(weight.data if is_encoded(weight) else weight)
+    return aval.update(
+        shape=getattr(weight, "shape", ()), dtype=jnp.dtype("float32"), weak_type=False
+    )
 
 
 def is_object(node: object) -> bool:
@@ -173,4 +175,4 @@ def _is_node(leaf: object) -> bool:
 
 def is_argument(node: object) -> bool:
     """Whether `node` counts as one leaf of a call."""
-    return is_object(node) or is_scaled(node)
+    return is_object(node) or is_encoded(node)

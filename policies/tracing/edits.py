@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from flax import nnx, struct
 
 from policies.errors import PolicyError
+from policies.numerics.frozen_array import is_frozen, quantize
 from policies.numerics.scaled_array import as_scaled, is_scaled
 from policies.tracing import paths
 
@@ -124,6 +125,11 @@ def apply(
             continue
         new = _value(edit, nodes)
         old = node.get_raw_value() if key is None else vars(node).get(key)
+        if is_frozen(old):
+            raise PolicyError(
+                f"the call assigns the parameter {edit.name!r}, which is frozen in {old.format}; "
+                f"keep it as it is with overrides={{{edit.name!r}: {{'frozen': None}}}}"
+            )
         if edit.is_param and paths.is_float(old):
             new = stored_like(old, new)
             if old.dtype.itemsize < 4:
@@ -146,7 +152,9 @@ def rounded_away(name: str, weight: Any) -> str:
 
 
 def stored_like(old: Any, value: Any) -> Any:
-    """`value` in the dtype of the weight `old`, and scaled if that is."""
+    """`value` in the dtype of the weight `old`, and scaled or quantized if that is."""
+    if is_frozen(old):
+        return quantize(jnp.asarray(value), old.format)
     return as_scaled(value, old.dtype) if is_scaled(old) else jnp.asarray(value, old.dtype)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from flax import nnx
 from jax.tree_util import KeyPath
 
-from policies.numerics import is_scaled
+from policies.numerics import is_encoded
 
 PyTree = Any
 ModelOrParams: TypeAlias = nnx.Module | PyTree
@@ -113,12 +113,12 @@ def map_weights(
             return on_weight(name, leaf)
         return otherwise(leaf)
 
-    return jax.tree.map_with_path(visit, params, is_leaf=is_scaled)
+    return jax.tree.map_with_path(visit, params, is_leaf=is_encoded)
 
 
 def by_name(tree: PyTree) -> dict[str, Any]:
-    """The leaves of `tree` by path. A `ScaledArray` is one leaf."""
-    return {name_of(path): x for path, x in jax.tree.leaves_with_path(tree, is_leaf=is_scaled)}
+    """The leaves of `tree` by path. A `ScaledArray` or `FrozenArray` is one leaf."""
+    return {name_of(path): x for path, x in jax.tree.leaves_with_path(tree, is_leaf=is_encoded)}
 
 
 def weight_names(params: PyTree) -> list[str]:

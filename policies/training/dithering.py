@@ -10,7 +10,7 @@ from flax import nnx
 from jax import lax
 
 from policies.errors import PolicyError
-from policies.numerics import unscale, widen
+from policies.numerics import is_frozen, unscale, widen
 from policies.numerics.noise import random_bits
 from policies.tracing import PyTree, paths
 
@@ -57,7 +57,7 @@ def dither(weights: PyTree, seed: int | jax.Array = 0) -> PyTree:
     seed, others = _checked_seed(seed), _other_variables(weights)
 
     def spread(name: str, weight: Any) -> Any:
-        if name in others:
+        if name in others or is_frozen(weight):
             return weight
         # The name goes in as data, so that tensors of one shape share a compiled program.
         return _spread(unscale(weight), seed, np.uint32(zlib.crc32(name.encode())))

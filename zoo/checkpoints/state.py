@@ -15,12 +15,12 @@ from jax.sharding import Mesh
 import policies
 from policies.tracing import paths
 from zoo.config import Run, optimizers
-from zoo.models import sharding
+from zoo.models import lora, sharding, weights
 from zoo.models.weights import abstract, by_name
 from zoo.runtime import meshes
 
-# Every array that training changes, by name. A flat dict is the cheapest thing to pass to `jit` at
-# every step, and it is what a checkpoint holds.
+# Every array of the model and the optimizer, by name. A flat dict is the cheapest thing to pass to
+# `jit` at every step, and it is what a checkpoint holds.
 State = dict[str, jax.Array]
 
 
@@ -33,10 +33,12 @@ class StateSpec:
 
     def __init__(self, run: Run, mesh: Mesh, kernel: str = "auto") -> None:
         self.run, self.mesh, self.kernel = run, mesh, kernel
-        fresh = abstract(run.model)
+        self.fresh = fresh = nnx.eval_shape(self._adapted, abstract(run.model))
+        run.trained.check(weights.of(fresh))
         self._shardings = sharding.param_shardings(mesh, fresh)
+        self.weight_shardings = by_name(self._shardings)
         groups = run.model.layers + 1 if run.gradient_release else 1
-        self._tx = optimizers.build(run.optimizer, run.steps, fresh, groups)
+        self._tx = optimizers.build(run.optimizer, run.steps, fresh, groups, run.trained)
         self._model, self._optimizer = model, optimizer = nnx.eval_shape(self._prepare, fresh)
         self._structure = jax.tree.structure(_variables(model, optimizer))
 
@@ -46,7 +48,10 @@ class StateSpec:
             name: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=placed[name])
             for name, leaf in flattened(model, optimizer).items()
         }
-        self._merged = jax.jit(self._merge)
+        # The weights that aren't trained, as they are held, and the names of their arrays.
+        self.frozen = self._frozen_in(self.shapes)
+        self.frozen_arrays = tuple(by_name({"model": self.frozen}))
+        self._trained = jax.jit(self._with_low_words)
 
     @property
     def memory(self) -> policies.Memory:
@@ -68,8 +73,16 @@ class StateSpec:
         return model, optimizer
 
     def weights(self, state: State) -> dict[str, jax.Array]:
-        """The float32 weights by name, low words included. `state` needs only `weight_arrays`."""
-        return self._merged({name: state[name] for name in self.weight_arrays})
+        """The float32 weights by name, with their low words and their adapters merged in."""
+        return dict(lora.merged(self.held_weights(state), self.run.lora))
+
+    def held_weights(self, state: State) -> dict[str, Any]:
+        """The trained weights in float32, and the frozen ones as they are held.
+
+        `state` needs only `weight_arrays`.
+        """
+        changing = {n: state[n] for n in self.weight_arrays if n not in self.frozen_arrays}
+        return self._trained(changing) | self._frozen_in(state)
 
     @functools.cached_property
     def weight_arrays(self) -> tuple[str, ...]:
@@ -77,18 +90,28 @@ class StateSpec:
 
         They are traced, since a layout may keep a low word anywhere, even in a moment's bytes.
         """
-        jaxpr = jax.make_jaxpr(self._merge)(self.shapes).jaxpr
+        jaxpr = jax.make_jaxpr(self._with_low_words)(self.shapes).jaxpr
         _, used = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-        return tuple(itertools.compress(sorted(self.shapes), used))  # JAX sorts a dict's keys
+        trained = itertools.compress(sorted(self.shapes), used)  # JAX sorts a dict's keys
+        return (*trained, *self.frozen_arrays)
 
-    def _merge(self, arrays: State) -> dict[str, jax.Array]:
+    def _frozen_in(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        others = paths.by_name(nnx.state(self._model, nnx.Not(self.run.trained)))
+        return jax.tree.map_with_path(lambda path, _: state[f"model/{paths.name_of(path)}"], others)
+
+    def _with_low_words(self, arrays: State) -> dict[str, jax.Array]:
         # The zeros only complete the tree: nothing reads them, so `jit` never makes them.
         absent = {n: jnp.zeros(x.shape, x.dtype) for n, x in self.shapes.items() if n not in arrays}
-        return by_name(policies.full_precision(*self.objects({**arrays, **absent})))
+        found = by_name(policies.full_precision(*self.objects({**arrays, **absent})))
+        return {name: weight for name, weight in found.items() if name not in self.frozen}
+
+    def _adapted(self, model: Any, seed: Any = 0) -> Any:
+        return lora.adapt(model, self.run.lora, jax.random.fold_in(jax.random.key(seed), 1))
 
     def _prepare(self, model: nnx.Module, seed: Any = 0) -> tuple[Any, policies.Optimizer]:
         example = np.zeros((1, self.run.seq_len), np.int32)
         update: dict[str, Any] = {"kernel": self.kernel, "shardings": self._shardings}
+        update["wrt"] = self.run.trained
         return self.run.policy.prepare(model, self._tx, seed=seed, example=example, **update)
 
 

@@ -23,9 +23,10 @@ from zoo.checkpoints.checksums import checksums
 from zoo.errors import UserError
 from zoo.runtime import hosts, jsons
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # a checkpoint without frozen arrays is written as version 1
+FROZEN = "frozen"  # the folder beside the checkpoints, with the arrays that they all share
 _COMMIT_FILE = "commit_success.txt"  # Orbax's; in a bucket, it makes a folder a checkpoint
-_LEFTOVER = re.compile(r"\d+\.(expired|orbax-checkpoint-tmp.*)")
+_LEFTOVER = re.compile(r"(\d+|frozen)\.(expired|orbax-checkpoint-tmp.*)")
 # The prefixes of TensorStore errors which mean that the files are out of reach, and not damaged.
 _NO_DAMAGE = ("PERMISSION_DENIED", "UNAUTHENTICATED", "UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED")
 
@@ -43,6 +44,7 @@ class Manifest:
     config: dict[str, Any]
     data: dict[str, Any]  # the tokens' fingerprint, how many examples were used, any held-out loss
     arrays: dict[str, dict[str, Any]]  # each one's dtype, shape and checksum
+    frozen: list[str] = dataclasses.field(default_factory=list)  # those that lie in `FROZEN`
 
 
 def steps(folder: epath.Path) -> list[int]:
@@ -84,8 +86,23 @@ def restore(
                 f"the checkpoint {path} doesn't fit this run: {name} is {saved or 'missing'} there "
                 f"and {wanted or 'missing'} here; use a new --workdir"
             )
+    shapes = {name: shape for name, shape in shapes.items() if only is None or name in only}
+    frozen = {name: shapes.pop(name) for name in manifest.frozen if name in shapes}
+    arrays = _checked_arrays(path, manifest, shapes)
+    try:
+        return arrays | (_checked_arrays(path.parent / FROZEN, manifest, frozen) if frozen else {})
+    except DamagedCheckpointError as error:  # no older checkpoint would help
+        raise UserError(
+            f"the frozen weights that {path} was trained with are missing or have changed "
+            f"({error}); restore them from a copy, or use a new --workdir"
+        ) from None
+
+
+def _checked_arrays(
+    path: epath.Path, manifest: Manifest, shapes: Mapping[str, jax.ShapeDtypeStruct]
+) -> dict[str, jax.Array]:
     with hosts.together(DamagedCheckpointError):
-        arrays = _read_arrays(path, {n: x for n, x in shapes.items() if only is None or n in only})
+        arrays = _read_arrays(path, shapes)
     found = checksums(arrays)
     with hosts.together(DamagedCheckpointError):  # each host sums its own copy of a replicated one
         for name, checksum in found.items():
@@ -116,8 +133,9 @@ def _read_arrays(
 class Writer:
     """Saves in the background. A checkpoint counts only once every host has written its part."""
 
-    def __init__(self, folder: epath.Path, keep: int) -> None:
-        self._folder, self._keep, self._step = folder, keep, 0
+    def __init__(self, folder: epath.Path, keep: int, frozen: Collection[str] = ()) -> None:
+        """The `frozen` arrays never change, so they are written only with the first checkpoint."""
+        self._folder, self._keep, self._step, self._frozen = folder, keep, 0, sorted(frozen)
         self._evicts = False  # whether the save in progress does
         self._spared: Collection[int] = ()  # and the steps that it leaves
         self._orbax = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
@@ -138,14 +156,22 @@ class Writer:
             name: {**_describe(arrays[name]), "checksum": checksum}
             for name, checksum in checksums(arrays).items()
         }
-        manifest = Manifest(arrays=described, **fields)
+        manifest = Manifest(arrays=described, frozen=self._frozen, **fields)
         content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(manifest)}
+        if not content["frozen"]:
+            content = {k: v for k, v in content.items() if k != "frozen"} | {"format_version": 1}
+        changing = {_key(name): array for name, array in arrays.items()}
+        frozen = {_key(name): changing.pop(_key(name)) for name in self._frozen}
         items = ocp.args.Composite(
-            state=ocp.args.StandardSave({_key(name): array for name, array in arrays.items()}),
+            state=ocp.args.StandardSave(changing),
             manifest=ocp.args.JsonSave({**content, "sha256": _digest(content)}),
         )
         self._step = manifest.step
         with self._as_user_error():
+            if frozen and hosts.gather(not steps(self._folder))[0]:
+                once = ocp.args.Composite(state=ocp.args.StandardSave(frozen))
+                self._orbax.save(self._folder / FROZEN, args=once, force=True)
+                self._orbax.wait_until_finished()  # so that no checkpoint exists without them
             self._orbax.save(self._folder / str(manifest.step), args=items)
         self._evicts, self._spared = evicts, spared
 

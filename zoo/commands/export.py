@@ -1,15 +1,20 @@
 """Writes a trained model as a folder that `transformers` loads."""
 
+import contextlib
 import json
+import pathlib
+
+import jax
 
 from zoo import pretrained
+from zoo.checkpoints import store
 from zoo.commands import flag, folders, options
 from zoo.data.chat import templates
 from zoo.data.chat.encoding import Encoder
 from zoo.errors import UserError
 from zoo.models import weights
 from zoo.pretrained import generation, huggingface, narrowing, origins
-from zoo.pretrained.huggingface import configs
+from zoo.pretrained.huggingface import adapter, configs
 from zoo.runtime import terminal
 
 FLAGS = [
@@ -21,6 +26,7 @@ FLAGS = [
         ["float32", "bfloat16"],
         "float32 merges the low words in; bfloat16 rounds so that a small fine-tune survives.",
     ),
+    flag.boolean("adapter", False, "Write a LoRA run's adapter for PEFT, and not the whole model."),
 ]
 
 
@@ -40,16 +46,53 @@ def run(values: flag.Values, overrides: flag.Overrides) -> None:
         stated = stated.stopping_at(Encoder(tokenizer).end_of_turn)
         template = templates.default(tokenizer)
 
-    # `narrowing` needs a run's history. A published model has none, so it is rounded to nearest.
-    narrows = values.dtype == "bfloat16" and not origin.published
-    found = narrowing.bfloat16_weights(name) if narrows else origins.saved_weights(name)
-    if missing := sorted(set(weights.shapes(config)) - set(found)):
-        raise UserError(f"{name} has no weights for {missing[0]}; train them with init_from")
+    found = _adapter(name, origin) if values.adapter else _whole(name, origin, values.dtype)
     with folders.whole(values.output) as folder:
-        huggingface.write(folder, config, found, values.dtype, stated.token_ids)
+        if values.adapter:
+            adapter.write(folder, config, origin.run.lora, found, values.dtype, _base(origin))
+        else:
+            huggingface.write(folder, config, found, values.dtype, stated.token_ids)
         if stated.config:
             (folder / generation.THEIR_FILE).write_text(json.dumps(stated.config, indent=2) + "\n")
         if tokenizer:
             tokenizer.save(folder, config.traits, template)
     without = "" if tokenizer else ", without a tokenizer (--tokenizer adds one)"
     terminal.say(terminal.console(), f"Wrote {values.output} in {values.dtype}{without}")
+    if values.adapter and (held := origin.run.policy.frozen) in ("int8", "nf4"):
+        terminal.say(
+            terminal.console(),
+            f"It was trained on {_base(origin)} in {held}, and gives other logits on the "
+            "unquantized weights. An export without --adapter gives the run's own.",
+        )
+
+
+def _whole(name: str, origin: origins.Origin, dtype: str) -> weights.Weights:
+    # `narrowing` needs a run's history. A published model has none, so it is rounded to nearest.
+    narrows = dtype == "bfloat16" and not origin.published
+    found = narrowing.bfloat16_weights(name) if narrows else origins.saved_weights(name)
+    if missing := sorted(set(weights.shapes(origin.run.model)) - set(found)):
+        raise UserError(f"{name} has no weights for {missing[0]}; train them with init_from")
+    return found
+
+
+def _adapter(name: str, origin: origins.Origin) -> weights.Weights:
+    """The weights that the run has trained, if they still belong to its base."""
+    if not (origin.run.lora.rank and origin.run.init_from):
+        raise UserError(f"--adapter needs a run with lora.rank and init_from, and {name} is none")
+    now = then = store.read_manifest(origins.locate(name)).data["base"]
+    with contextlib.suppress(UserError):  # it may be on another machine
+        now = origins.fingerprint(origin.run.init_from)
+    if now != then:
+        raise UserError(
+            f"the base model {origin.run.init_from} has changed since {name} was trained on it; "
+            "put it back, or export without --adapter"
+        )
+    spec, state = origins.load(name, weights_only=True)
+    held = spec.held_weights(state)
+    return jax.device_get({n: w for n, w in held.items() if n not in spec.frozen})
+
+
+def _base(origin: origins.Origin) -> str:
+    """`init_from`, as a name that means the same from any folder."""
+    path = pathlib.Path(origin.run.init_from).expanduser()
+    return str(path.resolve()) if path.is_dir() else origin.run.init_from

@@ -95,15 +95,19 @@ def schedule_warnings(config: OptimizerConfig, steps: int, length: str = "") -> 
 
 
 def build(
-    config: OptimizerConfig, steps: int, model: nnx.Module, groups: int = 1
+    config: OptimizerConfig,
+    steps: int,
+    model: nnx.Module,
+    groups: int = 1,
+    wrt: nnx.filterlib.Filter = nnx.Param,
 ) -> optax.GradientTransformation:
-    """The optimizer for `model`'s parameters. Weight decay applies to matrices only.
+    """The optimizer for `model`'s parameters in `wrt`. Weight decay applies to matrices only.
 
     Gradient release updates the parameters in several `groups`. Each group is then clipped on
     its own, to an equal share of `clip_norm`.
     """
-    rate = schedule(config, steps)
-    decays = _by_axes(model, lambda axes: len(axes) > 1)
+    rate, params = schedule(config, steps), nnx.state(model, wrt)
+    decays = _by_axes(params, lambda axes: len(axes) > 1)
     moments: dict[str, Any] = {"b1": config.b1, "b2": config.b2}
     decay: dict[str, Any] = {"weight_decay": config.weight_decay, "mask": decays}
     match config.name:
@@ -116,14 +120,14 @@ def build(
         case "lion":
             tx = optax.lion(rate, **moments, **decay)
         case _:
-            direction = optax.trace(config.b1) if config.name == "sgd" else _muon(config, model)
+            direction = optax.trace(config.b1) if config.name == "sgd" else _muon(config, params)
             decayed = optax.add_decayed_weights(**decay)
             tx = optax.chain(direction, decayed, optax.scale_by_learning_rate(rate))
     limit = config.clip_norm / groups**0.5
     return optax.chain(optax.clip_by_global_norm(limit) if limit else optax.identity(), tx)
 
 
-def _muon(config: OptimizerConfig, model: nnx.Module) -> optax.GradientTransformation:
+def _muon(config: OptimizerConfig, params: Any) -> optax.GradientTransformation:
     """Muon for each layer's hidden matrices, at the size of Adam's updates; Adam for the rest."""
 
     def label(axes: list[str]) -> str:
@@ -142,13 +146,13 @@ def _muon(config: OptimizerConfig, model: nnx.Module) -> optax.GradientTransform
         optax.stateless_with_tree_map(like_adam),
     )
     adam = optax.scale_by_adam(config.b1, config.b2, config.eps)
-    return optax.multi_transform({"muon": muon, "adam": adam}, _by_axes(model, label))
+    return optax.multi_transform({"muon": muon, "adam": adam}, _by_axes(params, label))
 
 
-def _by_axes(model: nnx.Module, fn: Any) -> Any:
+def _by_axes(params: Any, fn: Any) -> Any:
     """Maps `fn` over each parameter's axis names, less `layers`: stacked biases are no matrix."""
     return jax.tree.map(
         lambda param: fn([axis for axis in axes_of(param) if axis != "layers"]),
-        nnx.state(model, nnx.Param),
+        params,
         is_leaf=lambda node: isinstance(node, nnx.Variable),
     )

@@ -13,6 +13,8 @@ from zoo.config.optimizers import OptimizerConfig
 from zoo.data import DataConfig, tasks
 from zoo.errors import UserError
 from zoo.models import ModelConfig
+from zoo.models.lora import LoraConfig, is_adapter
+from zoo.models.trained import Trained
 from zoo.runtime.meshes import MeshConfig
 from zoo.runtime.settings import Section
 
@@ -51,6 +53,8 @@ class Run(Section):
       variants: named sets of changes to these keys, for `compare` and `plan`.
       epochs: how many passes to make over the data. Unless it is 0, `steps` follows from it.
       offload: what is kept in the host's memory: "none", "optimizer", "activations" or "both".
+      lora: the `lora.*` keys. With a rank, only adapters and a classifier's head are trained.
+      freeze: patterns for the paths of parameters that aren't trained.
 
     Examples:
       >>> from zoo.config import Run
@@ -83,6 +87,8 @@ class Run(Section):
     variants: Any = dataclasses.field(default_factory=dict)
     epochs: float = 0.0
     offload: str = "none"
+    lora: LoraConfig = dataclasses.field(default_factory=LoraConfig)
+    freeze: Any = ()
 
     def check(self) -> None:
         """Raises a `UserError` for an invalid key, and turns `policy` into a `Policy`."""
@@ -91,6 +97,7 @@ class Run(Section):
         self.require_at_least(1, "log_every", "eval_batches", "max_skipped")
         self.require_at_least(0, "seed", "eval_every", "sample_tokens", "epochs")
         self.require_one_of("offload", ("none", "optimizer", "activations", "both"))
+        self.read_list("freeze")
         if self.epochs >= 2**31:
             raise self.error("epochs", "must be less than 2**31")
         if self.log_fp8 and not self.policy.recipes:
@@ -119,6 +126,16 @@ class Run(Section):
         return tasks.of(self.data, self.model)
 
     @property
+    def freezes(self) -> bool:
+        """Whether the run leaves any parameter untrained."""
+        return bool(self.lora.rank or self.freeze)
+
+    @property
+    def trained(self) -> Trained:
+        """The filter for the parameters that the run trains."""
+        return Trained(self.freeze, bool(self.lora.rank), bool(self.model.labels))
+
+    @property
     def is_dithered(self) -> bool:
         """Whether the run dithers any bfloat16 weights of `init_from` before its first step."""
         dtypes = [settings.compute_dtype for settings in (self.policy, *self.policy.overrides)]
@@ -126,7 +143,8 @@ class Run(Section):
 
     def dithers(self, name: str) -> bool:
         """Whether the parameter `name` is dithered. An override may give it another dtype."""
-        return self.is_dithered and self.policy.at(name).compute_dtype == "bfloat16"
+        is_loaded = self.trained.includes(name) and not is_adapter(name)
+        return self.is_dithered and is_loaded and self.policy.at(name).compute_dtype == "bfloat16"
 
     @classmethod
     def from_saved(cls, values: Mapping[str, Any]) -> "Run":

@@ -22,6 +22,12 @@ USUAL_KEYS: dict[str, tuple[str, Any]] = {
 }
 
 
+def fused_parts(module: str) -> list[str]:
+    """The paths that a key of `Architecture.modules` stands for."""
+    parent, _, fused = module.partition("{")
+    return [parent + part for part in fused.removesuffix("}").split(",")]
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Architecture:
     """How a family maps to one model type in `transformers`, for loading and exporting it.

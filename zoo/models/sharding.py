@@ -9,11 +9,11 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import policies
+from policies.optimizers.sharding import fitted
 from policies.tracing import paths
 from zoo.errors import UserError
 from zoo.models import Model
 from zoo.models.layers import axes_of
-from zoo.runtime.meshes import replicated
 
 # The mesh axis that each logical axis of a parameter is split over. The others are never split.
 RULES = {"embed": "fsdp", "heads": "tensor", "mlp": "tensor", "vocabulary": "tensor"}
@@ -48,10 +48,10 @@ def _sharded_shapes(mesh: Mesh, model: Model) -> Any:
         last = (*filter(None, spec[-1:]), "fsdp")
         if "fsdp" not in spec and param.shape[-1] % math.prod(map(mesh.shape.get, last)) == 0:
             spec[-1] = last
-        # A `ScaledArray` has a scalar scale beside its data. The scale is replicated.
-        shardings = (replicated(mesh), NamedSharding(mesh, PartitionSpec(*spec)))
+        # The scales of a `ScaledArray` or a `FrozenArray` may be too few to split.
+        whole = NamedSharding(mesh, PartitionSpec(*spec))
         return jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=shardings[x.ndim > 0]),
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=fitted(whole, x.shape)),
             param.get_value(),
         )
 

@@ -29,9 +29,14 @@ def shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
 
 
 def into_model(config: ModelConfig, weights: Mapping[str, Any]) -> models.Model:
-    graphdef, state = nnx.split(abstract(config))
-    given = jax.tree.map_with_path(lambda path, _: jnp.asarray(weights[paths.name_of(path)]), state)
-    return nnx.merge(graphdef, given)
+    return filled(abstract(config), weights)
+
+
+def filled(model: models.Model, weights: Mapping[str, Any]) -> models.Model:
+    """A copy of an abstract model that holds `weights`. Each may be a `FrozenArray`."""
+    graphdef, state = nnx.split(model)
+    given = jax.tree.map_with_path(lambda path, _: weights[paths.name_of(path)], state)
+    return nnx.merge(graphdef, jax.tree.map(jnp.asarray, given))
 
 
 def transfer(

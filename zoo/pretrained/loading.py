@@ -27,7 +27,8 @@ def from_pretrained(
       seed: seeds that new head.
 
     Returns:
-      The model, with `policy` applied.
+      The model, with `policy` applied. A run's adapters are merged, unless its frozen weights are
+        quantized: those stay so, since the model may not fit otherwise.
 
     Examples:
       >>> import zoo
@@ -42,7 +43,11 @@ def from_pretrained(
       zoo.errors.UserError: ./no-such-run holds no checkpoint; ...
     """
     policy, name = as_policy(policy), os.fspath(name)
-    source = origins.read(name).run.model
+    run = origins.read(name).run
+    if run.freezes and run.policy.frozen in ("int8", "nf4") and not labels:
+        spec, state = origins.load(name, weights_only=True)
+        return policy.apply(weights.filled(spec.fresh, spec.held_weights(state)))
+    source = run.model
     target = dataclasses.replace(source, labels=labels) if labels else source
     found, fresh = weights.transfer(origins.saved_weights(name), source, target, seed)
     if fresh and not labels:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from policies.numerics.noise import drop_bits, random_bits
+from zoo.models import lora
 from zoo.models.weights import Weights
 from zoo.pretrained import origins
 
@@ -15,10 +16,11 @@ def bfloat16_weights(name: str) -> Weights:
     """The weights of a checkpoint, or of a workdir's newest, in bfloat16. It is deterministic."""
     spec, state = origins.load(name, weights_only=True)
     run = spec.run
-    weights: Weights = spec.weights(state)
-    for key, weight in weights.items():
+    weights: Weights = {}
+    for key, weight in lora.merged(spec.held_weights(state), run.lora):
         high = state.get(f"model/{key}")
-        if run.init_from and not (run.dithers(key) and _looks_dithered(weight)):
+        is_tuned = run.init_from or key in spec.frozen  # by an adapter, if at all
+        if is_tuned and not (run.dithers(key) and _looks_dithered(weight)):
             # These may have barely moved from their bfloat16 start, so rounding to nearest would
             # undo the fine-tune.
             narrow = _round_stochastically(weight, np.uint32(run.seed), key)

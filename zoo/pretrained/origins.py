@@ -1,8 +1,11 @@
 """What a trained model's name stands for: a Hugging Face model, a workdir, or a checkpoint."""
 
 import dataclasses
+import hashlib
+import json
 
 import jax
+import numpy as np
 from etils import epath
 
 import policies
@@ -11,7 +14,7 @@ from zoo.checkpoints.state import State, StateSpec
 from zoo.config import Run
 from zoo.data import tokenizers
 from zoo.errors import UserError
-from zoo.models import weights
+from zoo.models import lora, weights
 from zoo.pretrained import huggingface
 from zoo.runtime import meshes
 
@@ -46,7 +49,18 @@ def saved_weights(name: str, mesh: jax.sharding.Mesh | None = None) -> weights.W
     if huggingface.is_published(name):
         return huggingface.Published(name).weights()
     spec, state = load(name, mesh, weights_only=True)
-    return spec.weights(state)
+    if mesh or not spec.frozen:
+        return spec.weights(state)
+    # In float32 they may be many times what the device has room for.
+    return {n: np.asarray(w) for n, w in lora.merged(spec.held_weights(state), spec.run.lora)}
+
+
+def fingerprint(name: str) -> str:
+    """Changes if the weights of the model called `name` do."""
+    if huggingface.is_published(name):
+        return huggingface.Published(name).fingerprint()
+    arrays = store.read_manifest(locate(name)).arrays
+    return hashlib.sha256(json.dumps(arrays, sort_keys=True).encode()).hexdigest()
 
 
 def locate(name: str) -> epath.Path:

@@ -64,6 +64,14 @@ class Section:
             if not 0 <= getattr(self, key) < 1:
                 raise self.error(key, "must be at least 0 and less than 1")
 
+    def read_list(self, key: str) -> None:
+        """Turns a list of names, or one text with commas between them, into a tuple."""
+        names = getattr(self, key)
+        names = names.split(",") if isinstance(names, str) else names
+        if not isinstance(names, list | tuple) or not all(isinstance(n, str) for n in names):
+            raise self.error(key, "must be a list of names")
+        object.__setattr__(self, key, tuple(name.strip() for name in names if name.strip()))
+
     def require_one_of(self, key: str, choices: Iterable[str]) -> None:
         if getattr(self, key) not in choices:
             raise UserError(unknown(self.prefix + key, getattr(self, key), choices))

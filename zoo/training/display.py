@@ -72,7 +72,8 @@ def show_memory(out: Console, policy: policies.Policy, memory: policies.Memory) 
         for role, size in memory.by_role.items()
     ]
     rows.append(("total", "", f"{memory.bytes_per_parameter:.2f}"))
-    terminal.say(out, f"{memory.parameters:,} parameters under {policy.name}")
+    trained = f", of which {memory.parameters - memory.frozen:,} train" * bool(memory.frozen)
+    terminal.say(out, f"{memory.parameters:,} parameters under {policy.name}{trained}")
     out.print(terminal.table(("role", "dtype", "bytes a parameter"), rows, labels=2))
 
 

@@ -15,6 +15,7 @@ from zoo.models import ModelConfig, weights
 from zoo.models.config import TRAINING_KEYS
 from zoo.pretrained import origins
 from zoo.runtime import hosts
+from zoo.training import frozen
 from zoo.training.step import Trainer
 
 _HEAD_KEYS = ("next_sentence", "labels", "pooling")  # these may differ from the trained model's
@@ -43,7 +44,8 @@ def first_weights(
 ) -> weights.Weights | None:
     """The float32 weights of `init_from`, sharded on the mesh; None if that isn't set.
 
-    A head that they lack is newly initialized. The others are dithered, if the run asks for that.
+    A head that they lack is newly initialized. Frozen weights get their format, and the others are
+    dithered if the run asks for that.
     """
     run = trainer.run
     if not run.init_from:
@@ -60,10 +62,13 @@ def first_weights(
     first, fresh = weights.transfer(found, origin.run.model, run.model, run.seed)
     taken = {name for name in first if first[name] is found.get(name)}
     del found  # so that each tensor is freed as its dithered copy replaces it
+    if stuck := sorted(set(trainer.frozen) & set(first) - taken):
+        raise UserError(f"{run.init_from} has no {stuck[0]}, so it can't be frozen; train it first")
     if fresh:
         say(f"Not from {run.init_from}, so starting afresh: {', '.join(fresh)}")
     for name in first:
-        first[name] = _placed(trainer, name, first[name])
+        place = frozen.loaded if name in trainer.frozen else _placed
+        first[name] = place(trainer, name, first[name])
         if name in taken and run.dithers(name):
             first.update(jax.block_until_ready(policies.dither({name: first[name]}, run.seed)))
     return first
@@ -94,9 +99,8 @@ def _with_tokenizer(run: Run, origin: origins.Origin) -> Run:
 
 
 def _placed(trainer: Trainer, name: str, weight: Any) -> jax.Array:
-    """`weight`, sharded as the parameter `name` is, or as its `data` if it is a `ScaledArray`."""
-    like = trainer.shapes.get(f"model/{name}") or trainer.shapes[f"model/{name}/data"]
+    sharding = trainer.weight_shardings[name]
     if isinstance(weight, jax.Array):
-        return jax.device_put(weight, like.sharding)
+        return jax.device_put(weight, sharding)
     # A published weight is read here, so a host gets only the parts that its devices hold.
-    return jax.make_array_from_callback(like.shape, like.sharding, weight.__getitem__)
+    return jax.make_array_from_callback(weight.shape, sharding, weight.__getitem__)

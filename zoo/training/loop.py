@@ -17,7 +17,17 @@ from zoo.data.chat import templates
 from zoo.models import sampling
 from zoo.pretrained import generation
 from zoo.runtime import hosts, meshes, terminal
-from zoo.training import capacity, display, epochs, feeding, init_from, profiling, resume, saving
+from zoo.training import (
+    capacity,
+    display,
+    epochs,
+    feeding,
+    frozen,
+    init_from,
+    profiling,
+    resume,
+    saving,
+)
 from zoo.training.step import Trainer
 from zoo.training.stepping import Instruments, Outcome, Steps
 
@@ -90,12 +100,15 @@ def train_with(
             with hosts.together():
                 stated = generation.at_start(run)
             first = trainer.start(run.seed, init_from.first_weights(trainer, say))
-            start = resume.Start(jax.block_until_ready(first))  # a shortage of memory shows here
+            jax.block_until_ready(first)  # a shortage of memory shows here
+            start = resume.Start(first, base=frozen.base_of(run))
         last = epochs.with_steps(run, dataset, start.step, start.examples).steps
         trainer = trainer.with_steps(last).with_start(**start.keys)
         run, instruments = trainer.run, instruments or Instruments()
         profiling.check(instruments.profile_steps, run.steps)
         display.show_steps(out, run, dataset, start.step, start.examples)
+        for warning in frozen.warnings(run):
+            say(warning)
         display.show_memory(out, run.policy, trainer.memory_of(start.state))
         train_step = _compile(trainer, dataset, out) if start.step < run.steps else None
 

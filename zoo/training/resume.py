@@ -16,7 +16,7 @@ from zoo.errors import UserError
 from zoo.models.config import TRAINING_KEYS, ModelConfig
 from zoo.pretrained import origins
 from zoo.runtime import hosts
-from zoo.training import epochs, health, metrics, same_run
+from zoo.training import epochs, frozen, health, metrics, same_run
 from zoo.training.health import Health
 from zoo.training.step import Trainer
 
@@ -30,6 +30,7 @@ class Start:
     examples: int = 0
     keys: dict[str, Any] = dataclasses.field(default_factory=dict)  # the saved `AT_START` keys
     first_loss: float | None = None  # before any update, if the metrics have it
+    base: str = ""  # the fingerprint of the model that frozen weights came from
 
 
 PassedOver = dict[epath.Path, str]  # checkpoints, each with the reason: "damaged" or "diverged"
@@ -75,6 +76,7 @@ def newest(
                 manifest = store.read_manifest(path)
             run = epochs.with_steps(trainer.run, dataset, step, manifest.data["examples"])
             changes = same_run.check(run, dataset, manifest, root)
+            frozen.check_base(run, manifest, str(root))
             state = store.restore(path, manifest, trainer.shapes)
         except DamagedCheckpointError as error:
             passed_over[path] = "damaged"
@@ -95,7 +97,8 @@ def newest(
         same_run.announce(run, saved, step, changes, say)
         _warn_of_gaps(records, step, root, say)
         keys = {key: getattr(saved, key) for key in same_run.AT_START}
-        return Start(state, step, manifest.data["examples"], keys, first_loss), passed_over
+        examples, base = manifest.data["examples"], manifest.data.get("base", "")
+        return Start(state, step, examples, keys, first_loss, base), passed_over
     if damage:
         raise UserError(
             f"{damage[0]}, and no good one is left; restore it from a copy, or use a new --workdir"

@@ -16,7 +16,7 @@ from zoo.runtime import jsons
 from zoo.training import epochs
 
 # With another value for any of these, the saved state or data position would mean something else.
-_FIXED = ("seed", "seq_len", "data.task", "optimizer.name", "optimizer.variant")
+_FIXED = ("seed", "seq_len", "data.task", "optimizer.name", "optimizer.variant", "freeze")
 # These act only before the first step, so a resumed run records them as they were then.
 AT_START = ("init_from", "init_dither")
 _BOOKKEEPING = ("log_", "eval_every", "sample_tokens", "checkpoint.", "mesh.")
@@ -60,7 +60,8 @@ def check(run: Run, dataset: data.Data, manifest: Manifest, root: epath.Path) ->
     changes = _changes(saved, run)
     for key, (before, now) in changes.items():
         section, _, name = key.partition(".")
-        if key in _FIXED or (section == "model" and name not in TRAINING_KEYS):
+        is_adapters = section == "lora" and (run.lora.rank or saved.lora.rank)
+        if key in _FIXED or is_adapters or (section == "model" and name not in TRAINING_KEYS):
             raise UserError(
                 f"{root} was trained with {key}={before} and can't resume with {now}; "
                 "set it back, or use a new --workdir"

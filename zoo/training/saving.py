@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Collection
 from typing import Any
 
 from etils import epath
@@ -17,10 +18,19 @@ from zoo.training.metrics import Record
 class Saver:
     """Saves a run's states in `root`, each with its step's record. All hosts make each call."""
 
-    def __init__(self, run: Run, dataset: data.Data, root: epath.Path) -> None:
+    def __init__(
+        self,
+        run: Run,
+        dataset: data.Data,
+        root: epath.Path,
+        frozen: Collection[str] = (),
+        base: str = "",
+    ) -> None:
+        """`frozen` names the arrays to write once. `base` is their source's fingerprint."""
+        self._base = {"base": base} if base else {}
         self._run, self._dataset, folder = run, dataset, root / workdir.CHECKPOINTS
         self._scores = best.read(folder) if run.checkpoint.keep_best else {}
-        self._writer = store.Writer(folder, run.checkpoint.keep)
+        self._writer = store.Writer(folder, run.checkpoint.keep, frozen)
 
     def is_best(self, record: Record) -> bool:
         """Whether `checkpoint.keep_best` asks for this step."""
@@ -41,7 +51,7 @@ class Saver:
             step=step,
             policy=self._run.policy.to_dict(),
             config=self._run.to_dict(),
-            data=used | ({"held_out": score[step]._asdict()} if score else {}),
+            data=used | self._base | ({"held_out": score[step]._asdict()} if score else {}),
         )
 
     def close(self) -> None:

@@ -18,7 +18,7 @@ from zoo.checkpoints.state import State, StateSpec, flattened
 from zoo.config import Run
 from zoo.data import Batch
 from zoo.models import placement
-from zoo.models.weights import into_model
+from zoo.models.weights import by_name, into_model
 from zoo.runtime import meshes
 
 
@@ -29,7 +29,8 @@ class Trainer(StateSpec):
         super().__init__(run, mesh, kernel)
         everywhere, by_example = meshes.replicated(mesh), meshes.batch_sharding(mesh)
         placed = {name: shape.sharding for name, shape in self.shapes.items()}
-        self._start = jax.jit(self._first_state, out_shardings=placed)
+        changing = {name: x for name, x in placed.items() if name not in self.frozen_arrays}
+        self._start = jax.jit(self._first_state, out_shardings=changing)
         self.step = jax.jit(
             self._on_mesh(self._step),
             in_shardings=(placed, by_example, everywhere),
@@ -46,8 +47,16 @@ class Trainer(StateSpec):
         return other
 
     def start(self, seed: int, weights: dict[str, Any] | None = None) -> State:
-        """The state before the first step, from float32 `weights` by name or from fresh ones."""
-        return self._start(np.uint32(seed), weights)
+        """The state before the first step, from `weights` by name or from fresh ones.
+
+        Trained weights are float32. Frozen ones are as `frozen` has them, and aren't copied.
+        """
+        if weights is None and self.frozen:
+            placed = jax.tree.map(lambda array: array.sharding, self.frozen)
+            frozen = jax.jit(self._fresh_frozen, out_shardings=placed)(np.uint32(seed))
+        else:
+            frozen = {name: (weights or {})[name] for name in self.frozen}
+        return self._start(np.uint32(seed), weights) | by_name({"model": frozen})
 
     def evaluate(self, state: State, batches: Iterable[Batch]) -> float:
         """The mean loss over all targets of `batches`."""
@@ -87,7 +96,13 @@ class Trainer(StateSpec):
             model = models.build(self.run.model, nnx.Rngs(jax.random.key(seed)))
         else:
             model = into_model(self.run.model, weights)
-        return flattened(*self._prepare(model, seed))
+        state = flattened(*self._prepare(self._adapted(model, seed), seed))
+        return {name: array for name, array in state.items() if name not in self.frozen_arrays}
+
+    def _fresh_frozen(self, seed: jax.Array) -> dict[str, Any]:
+        model = self._adapted(models.build(self.run.model, nnx.Rngs(jax.random.key(seed))), seed)
+        fresh = by_name(nnx.state(model, nnx.Not(self.run.trained)))
+        return dict(self.run.policy.freeze(fresh))
 
     def _step(self, state: State, batch: Batch, measure: jax.Array) -> tuple[State, Any, Any]:
         """The next state, the loss, and the `Descent`: zeros unless `measure` is set.

@@ -73,7 +73,8 @@ class Steps:
         self.log = None
         if hosts.is_first():
             self.log = stack.enter_context(metrics.Log(root, start.step))
-        self.saver = stack.enter_context(contextlib.closing(Saver(run, dataset, root)))
+        saver = Saver(run, dataset, root, trainer.frozen_arrays, start.base)
+        self.saver = stack.enter_context(contextlib.closing(saver))
         self.progress = display.Progress(out, start.step, run.steps, self.tokens_per_step)
         if out.is_terminal:
             stack.enter_context(self.progress.bar)
@@ -82,7 +83,7 @@ class Steps:
         run, mesh, state = self.trainer.run, self.trainer.mesh, self.start.state
         batches = feeding.train_batches(self.dataset, run, mesh, self.start.examples)
         peak_speed = utilization.peak_tokens_per_second(
-            run.model, run.seq_len, mesh, instruments.peak_tflops
+            run.model, run.seq_len, mesh, instruments.peak_tflops, self.trainer.frozen
         )
         traced = instruments.profile_steps if hosts.is_first() else range(0)
         profiler = profiling.Profiler(self.root, traced)

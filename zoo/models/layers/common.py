@@ -24,8 +24,11 @@ def axes_of(param: nnx.Variable[Any]) -> tuple[str, ...]:
 
 
 class Dense(nnx.Linear):
+    lora: Any = None  # an `Adapter`, if `lora.adapt` gave it one
+
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
-        return _on_flat_tokens(super().__call__, inputs)
+        outputs = _on_flat_tokens(super().__call__, inputs)
+        return outputs if self.lora is None else outputs + _on_flat_tokens(self.lora, inputs)
 
 
 def _on_flat_tokens(product: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from zoo.models import ModelConfig, weights
-from zoo.models.family import QKV, Architecture
+from zoo.models.family import QKV, Architecture, fused_parts
 from zoo.pretrained.huggingface.configs import architecture_of
 
 _OLD_LEAVES = {"gamma": "weight", "beta": "bias"}
@@ -43,10 +43,8 @@ class Tensor(NamedTuple):
 def tensors(config: ModelConfig) -> Iterator[Tensor]:
     kind, parameters = architecture_of(config), weights.shapes(config)
     for module, theirs in kind.modules.items():
-        parent, _, fused = module.partition("{")
-        parts = [parent + part for part in fused.removesuffix("}").split(",")]
         for leaf in ("embedding", "kernel", "scale", "bias"):
-            ours = tuple(f"{part}/{leaf}" for part in parts)
+            ours = tuple(f"{part}/{leaf}" for part in fused_parts(module))
             if ours[0] not in parameters:
                 continue
             stacked, their_leaf = "#" in theirs, "bias" if leaf == "bias" else "weight"

@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import functools
+import hashlib
 import pathlib
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -94,6 +96,13 @@ class Published:
                 "place for; use the config that belongs to these weights"
             )
         return found
+
+    def fingerprint(self) -> str:
+        """Changes if any weight does, however the files divide them. It reads them all."""
+        digest = hashlib.sha256()
+        for name, place in sorted(self._places.items()):
+            digest.update(f"{name} {zlib.crc32(_load(*place).reshape(-1).view(np.uint8))}".encode())
+        return digest.hexdigest()
 
     def _take_pooler(self, unread: dict[str, Any], found: dict[str, Any]) -> None:
         """Keeps the pooler of a BERT that has no head on it, for a new classifier to start from."""

@@ -1,0 +1,58 @@
+"""`policy.freeze`: which format each weight that isn't trained is held in."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from policies.errors import PolicyError
+from policies.numerics import frozen_array, is_frozen, unscale
+from policies.spec import Spec
+from policies.tracing import PyTree, paths
+
+# Quantizing these costs much quality for few bytes, so it takes an override that names them.
+_SENSITIVE = ("*embed*", "head", "lm_head")
+# These may have two axes, as a stack of vectors.
+_VECTORS = ("bias", "scale", "*norm*")
+
+
+def freeze(policy: Spec, params: PyTree) -> PyTree:
+    if isinstance(params, nnx.Module):
+        raise PolicyError(
+            "freeze takes a pytree of parameters; for an NNX model use prepare's wrt="
+        )
+    return paths.map_weights(functools.partial(_held, policy), params)
+
+
+def freeze_others(policy: Spec, model: nnx.Module, wrt: nnx.filterlib.Filter) -> None:
+    """Freezes the parameters outside `wrt`, and widens any in it that were frozen, in place."""
+    nnx.update(model, freeze(policy, nnx.state(model, nnx.All(nnx.Param, nnx.Not(wrt)))))
+    nnx.update(model, paths.map_weights(lambda _, w: _widened(w), nnx.state(model, wrt)))
+
+
+def format_of(policy: Spec, name: str, shape: tuple[int, ...]) -> str | None:
+    """The format of a frozen weight; None to leave it as it is."""
+    if (format := policy.at(name).frozen) is None:
+        return None
+    named = [override.pattern for override in policy.overrides if override.frozen != "inherit"]
+    is_named = any(paths.matches(pattern, name) for pattern in named)
+    spared = _VECTORS if is_named else (*_VECTORS, *_SENSITIVE)
+    is_matrix = len(shape) > 1 and min(shape) > 0
+    return format if is_matrix and not any(paths.matches(p, name) for p in spared) else "bfloat16"
+
+
+def _held(policy: Spec, name: str, weight: Any) -> Any:
+    format = format_of(policy, name, weight.shape)
+    if format is None or (is_frozen(weight) and weight.format == format):
+        return weight
+    value = _widened(unscale(weight))
+    return jnp.asarray(value, format) if format == "bfloat16" else _quantize(value, format)
+
+
+def _widened(weight: Any) -> Any:
+    return weight[...] if is_frozen(weight) else weight
+
+
+_quantize = jax.jit(frozen_array.quantize, static_argnums=1)

@@ -1,0 +1,105 @@
+"""Widens a frozen weight only where it is used, and again there in the backward pass.
+
+Until then it passes through calls, loops and checkpoints as it is held. So a scan over layers
+slices the codes, and no pass keeps a wide copy.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from policies.compute import operations
+from policies.compute.autocast import Autocast
+from policies.compute.value import Value
+from policies.numerics import frozen_array, is_frozen
+from policies.spec import Spec
+from policies.tracing import Aval, Equation, interpreter
+
+_VIEWS = operations.MOVEMENT - {"split", "unstack"} | {"convert_element_type"}
+
+
+class Deferred(struct.PyTreeNode):
+    """Stands in a `Value` for a frozen weight, and the equations that it has been through.
+
+    Attributes:
+      held: a `FrozenArray`, or a bfloat16 array.
+      views: reshapes, casts and their kind, which run once it is widened.
+    """
+
+    held: Any
+    views: tuple[Equation, ...] = struct.field(pytree_node=False, default=())
+
+
+def weight(policy: Spec, name: str, held: Any, is_whole: bool) -> Value:
+    """A weight as the model reads it: in its compute dtype, unless it must stay whole."""
+    settings = policy.at(name)
+    dtype = jnp.dtype("float32" if is_whole else settings.compute_dtype)
+    if is_frozen(held) or (settings.frozen and held.dtype == jnp.bfloat16 != dtype):
+        return Value(Deferred(held), dtype, name)
+    return Value.of(held if is_whole else jnp.asarray(held, dtype), weight=name)
+
+
+class Widening(Autocast):
+    """`Autocast`, for values that may be `Deferred`."""
+
+    def widened(self, value: Value) -> Value:
+        if not _is_deferred(value):
+            return value
+        wide = value.replace(array=jnp.asarray(value.array.held[...], value.dtype))
+        for eqn in value.array.views:
+            (wide,) = self.apply(eqn, [wide])
+        return wide
+
+    def handler(self, eqn: Equation) -> Callable[..., list[Value]]:
+        name, run = eqn.primitive.name, super().handler(eqn)
+
+        def handle(rules: Widening, eqn: Equation, values: list[Value]) -> list[Value]:
+            def use(values: list[Value]) -> list[Value]:
+                return run(rules, eqn, [rules.widened(value) for value in values])
+
+            if not any(map(_is_deferred, values)):
+                return run(rules, eqn, values)
+            if name in _VIEWS and len(values) == 1:
+                return [values[0].replace(array=_viewed(values[0].array, eqn))]
+            if name not in interpreter.CONTROL_FLOW:
+                return jax.checkpoint(use)(values)
+            if name == "shard_map" or run is not interpreter.CONTROL_FLOW[name]:
+                return use(values)
+            return run(rules, eqn, values)
+
+        return handle
+
+    def materialize(self, value: Value) -> Value:
+        if _is_deferred(value) and not value.array.views:
+            return value
+        return super().materialize(self.widened(value))
+
+    def unstack(self, value: Value) -> Value:
+        held = value.array.held if _is_deferred(value) else None
+        cuts_blocks = is_frozen(held) and held.axis == -held.ndim  # type: ignore[union-attr]
+        return self.widened(value) if cuts_blocks else value
+
+    def loop_invariant(self, value: Value) -> Value:
+        return value if _is_deferred(value) else super().loop_invariant(value)
+
+    def carry(self, value: Value, aval: Aval, like: Value | None) -> Value:
+        return super().carry(self.widened(value), aval, like)
+
+    def unify(self, value: Value, aval: Aval) -> Value:
+        return super().unify(self.widened(value), aval)
+
+
+def _is_deferred(value: Value) -> bool:
+    return isinstance(value.array, Deferred)
+
+
+def _viewed(deferred: Deferred, eqn: Equation) -> Deferred:
+    if eqn.params.get("new_dtype") == eqn.invars[0].aval.dtype:  # it only drops a weak type
+        return deferred
+    if eqn.primitive.name == "transpose" and is_frozen(deferred.held) and not deferred.views:
+        # As `nnx.scan` does, to bring the layers' axis to the front.
+        return Deferred(frozen_array.transpose(deferred.held, eqn.params["permutation"]))
+    return deferred.replace(views=(*deferred.views, eqn))

@@ -1,0 +1,65 @@
+"""Writes LoRA's weights as PEFT would."""
+
+import json
+import pathlib
+import shutil
+from collections.abc import Mapping
+from typing import Any
+
+import jax.scipy.linalg
+import numpy as np
+import safetensors.numpy
+
+from zoo.models import ModelConfig, lora
+from zoo.pretrained.huggingface import configs, names
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+
+
+def write(
+    folder: pathlib.Path,
+    config: ModelConfig,
+    settings: lora.LoraConfig,
+    trained: Mapping[str, Any],
+    dtype: str,
+    base: str,
+) -> None:
+    """`trained` has the adapters and any new head, by our names. `base` names their model."""
+    content, ranks, whole = {}, {}, set()
+    for tensor in names.tensors(config):
+        module, at = tensor.name.rpartition(".")[0], ... if tensor.layer is None else tensor.layer
+        if any(pairs := [lora.factors(trained, name) for name in tensor.ours]):
+            a, b = _joined(tensor, [pair and (pair[0][at], pair[1][at]) for pair in pairs])
+            content |= {f"{module}.lora_A.weight": a.T, f"{module}.lora_B.weight": b.T}
+            ranks[module] = len(b)
+        elif tensor.ours[0] in trained:
+            content[tensor.name] = tensor.join([trained[name][at] for name in tensor.ours])
+            whole.add("classifier" if module.startswith("classifier.") else module)
+
+    fused = {module: rank for module, rank in ranks.items() if rank != settings.rank}
+    theirs = {
+        "peft_type": "LORA",
+        "task_type": "SEQ_CLS" if config.labels else None if config.is_encoder else "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "r": settings.rank,
+        "lora_alpha": settings.alpha,
+        "target_modules": list(ranks),
+        "rank_pattern": fused,
+        "alpha_pattern": {module: settings.scale * rank for module, rank in fused.items()},
+        "fan_in_fan_out": not configs.architecture_of(config).transposed,
+        "modules_to_save": sorted(whole) or None,
+        "inference_mode": True,
+    }
+    (folder / CONFIG).write_text(json.dumps(theirs, indent=2) + "\n")
+    content = {f"base_model.model.{n}": np.ascontiguousarray(x, dtype) for n, x in content.items()}
+    safetensors.numpy.save_file(content, folder / WEIGHTS, metadata={"format": "pt"})
+    shutil.copymode(folder / CONFIG, folder / WEIGHTS)  # safetensors ignores the umask
+
+
+def _joined(tensor: names.Tensor, pairs: list[Any]) -> tuple[Any, Any]:
+    """One adapter for layers that `transformers` fuses. Its rank is the sum of theirs."""
+    outputs = next(b.shape[1] for _, b in filter(None, pairs))
+    blocks = [pair[1] if pair else np.zeros((0, outputs), np.float32) for pair in pairs]
+    parts = np.split(np.asarray(jax.scipy.linalg.block_diag(*blocks)), len(pairs), axis=1)
+    a = np.concatenate([a for a, _ in filter(None, pairs)], axis=1)
+    return a, tensor._replace(transposed=False).join(parts)
