@@ -99,7 +99,8 @@ def _is_deferred(value: Value) -> bool:
 def _viewed(deferred: Deferred, eqn: Equation) -> Deferred:
     if eqn.params.get("new_dtype") == eqn.invars[0].aval.dtype:  # it only drops a weak type
         return deferred
-    if eqn.primitive.name == "transpose" and is_frozen(deferred.held) and not deferred.views:
+    if eqn.primitive.name == "transpose" and not deferred.views:
         # As `nnx.scan` does, to bring the layers' axis to the front.
-        return Deferred(frozen_array.transpose(deferred.held, eqn.params["permutation"]))
+        transpose = frozen_array.transpose if is_frozen(deferred.held) else jnp.transpose
+        return Deferred(transpose(deferred.held, eqn.params["permutation"]))
     return deferred.replace(views=(*deferred.views, eqn))

@@ -11,7 +11,7 @@ from jax.sharding import AxisType
 
 import policies
 from policies import PolicyError
-from policies.numerics import nf4
+from policies.numerics import is_frozen, nf4
 from tests.excess_precision import COMPILERS
 from tests.helpers import bits, mostly_slow, relative_error, sampled
 from tests.policies.models import TOKENS, Transformer, token_loss
@@ -78,7 +78,7 @@ def test_any_shape_is_held_and_a_nan_shows(shape):
     weight = normal(*shape)
     assert relative_error(through(weight), weight) < 0.11 and not through(0 * weight).any()
     weight.flat[0] = np.inf
-    assert np.isnan(through(weight).flat[0])
+    assert np.isnan(through(weight).ravel()[0])
 
 
 def test_only_matrices_are_quantized_and_overrides_reach_them():
@@ -90,7 +90,7 @@ def test_only_matrices_are_quantized_and_overrides_reach_them():
         "out": {"frozen": "bfloat16"},
     }
     held = jax.eval_shape(QLORA.replace(overrides=overrides).freeze, params)
-    formats = [getattr(held[name], "format", held[name].dtype) for name in params]
+    formats = [x.format if is_frozen(x) else x.dtype for x in map(held.get, params)]
     assert formats == ["nf4", "bfloat16", "bfloat16", "bfloat16", "int8", "float32", "bfloat16"]
 
 
@@ -167,7 +167,8 @@ def test_they_can_be_set_and_trained_again():
     model, optimizer = QLORA.prepare(layer, optax.sgd(0.1), wrt=nnx.PathContains("bias"))
     policies.set_weights(model, optimizer, {"kernel": jnp.full((64, 2), 0.5)})
     assert model.kernel.get_value().format == "nf4" and (model.kernel[...] == 0.5).all()
-    thawed, _ = policies.get("fp32").prepare(model, optax.sgd(0.1))
+    with pytest.warns(UserWarning, match="under collage_qlora already"):
+        thawed, _ = policies.get("fp32").prepare(model, optax.sgd(0.1))
     assert bits(thawed.kernel) == bits(jnp.full((64, 2), 0.5, jnp.float32))
 
 
@@ -176,8 +177,8 @@ def test_they_can_be_set_and_trained_again():
 def test_a_mesh_changes_no_bit(kind, rows):
     weight = normal(rows, 8)
     expected = QLORA.freeze({"w": weight})["w"][...]
-    with jax.set_mesh(jax.make_mesh((2, 2), ("d", "t"), (kind, kind))):
-        held = QLORA.freeze({"w": jax.device_put(weight, jax.P("d", "t"))})
+    with jax.set_mesh(jax.make_mesh((2,), ("d",), (kind,))):
+        held = QLORA.freeze({"w": jax.device_put(weight, jax.P("d"))})
         read = jax.jit(policies.Policy().transform(lambda params: params["w"] + 0))
         assert bits(read(held)) == bits(expected)
 

@@ -1,6 +1,5 @@
 """Adapters against PEFT itself. Needs the `reference` extra."""
 
-
 import jax
 import numpy as np
 import pytest

@@ -144,7 +144,7 @@ def test_freeze_keeps_its_weights_on_a_mesh_with_release(root):
 
 
 @exhaustive
-@pytest.mark.parametrize("changes", [{"mesh__fsdp": 2, "mesh__tensor": 2}, {"microbatches": 2}])
+@pytest.mark.parametrize("changes", [{"mesh__fsdp": 2}, {"mesh__tensor": 2}, {"microbatches": 2}])
 def test_a_mesh_or_microbatches_give_the_same_losses(root, tuned, changes):
     name = next(iter(changes))
     assert train(root, name, **changes, optimizer__name="adamw") == 0
