@@ -6,7 +6,7 @@ theme:
 nav:
   - index.md
   - Library: [policies.md, recipes.md, formats.md, kernels.md, scaling.md, fp8.md, diagnostics.md]
-  - Zoo: [training.md, chat.md, models.md, data.md, planning.md, pods.md]
+  - Zoo: [training.md, chat.md, frozen.md, models.md, data.md, planning.md, pods.md]
   - Figures: [results.md, accelerator.md]
   - API: [api/policies.md, api/zoo.md]
 validation:

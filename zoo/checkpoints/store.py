@@ -23,7 +23,8 @@ from zoo.checkpoints.checksums import checksums
 from zoo.errors import UserError
 from zoo.runtime import hosts, jsons
 
-FORMAT_VERSION = 2  # a checkpoint without frozen arrays is written as version 1
+FORMAT_VERSION = 2
+PLAIN_VERSION = 1  # for a checkpoint without frozen arrays, so that older releases still open it
 FROZEN = "frozen"  # the folder beside the checkpoints, with the arrays that they all share
 _COMMIT_FILE = "commit_success.txt"  # Orbax's; in a bucket, it makes a folder a checkpoint
 _LEFTOVER = re.compile(r"(\d+|frozen)\.(expired|orbax-checkpoint-tmp.*)")
@@ -158,8 +159,9 @@ class Writer:
         }
         manifest = Manifest(arrays=described, frozen=self._frozen, **fields)
         content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(manifest)}
-        if not content["frozen"]:
-            content = {k: v for k, v in content.items() if k != "frozen"} | {"format_version": 1}
+        if not self._frozen:
+            del content["frozen"]
+            content["format_version"] = PLAIN_VERSION
         changing = {_key(name): array for name, array in arrays.items()}
         frozen = {_key(name): changing.pop(_key(name)) for name in self._frozen}
         items = ocp.args.Composite(

@@ -92,8 +92,8 @@ def _merged(kernel: Any, a: jax.Array, b: jax.Array, scale: float) -> jax.Array:
 
 def _targets(model: models.Model, config: LoraConfig) -> list[Dense]:
     dense = {"/".join(map(str, path)): layer for path, layer in nnx.iter_graph(model)}
-    dense = {n: x for n, x in dense.items() if isinstance(x, Dense)}
-    dense = {n: x for n, x in dense.items() if not f"{n}/".startswith(NEW_HEADS)}
+    # Not heads: `transformers` renames them as it loads, and PEFT then passes over their adapters.
+    dense = {n: x for n, x in dense.items() if isinstance(x, Dense) and n.startswith("blocks/")}
     chosen = set()
     for pattern in config.targets:
         found = {n for n in dense if any(paths.matches(pattern, x) for x in _names(model, n))}

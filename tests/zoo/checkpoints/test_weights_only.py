@@ -14,6 +14,7 @@ from zoo.checkpoints import store, workdir
 from zoo.checkpoints.state import StateSpec
 from zoo.commands import main
 from zoo.config import Run
+from zoo.models import lora
 from zoo.models.weights import by_name
 from zoo.pretrained import origins
 from zoo.runtime import meshes
@@ -60,7 +61,8 @@ def save_noise(case, folder):
 
 
 def from_all_arrays(spec, state):
-    return jax.jit(lambda state: by_name(policies.full_precision(*spec.objects(state))))(state)
+    found = jax.jit(lambda state: by_name(policies.full_precision(*spec.objects(state))))(state)
+    return dict(lora.merged(found, spec.run.lora))
 
 
 @pytest.mark.parametrize("case", mostly_slow(CASES, "collage_6byte adamw"))

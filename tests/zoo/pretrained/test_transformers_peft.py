@@ -18,7 +18,7 @@ peft = pytest.importorskip("peft", reason=REASON)
 CASES = [
     "llama blocks",
     "gpt2 query,value,up",
-    "pythia blocks,head",
+    "pythia blocks",
     "roberta_classifier blocks",
     "bert_classifier out,down",
     "modernbert_classifier blocks",

@@ -126,15 +126,14 @@ def test_a_resume_is_exact_and_a_changed_base_is_refused(root, tuned, capsys):
 def test_an_export_merges_the_adapters_into_the_weights_that_they_saw(root, tuned):
     held = zoo.from_pretrained(tuned)
     assert isinstance(held.blocks.mlp.up.kernel.get_value(), policies.FrozenArray)
+    expected = logits(held)
     for dtype, limit in [("float32", 1e-5), ("bfloat16", 0.02)]:
-        assert (
-            main(["export", f"--model={tuned}", f"--output={root / dtype}", f"--dtype={dtype}"])
-            == 0
-        )
-        assert relative_error(logits(zoo.from_pretrained(root / dtype)), logits(held)) < limit
+        flags = [f"--model={tuned}", f"--output={root / dtype}", f"--dtype={dtype}"]
+        assert main(["export", *flags]) == 0
+        assert relative_error(logits(zoo.from_pretrained(root / dtype)), expected) < limit
 
 
-@pytest.mark.slow
+@exhaustive
 def test_freeze_keeps_its_weights_on_a_mesh_with_release(root):
     keys = {"policy": "collage_6byte", "lora__rank": 0, "freeze": "embed,attention"}
     assert train(root, "part", **keys, gradient_release=True, mesh__fsdp=2, mesh__data=1) == 0

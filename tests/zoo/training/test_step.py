@@ -20,6 +20,7 @@ from zoo import config
 from zoo.checkpoints import checksums, store, workdir
 from zoo.commands import main
 from zoo.errors import UserError
+from zoo.models.weights import by_name
 from zoo.planning.plan import batch_shapes
 from zoo.pretrained import origins
 from zoo.training import init_from, loop, metrics
@@ -155,15 +156,14 @@ def test_checkpoints_of_every_format_version_open(folder):
     weights = trainer.weights(state)
     assert trainer.run.policy.name == folder.name
     adam = policies.optax_state(trainer.objects(state)[1])[1][0]
-    moments = [np.ravel(moment["embed"]["embedding"])[:64] for moment in (adam.mu, adam.nu)]
+    # The embedding, or under LoRA an adapter and the weight that it is merged into.
+    name = "blocks/mlp/down/kernel" if trainer.frozen else "embed/embedding"
+    trained = name.replace("kernel", "lora/b")
+    moments = [np.ravel(by_name(moment)[trained])[:64] for moment in (adam.mu, adam.nu)]
     saved = json.loads((folder / "moments.json").read_text())
     np.testing.assert_allclose(moments, saved, rtol=1e-6)
-    assert (
-        relative_error(
-            weights["embed/embedding"].ravel(), json.loads((folder / "embedding.json").read_text())
-        )
-        == 0
-    )
+    saved = json.loads((folder / f"{name.rpartition('/')[2]}.json").read_text())
+    assert relative_error(weights[name].ravel(), saved) <= 1e-7 * bool(trainer.frozen)
 
 
 def test_a_checkpoint_on_a_disk_that_lacks_files_is_never_swept_away(tmp_path):
@@ -175,7 +175,7 @@ def test_a_checkpoint_on_a_disk_that_lacks_files_is_never_swept_away(tmp_path):
 def test_a_newer_format_is_refused_by_name(text, tmp_path, monkeypatch):
     trainer, _ = set_up(text)
     with monkeypatch.context() as patch:
-        patch.setattr(store, "FORMAT_VERSION", 99)
+        patch.setattr(store, "PLAIN_VERSION", 99)
         path = save(trainer, {"step": jax.device_put(0, trainer.shapes["step"].sharding)}, tmp_path)
     with pytest.raises(UserError, match=r"format version 99.*upgrade"):
         store.read_manifest(path)

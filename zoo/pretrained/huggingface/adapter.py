@@ -25,7 +25,8 @@ def write(
     base: str,
 ) -> None:
     """`trained` has the adapters and any new head, by our names. `base` names their model."""
-    content, ranks, whole = {}, {}, set()
+    content: dict[str, Any] = {}
+    ranks, whole = {}, set()
     for tensor in names.tensors(config):
         module, at = tensor.name.rpartition(".")[0], ... if tensor.layer is None else tensor.layer
         if any(pairs := [lora.factors(trained, name) for name in tensor.ours]):
