@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from policies.compute import modules, operations, scopes, widening
+from policies.compute import modules, operations, saved, scopes, widening
 from policies.compute.nested import differentiable_scalify
 from policies.compute.stats import StatsTable
 from policies.compute.value import Value
@@ -22,7 +22,8 @@ from policies.tracing import Function, PyTree, calls, dataflow, interpreter, pat
 def transform(policy: Spec, fn: Function) -> Function:
     if isinstance(fn, nnx.Module):
         return functools.partial(transform(policy, lambda model, *a, **k: model(*a, **k)), fn)
-    forward = autocast(policy, fn)
+    # `scalify` takes no derivative rule from inside: it must come after differentiation.
+    forward = autocast(policy, fn, saves=not policy.propagates)
 
     @functools.wraps(fn)
     def transformed(*args: object, **kwargs: object) -> Any:
@@ -39,8 +40,13 @@ def transform(policy: Spec, fn: Function) -> Function:
     return transformed
 
 
-def autocast(policy: Spec, fn: Function, stats: StatsTable | None = None) -> Function:
-    """`fn` in the policy's dtypes, without scale propagation."""
+def autocast(
+    policy: Spec, fn: Function, stats: StatsTable | None = None, *, saves: bool = True
+) -> Function:
+    """`fn` in the policy's dtypes, without scale propagation.
+
+    With `saves`, the policy also chooses what the backward pass keeps, unless an outer one will.
+    """
 
     @functools.wraps(fn)
     def transformed(*args: object, **kwargs: object) -> Any:
@@ -64,7 +70,8 @@ def autocast(policy: Spec, fn: Function, stats: StatsTable | None = None) -> Fun
         is_state = [paths.is_collection(name, collections) for name in traced.names]
         is_state += [True] * (len(avals) - len(is_state))
         rules = widening.Widening(policy, traced.jaxpr, [not kept for kept in is_state], stats)
-        results = interpreter.evaluate(rules, traced.jaxpr, values)
+        evaluate = saved.evaluate if saves and not modules.tracing.value else interpreter.evaluate
+        results = evaluate(rules, traced.jaxpr, values)
         if not (args and calls.is_object(args[0]) and modules.binding_of(args[0]).policy == policy):
             policy.check_patterns([*known, *rules.scopes])
 

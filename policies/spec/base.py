@@ -65,6 +65,11 @@ class Spec:
                 f"frozen={self.frozen!r} and propagated scales exclude each other; "
                 "use frozen='bfloat16'"
             )
+        if self.saves_in_fp8 and self.propagates:
+            raise PolicyError(
+                "saved_activations='float8' and propagated scales exclude each other; "
+                "use saved_activations=None, or a policy such as collage_fp8"
+            )
         if self.propagates:
             return
         if self.gradient_dtype is not None:
@@ -81,6 +86,11 @@ class Spec:
     def propagates(self) -> bool:
         """Whether the model runs under `scalify`."""
         return self.scaling == "propagate" or any(r.kind.propagates for r in self.recipes)
+
+    @property
+    def saves_in_fp8(self) -> bool:
+        """Whether the policy or one of its overrides keeps activations in fp8."""
+        return any(s.saved_activations == "float8" for s in (self, *self.overrides))
 
     @property
     def delayed_recipes(self) -> list[Fp8]:

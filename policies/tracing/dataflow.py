@@ -45,7 +45,7 @@ def _forwarded_by(eqn: Equation) -> list[int | None]:
         return list(range(len(eqn.outvars)))
     by_body = [
         [None if index is None else first + index for index in forwarded(body)]
-        for body, first in _bodies(eqn)
+        for body, first in bodies(eqn)
     ]
     return [first if set(rest) <= {first} else None for first, *rest in zip(*by_body, strict=True)]
 
@@ -64,16 +64,16 @@ def read_by(
         if reader(eqn) or (read and eqn.primitive.name in through):
             atoms = eqn.invars
         else:
-            for body, first in _bodies(eqn):
+            for body, first in bodies(eqn):
                 atoms += [eqn.invars[first + i] for i in read_by(body, reader, through, read)]
         found.update(atom for atom in atoms if not isinstance(atom, core.Literal))
     return {index for index, var in enumerate(jaxpr.invars) if var in found}
 
 
-def _bodies(eqn: Equation) -> list[tuple[Jaxpr, int]]:
+def bodies(eqn: Equation) -> list[tuple[Jaxpr, int]]:
     """Each body of a control-flow equation, and where its inputs start among the equation's."""
     name = eqn.primitive.name
     if name not in interpreter.CONTROL_FLOW and name not in interpreter.CUSTOM_DERIVATIVES:
         return []
-    bodies = [eqn.params["body_jaxpr"]] if name == "while" else interpreter.bodies(eqn)
-    return [(body, len(eqn.invars) - len(interpreter.opened(body).invars)) for body in bodies]
+    found = [eqn.params["body_jaxpr"]] if name == "while" else interpreter.bodies(eqn)
+    return [(body, len(eqn.invars) - len(interpreter.opened(body).invars)) for body in found]

@@ -49,6 +49,10 @@ class Rules(Generic[V]):
         inner.name_stack = self.stack_at(eqn)
         return inner
 
+    def run(self, jaxpr: Jaxpr, values: Sequence[V]) -> list[V]:
+        """Runs the body that these rules have just entered."""
+        return evaluate(self, jaxpr, values)
+
     def stack_at(self, eqn: Equation) -> str:
         return f"{self.name_stack}/{eqn.source_info.name_stack}"
 
@@ -166,7 +170,7 @@ def call(rules: Rules[V], eqn: Equation, values: list[V]) -> list[V]:
 
 
 def _run(rules: Rules[V], eqn: Equation, jaxpr: Jaxpr, values: Sequence[V]) -> list[V]:
-    return evaluate(rules.enter(eqn, jaxpr), jaxpr, values)
+    return rules.enter(eqn, jaxpr).run(jaxpr, values)
 
 
 def _carried(
@@ -197,7 +201,7 @@ def _scan(rules: Rules[V], eqn: Equation, values: list[V]) -> list[V]:
 
     def step(carry: list[V], sliced: Any) -> tuple[list[V], list[V]]:
         iteration, xs = sliced
-        results = evaluate(rules.enter(eqn, body, iteration), body, [*consts, *carry, *xs])
+        results = rules.enter(eqn, body, iteration).run(body, [*consts, *carry, *xs])
         ys = [rules.materialize(y) for y in results[carries:]]
         return _carried(rules, results[:carries], eqn.outvars, carry), ys
 

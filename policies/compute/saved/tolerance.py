@@ -1,0 +1,140 @@
+"""Finds the values that the backward pass must read unrounded.
+
+An error of 3% stays 3% in a product. It doesn't in an exponential, in a divisor that may underflow,
+in a test of equality, or in a kernel that pairs its inputs with a saved normaliser.
+"""
+
+import enum
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from policies.compute import operations, scopes
+from policies.compute.saved import deferred
+from policies.spec import Spec
+from policies.tracing import Equation, dataflow, interpreter, parts, paths
+
+_TOLERANT = (
+    (operations.MOVEMENT | operations.ELEMENTWISE | interpreter.MATMULS) - {"sin", "cos"}
+) | frozenset(
+    "convert_element_type reduce_precision optimization_barrier square one_minus_square is_finite "
+    "reduce_sum reduce_max reduce_min reduce_window_sum cumsum psum psum_invariant".split()
+)
+_ORDERINGS = frozenset({"lt", "le", "gt", "ge"})
+
+
+class Need(enum.IntEnum):
+    NONE = 0
+    SENSITIVE = 1  # an operation would magnify its error
+    ASKED = 2  # the policy wants no fp8 where it is read
+
+
+def needs(
+    policy: Spec,
+    jaxpr: Any,
+    tangents: Iterable[Any],
+    stack: str,
+    outputs: Sequence[Need] = (),
+    *,
+    is_recomputed: bool = False,
+) -> dict[Any, Need]:
+    """Why each variable of a `jaxpr` that is linear in `tangents` must be exact, if it must."""
+    linear = parts.downstream(jaxpr.eqns, tangents)
+    makers = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
+    found: dict[Any, Need] = {}
+
+    def mark(atoms: Sequence[Any], levels: Iterable[Need]) -> None:
+        for atom, level in zip(atoms, levels, strict=False):
+            if not isinstance(atom, core.Literal) and atom not in linear:
+                found[atom] = max(level, found.get(atom, Need.NONE))
+
+    mark(jaxpr.outvars, outputs)
+    for eqn in reversed(jaxpr.eqns):
+        here = f"{stack}/{eqn.source_info.name_stack}"
+        results = [found.get(var, Need.NONE) for var in eqn.outvars]
+        moves = [not isinstance(atom, core.Literal) and atom in linear for atom in eqn.invars]
+        bodies = _bodies(eqn)
+        for body, first in bodies:
+            # A custom rule has further inputs, which are its cotangents.
+            flags = itertools.chain(moves[first:], itertools.repeat(True))
+            inner = list(itertools.compress(body.invars, flags))
+            again = is_recomputed or eqn.primitive.name == "remat2"
+            inside = needs(policy, body, inner, here, results, is_recomputed=again)
+            mark(eqn.invars[first:], [inside.get(var, Need.NONE) for var in body.invars])
+        if bodies:
+            continue
+        passed = max(results, default=Need.NONE)
+        if any(moves) and not all(moves) and not _wants_fp8(policy, here):
+            passed = Need.ASKED
+        elif passed == Need.SENSITIVE and _averages(eqn, is_recomputed):
+            passed = Need.NONE
+        mark(eqn.invars, [passed] * len(eqn.invars))
+        mark(_magnified(eqn, makers), [Need.SENSITIVE] * len(eqn.invars))
+    return found
+
+
+def _wants_fp8(policy: Spec, stack: str) -> bool:
+    if scopes.has(stack, scopes.FLOAT32):
+        return False
+    path = paths.scope_of(stack).partition(scopes.MATMUL)[0]
+    return policy.at(path).saved_activations is not None
+
+
+def _magnified(eqn: Equation, makers: dict[Any, Equation]) -> Sequence[Any]:
+    """The operands whose errors `eqn` may magnify."""
+    name = eqn.primitive.name
+    if name == "div":
+        return eqn.invars[1:]
+    if name == "integer_pow":
+        return eqn.invars if eqn.params["y"] < 0 else []
+    is_threshold = name in _ORDERINGS and any(not atom.aval.ndim for atom in eqn.invars)
+    return [] if name in _TOLERANT or is_threshold or _is_gaussian(eqn, makers) else eqn.invars
+
+
+def _is_gaussian(eqn: Equation, makers: dict[Any, Equation]) -> bool:
+    """Whether `eqn` is the bounded exp(-x²), as in the derivative of GELU."""
+    for names in (("exp",), ("neg",), ("square", "integer_pow")):
+        if eqn is None or eqn.primitive.name not in names:
+            return False
+        eqn = next(map(makers.get, parts.variables(eqn.invars)), None)
+    return True
+
+
+def _averages(eqn: Equation, is_recomputed: bool) -> bool:
+    """Whether the errors of the operands mostly cancel.
+
+    A dense layer counts only in a checkpoint, which recomputes what follows it consistently.
+    Attention's scores, which have batch axes, never do: they may be large.
+    """
+    name = eqn.primitive.name
+    if name == "dot_general" and eqn.params["dimension_numbers"][1][0]:
+        return False
+    return name == "reduce_sum" or (is_recomputed and name in interpreter.MATMULS)
+
+
+def _bodies(eqn: Equation) -> list[tuple[Any, int]]:
+    """Each body of `eqn`, and where its inputs start among the equation's."""
+    if eqn.primitive is deferred.PRIMITIVE:
+        return [(eqn.params["part"], 0)]
+    if eqn.primitive.name == "custom_lin":
+        return [(_custom_backward(eqn), 0)]
+    return [(interpreter.opened(body), first) for body, first in dataflow.bodies(eqn)]
+
+
+def _custom_backward(eqn: Equation) -> parts.Part:
+    """The backward rule of a `custom_vjp`, on the equation's operands and the cotangents."""
+    count = eqn.params["num_res"]
+
+    def backward(residuals: list[Any], tangents: list[Any], cotangents: list[Any]) -> Any:
+        def push(*tangents: Any) -> list[Any]:
+            return list(filter(paths.is_float, interpreter.bind(eqn, [*residuals, *tangents])))
+
+        return jax.linear_transpose(push, *tangents)(cotangents)
+
+    avals = [atom.aval for atom in eqn.invars]
+    results = [var.aval for var in eqn.outvars if paths.is_float(var.aval)]
+    jaxpr = interpreter.opened(jax.make_jaxpr(backward)(avals[:count], avals[count:], results))
+    return parts.Part(jaxpr.invars, jaxpr.eqns, [])

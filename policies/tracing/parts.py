@@ -1,0 +1,64 @@
+"""Parts of a jaxpr, which `interpreter.evaluate` runs as it runs a whole one."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from jax.extend import core
+
+from policies.tracing import interpreter
+from policies.tracing.interpreter import Equation, Jaxpr
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Part:
+    """Some equations, with the variables that go in and come out."""
+
+    invars: Sequence[Any]
+    eqns: Sequence[Equation]
+    outvars: Sequence[Any]
+    constvars: Sequence[Any] = ()
+
+    def __call__(self, *arrays: Any) -> list[Any]:
+        return interpreter.evaluate(AsTraced(), self, arrays)  # type: ignore[arg-type]
+
+
+class AsTraced(interpreter.Rules[Any]):
+    """Binds every equation as it is, without entering control flow."""
+
+    def handler(self, eqn: Equation) -> Any:
+        return lambda _, eqn, values: interpreter.bind(eqn, values)
+
+
+def whole(closed: Jaxpr) -> tuple[Part, list[Any]]:
+    """A jaxpr as a part whose first inputs are its constants, and those constants."""
+    jaxpr = interpreter.opened(closed)
+    part = Part([*jaxpr.constvars, *jaxpr.invars], jaxpr.eqns, jaxpr.outvars)
+    return part, list(getattr(closed, "consts", ()))
+
+
+def variables(atoms: Iterable[Any]) -> list[Any]:
+    """`atoms` without the literals."""
+    return [atom for atom in atoms if not isinstance(atom, core.Literal)]
+
+
+def downstream(eqns: Iterable[Equation], sources: Iterable[Any]) -> set[Any]:
+    """`sources`, and the variables that depend on them."""
+    found = set(sources)
+    for eqn in eqns:
+        if not found.isdisjoint(variables(eqn.invars)):
+            found.update(eqn.outvars)
+    return found
+
+
+def upstream(
+    eqns: Sequence[Equation], results: Iterable[Any], given: Iterable[Any] = ()
+) -> list[Equation]:
+    """The equations that have effects, or that compute `results` from the `given` variables."""
+    given, found = set(given), []
+    needed = set(variables(results)) - given
+    for eqn in reversed(eqns):
+        if eqn.effects or not needed.isdisjoint(eqn.outvars):
+            found.append(eqn)
+            needed.update(var for var in variables(eqn.invars) if var not in given)
+    return found[::-1]
