@@ -24,6 +24,7 @@ from policies.diagnostics.descent import Descent, descent
 from policies.diagnostics.fp8_rates import Fp8Rates, fp8_rates
 from policies.diagnostics.memory import Memory, memory
 from policies.diagnostics.report import Matmul, Report, report
+from policies.diagnostics.saved import Saved
 from policies.errors import EscapedMatmulWarning, KernelWarning, PolicyError
 from policies.numerics import FrozenArray, Quantizer
 from policies.optimizers.collage import collage_adamw
@@ -57,6 +58,7 @@ __all__ = [
     "PolicyState",
     "Quantizer",
     "Report",
+    "Saved",
     "TrainState",
     "Update",
     "collage_adamw",

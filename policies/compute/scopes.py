@@ -12,6 +12,7 @@ from policies.tracing import Equation
 MATMUL = "policy_matmul"
 NESTED = "nested_policy"  # a call under another policy, which has chosen its dtypes already
 FLOAT32 = "in_float32"
+SAVED = "saved_activation"  # rounds or packs a value that the backward pass will read
 MODEL = "model:"  # as in `model:teacher:`, for a model other than the first
 
 

@@ -11,6 +11,7 @@ from flax import nnx
 
 from policies.compute import scopes
 from policies.diagnostics.memory import Memory, memory
+from policies.diagnostics.saved import Saved, saved_in
 from policies.errors import EscapedMatmulWarning
 from policies.optimizers import step
 from policies.optimizers.gradients import Gradients
@@ -57,6 +58,7 @@ class Report:
       memory: the bytes that training holds.
       fallbacks: each primitive that has no scale rule, with the line of the user's code.
       updates: which kernel updates each weight.
+      saved: the activations that one microbatch keeps for its backward pass, largest first.
     """
 
     policy: str
@@ -64,6 +66,12 @@ class Report:
     memory: Memory
     fallbacks: tuple[tuple[str, str], ...]
     updates: tuple[Update, ...] = ()
+    saved: tuple[Saved, ...] = ()
+
+    @property
+    def saved_bytes(self) -> int:
+        """The bytes of all that is `saved`, over all devices."""
+        return sum(array.bytes for array in self.saved)
 
     @property
     def escaped(self) -> tuple[Matmul, ...]:
@@ -86,6 +94,7 @@ class Report:
             _table([("matmul", "pass", "operands", "result", "policy"), *matmuls]),
             _table([("role", "dtypes", "bytes a parameter"), *roles, total]),
             *[_table([("weight", "update", "why not Pallas"), *self.updates])] * bool(self.updates),
+            _table([("saved", "dtype", "shape", "bytes", "source"), *self._saved_rows()]),
             f"Escaped matmuls: {len(escaped)}",
             *escaped,
         ]
@@ -96,6 +105,16 @@ class Report:
             lines.append("Unrecognised optimizer state, kept in float32:")
             lines += [f"  {name}" for name in self.memory.unrecognised]
         return "\n".join(lines)
+
+    def _saved_rows(self) -> list[tuple[str, ...]]:
+        """A row for each array with 1% of the bytes, and one for all the others."""
+        total = self.saved_bytes
+        large = [array for array in self.saved if 100 * array.bytes >= total]
+        rows = [(a.path or "-", a.dtype, str(list(a.shape)), a.bytes, a.source) for a in large]
+        if small := self.saved[len(large) :]:
+            rows.append((f"{len(small)} smaller", "", "", sum(a.bytes for a in small), ""))
+        rows.append(("total", "", "", total, ""))
+        return [(*first, f"{size:,}", source) for *first, size, source in rows]
 
 
 def report(
@@ -157,7 +176,7 @@ def report(
     )
     held = memory(model, optimizer, microbatches=microbatches)
     matmuls, fallbacks = tuple(rules.matmuls.values()), tuple(rules.fallbacks)
-    return Report(policy.name, matmuls, held, fallbacks, tuple(updates))
+    return Report(policy.name, matmuls, held, fallbacks, tuple(updates), saved_in(jaxpr))
 
 
 def _updates(

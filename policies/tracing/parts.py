@@ -20,7 +20,10 @@ class Part:
     constvars: Sequence[Any] = ()
 
     def __call__(self, *arrays: Any) -> list[Any]:
-        return interpreter.evaluate(AsTraced(), self, arrays)  # type: ignore[arg-type]
+        return self.run(AsTraced(), arrays)
+
+    def run(self, rules: interpreter.Rules[Any], arrays: Sequence[Any]) -> list[Any]:
+        return interpreter.evaluate(rules, self, arrays)  # type: ignore[arg-type]
 
 
 class AsTraced(interpreter.Rules[Any]):

@@ -39,7 +39,9 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, part: parts.Part, **_: o
     outvars = [part.outvars[i] for i in given]
     used = parts.Part(part.invars, parts.upstream(part.eqns, outvars), outvars)
     read = {*parts.variables(outvars), *(v for e in used.eqns for v in parts.variables(e.invars))}
-    linear = [i for i, x in enumerate(arrays) if ad.is_undefined_primal(x) and used.invars[i] in read]
+    linear = [
+        i for i, x in enumerate(arrays) if ad.is_undefined_primal(x) and used.invars[i] in read
+    ]
 
     def push(*tangents: Any) -> list[Any]:
         return used(*replaced(arrays, linear, tangents))

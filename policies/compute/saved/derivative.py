@@ -77,7 +77,7 @@ def _jvp(site: _Site, part: parts.Part, arrays: Sequence[Any], tangents: Sequenc
 
     def both(arrays: Sequence[Any], moves: Sequence[Any]) -> list[Any]:
         def run(*inputs: Any) -> Any:
-            results = interpreter.evaluate(rules, part, replaced(arrays, moving, inputs))  # type: ignore[arg-type]
+            results = part.run(rules, replaced(arrays, moving, inputs))
             return [x if _is_inexact(x) else None for x in results], results
 
         _, push, results = jax.linearize(run, *(arrays[i] for i in moving), has_aux=True)
@@ -88,7 +88,7 @@ def _jvp(site: _Site, part: parts.Part, arrays: Sequence[Any], tangents: Sequenc
     kinds = [*[Kind.CONSTANT] * len(consts), *site.kinds]
     passes = split.split(site.policy, linearized, kinds, held, site.stack)
 
-    outputs, count = passes.forward(*consts, *arrays), len(part.outvars)
+    outputs, count = _forward(passes, [*consts, *arrays]), len(part.outvars)
     results, kept = outputs[:count], outputs[count:]
     kept = replaced(kept, passes.packed, [packing.pack(kept[i]) for i in passes.packed])
     leaves, structure = jax.tree.flatten((kept, moves))
@@ -96,6 +96,20 @@ def _jvp(site: _Site, part: parts.Part, arrays: Sequence[Any], tangents: Sequenc
     changes = deferred.call(linear, *leaves) if passes.moving else []
     zeros = [SymbolicZero(jax.typeof(result).to_tangent_aval()) for result in results]
     return results, replaced(zeros, passes.moving, changes)
+
+
+def _forward(passes: split.Split, arrays: Sequence[Any]) -> list[Any]:
+    """Where XLA skips a rounding, a maximum may not be among the values that were kept."""
+
+    def rounded(variables: Sequence[Any], values: Sequence[Any]) -> list[Any]:
+        pairs = zip(variables, values, strict=True)
+        return [packing.rounded(x) if var in passes.rounded else x for var, x in pairs]
+
+    class Rounding(parts.AsTraced):
+        def handler(self, eqn: Equation) -> Callable[..., list[Any]]:
+            return lambda _, eqn, values: rounded(eqn.outvars, interpreter.bind(eqn, values))
+
+    return passes.forward.run(Rounding(), rounded(passes.forward.invars, arrays))
 
 
 def _linear(site: _Site, passes: split.Split, structure: Any, *leaves: Any) -> list[Any]:
@@ -151,7 +165,9 @@ class _Bodies(parts.AsTraced):
             return super().run(jaxpr, values)
         part, consts = parts.whole(jaxpr)
         site, count = self._site, len(consts)
-        carry = None if site.carry is None else range(site.carry.start + count, site.carry.stop + count)
+        carry = (
+            None if site.carry is None else range(site.carry.start + count, site.carry.stop + count)
+        )
         site = dataclasses.replace(site, kinds=[*[Kind.CONSTANT] * count, *site.kinds], carry=carry)
         return _call(site, part, [*consts, *values])
 

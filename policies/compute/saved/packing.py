@@ -1,4 +1,4 @@
-"""An activation in scaled fp8, between the forward and the backward pass."""
+"""An activation between the forward and the backward pass: rounded, or in scaled fp8."""
 
 import math
 from typing import Any
@@ -7,37 +7,52 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from policies.compute import scopes
 from policies.errors import PolicyError
 from policies.numerics import Quantized, Quantizer
 from policies.tracing import Aval, paths
 
 DTYPE = "float8_e4m3fn"
-SCOPE = "saved_in_fp8"
 _SHORTEST_ROW = 16  # shorter rows share one scale, which would otherwise be much of their size
 
 
+def size(aval: Any, *, is_packed: bool) -> int:
+    """The bytes to keep. Only one scale counts, since counting all would favour long rows."""
+    if not hasattr(aval, "dtype"):
+        return 0
+    count = math.prod(aval.shape)
+    return int(count + 4 if is_packed else count * aval.dtype.itemsize)
+
+
 def can_pack(aval: Aval) -> bool:
-    return paths.is_float(aval) and aval.dtype.itemsize > 1 and size(aval) < unpacked_size(aval)
+    if not paths.is_float(aval) or aval.memory_space != jax.memory.Space.Device:
+        return False
+    return size(aval, is_packed=True) < size(aval, is_packed=False)
 
 
-def unpacked_size(aval: Any) -> int:
-    return math.prod(aval.shape) * aval.dtype.itemsize if hasattr(aval, "dtype") else 0
+def is_narrow(aval: Aval) -> bool:
+    return paths.is_float(aval) and aval.dtype.itemsize == 2
 
 
-def size(aval: Aval) -> int:
-    """The bytes of the elements, and of one scale. Counting all would favour long rows."""
-    return math.prod(aval.shape) + 4
+def rounded(x: jax.Array) -> jax.Array:
+    """`x`, even where a compiler has held it in float32. Float16 keeps its subnormals."""
+    with jax.named_scope(scopes.SAVED):
+        return lax.reduce_precision(x, jnp.finfo("float32").nexp, jnp.finfo(x.dtype).nmant)
+
+
+def pack(x: jax.Array) -> Quantized:
+    with jax.named_scope(scopes.SAVED):
+        return _pack(x)
 
 
 @jax.custom_jvp
-def pack(x: jax.Array) -> Quantized:
+def _pack(x: jax.Array) -> Quantized:
     """The elements are held as bytes, which no compiler widens."""
-    with jax.named_scope(SCOPE):
-        data, scale = _quantizer(x.shape).quantize(x, [x.ndim - 1])
-        return Quantized(lax.bitcast_convert_type(data, jnp.uint8), scale)
+    data, scale = _quantizer(x.shape).quantize(x, [x.ndim - 1])
+    return Quantized(lax.bitcast_convert_type(data, jnp.uint8), scale)
 
 
-@pack.defjvp
+@_pack.defjvp
 def _refuse(*_: object) -> Any:
     raise PolicyError(
         "saved_activations='float8' rounds what the backward pass reads, so a gradient can't be "
@@ -47,7 +62,9 @@ def _refuse(*_: object) -> Any:
 
 def unpack(packed: Quantized, aval: Aval) -> jax.Array:
     elements = packed._replace(data=lax.bitcast_convert_type(packed.data, DTYPE))
-    return _quantizer(aval.shape).dequantize(elements, [aval.ndim - 1], aval.shape).astype(aval.dtype)
+    return (
+        _quantizer(aval.shape).dequantize(elements, [aval.ndim - 1], aval.shape).astype(aval.dtype)
+    )
 
 
 def _quantizer(shape: tuple[int, ...]) -> Quantizer:

@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Collection, Sequence
 from typing import Any
 
-import jax
-
 from policies.compute.saved import cut, packing, tolerance
 from policies.compute.saved.kinds import Kind, Kinds
 from policies.spec import Spec
@@ -24,6 +22,8 @@ class Split:
       moving: which of the results those tangents belong to.
       packed: which of the kept values go into fp8.
       sources: which of the kept values are activations that something is recomputed from.
+      rounded: the narrow variables that `forward` must really round, so that both passes read the
+        same values. They don't depend on fp8, which leaves the forward pass as it is.
     """
 
     forward: parts.Part
@@ -31,6 +31,7 @@ class Split:
     moving: list[int]
     packed: list[int]
     sources: list[int]
+    rounded: set[Any]
 
 
 def split(
@@ -48,7 +49,9 @@ def split(
     primals, tangents = both.invars[: len(inputs)], both.invars[len(inputs) :]
     results, changes = (both.outvars[at] for at in _halves(len(both.outvars)))
     is_linear = parts.downstream(both.eqns, tangents)
-    moving = [i for i, atom in enumerate(changes) if is_linear.intersection(parts.variables([atom]))]
+    moving = [
+        i for i, atom in enumerate(changes) if is_linear.intersection(parts.variables([atom]))
+    ]
     changes = [changes[i] for i in moving]
     forward = [eqn for eqn in both.eqns if is_linear.isdisjoint(parts.variables(eqn.invars))]
     linear = [eqn for eqn in both.eqns if not is_linear.isdisjoint(parts.variables(eqn.invars))]
@@ -58,31 +61,34 @@ def split(
     kinds = Kinds(parts.Part(primals, forward, []), inputs)
     cheap = parts.upstream(cut.recomputable(forward, kinds), needed)
     free = {primals[i] for i in held}
-    settled = free | _kept_by_bodies(forward, results)
-    exact = None
-    if policy.saves_in_fp8:
-        exact = tolerance.needs(policy, parts.Part([], cheap + linear, []), tangents, stack)
-
-    def packs(var: Any) -> bool:
-        if exact is None or exact.get(var) or var in settled or kinds[var] != Kind.ACTIVATION:
-            return False
-        return packing.can_pack(var.aval) and not _is_offloaded(var)
+    packable: set[Any] = set()
 
     def cost(var: Any) -> int:
-        if var in free:
-            return 0
-        return packing.size(var.aval) if packs(var) else packing.unpacked_size(var.aval)
+        return 0 if var in free else packing.size(var.aval, is_packed=var in packable)
 
-    kept = cut.cheapest(needed, cheap, cost)
-    again = parts.upstream(cheap, needed, kept)
-    packed = [i for i, var in enumerate(kept) if packs(var)]
-    sources = {var for var in _read_by(again) if kinds[var] == Kind.ACTIVATION}
+    def choose() -> tuple[list[Any], list[Equation], set[Any]]:
+        kept = cut.cheapest(needed, cheap, cost)
+        again = parts.upstream(cheap, needed, kept)
+        return kept, again, {v for v in _read_by(again) if kinds[v] == Kind.ACTIVATION} & {*kept}
+
+    kept, again, sources = choose()
+    rounded = {var for var in sources - free if packing.is_narrow(var.aval)}
+    if policy.saves_in_fp8:
+        exact = tolerance.needs(policy, parts.Part([], cheap + linear, []), tangents, stack)
+        candidates = {*needed, *_read_by(cheap)} - free - _kept_by_bodies(forward, results)
+        packable.update(
+            var
+            for var in candidates
+            if kinds[var] == Kind.ACTIVATION and not exact.get(var) and packing.can_pack(var.aval)
+        )
+        kept, again, sources = choose()
     return Split(
         parts.Part(primals, parts.upstream(forward, [*results, *kept]), [*results, *kept]),
         parts.Part([*kept, *tangents], again + linear, changes),
         moving,
-        packed,
-        [i for i, var in enumerate(kept) if var in sources or i in packed],
+        [i for i, var in enumerate(kept) if var in packable],
+        [i for i, var in enumerate(kept) if var in sources or var in packable],
+        rounded,
     )
 
 
@@ -104,7 +110,3 @@ def _kept_by_bodies(forward: Sequence[Equation], results: Sequence[Any]) -> set[
     """What loops and branches give out for their own backward pass alone."""
     read = {*_read_by(forward), *parts.variables(results)}
     return {var for eqn in filter(has_bodies, forward) for var in eqn.outvars} - read
-
-
-def _is_offloaded(var: Any) -> bool:
-    return bool(var.aval.memory_space != jax.memory.Space.Device)
