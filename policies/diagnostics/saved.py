@@ -19,7 +19,7 @@ class Saved:
     """An array that is kept for the backward pass.
 
     Attributes:
-      path: the module that made it, or the weight of the matmul that did. Empty outside modules.
+      path: the module that made it; for a matmul's operand or result, the weight. May be empty.
       shape: its shape. What a scan keeps has a leading axis for the iterations.
       dtype: its dtype. The scales of an fp8 array are an array of their own.
       bytes: its size.

@@ -23,15 +23,15 @@ def call(fn: Function, *arrays: Any) -> list[Any]:
     closed = jax.make_jaxpr(fn)(*arrays)
     part, consts = parts.whole(closed)
     effects = frozenset(interpreter.opened(closed).effects)
-    return list(PRIMITIVE.bind(*consts, *arrays, part=part, effects=effects))
+    return list(PRIMITIVE.bind(*consts, *arrays, part=part, part_effects=effects))
 
 
-def _run(*arrays: Any, part: parts.Part, effects: object) -> list[Any]:
+def _run(*arrays: Any, part: parts.Part, **_: object) -> list[Any]:
     return part(*arrays)
 
 
-def _types(*_: object, part: parts.Part, effects: Any) -> Any:
-    return [atom.aval for atom in part.outvars], effects
+def _types(*_: object, part: parts.Part, part_effects: Any) -> Any:
+    return [atom.aval for atom in part.outvars], part_effects
 
 
 def _transpose(cotangents: Sequence[Any], *arrays: Any, part: parts.Part, **_: object) -> list[Any]:

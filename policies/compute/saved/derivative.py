@@ -22,6 +22,7 @@ from policies.compute.saved import deferred, packing, split
 from policies.compute.saved.deferred import replaced
 from policies.compute.saved.kinds import Kind, Kinds
 from policies.compute.value import Value
+from policies.errors import PolicyError
 from policies.spec import Spec
 from policies.tracing import Equation, Jaxpr, interpreter, parts, paths
 
@@ -50,12 +51,31 @@ def evaluate(rules: Autocast, jaxpr: Jaxpr, values: Sequence[Value]) -> list[Val
     arrays = jax.tree.leaves(values)
     if not any(isinstance(x, jax.core.Tracer) for x in (*arrays, *parts.whole(jaxpr)[1])):
         return run(values)
+    if _uses_refs(jaxpr):  # what flows through one doesn't show in the jaxpr's variables
+        if rules.policy.saves_in_fp8:
+            raise PolicyError(
+                "saved_activations='float8' can't follow values through a jax.Ref; "
+                "use arrays, or saved_activations=None"
+            )
+        return run(values)
     closed, shapes = jax.make_jaxpr(run, return_shape=True)(values)
     part, consts = parts.whole(closed)
     kinds = [Kind.CONSTANT] * len(consts)
     kinds += [_kind_of(value, leaf) for value in values for leaf in jax.tree.leaves(value)]
     results = _call(_Site(rules.policy, kinds), part, [*consts, *arrays])
     return list(jax.tree.structure(shapes).unflatten(results))
+
+
+def _uses_refs(jaxpr: Jaxpr) -> bool:
+    """Outside kernels and custom derivatives, which keep their refs to themselves."""
+    return any(
+        any(isinstance(atom.aval, jax.ref.AbstractRef) for atom in eqn.invars)
+        or (
+            eqn.primitive.name in interpreter.CONTROL_FLOW
+            and any(map(_uses_refs, interpreter.bodies(eqn)))
+        )
+        for eqn in interpreter.opened(jaxpr).eqns
+    )
 
 
 def _kind_of(value: Value, leaf: Any) -> Kind:
@@ -83,7 +103,11 @@ def _jvp(site: _Site, part: parts.Part, arrays: Sequence[Any], tangents: Sequenc
         _, push, results = jax.linearize(run, *(arrays[i] for i in moving), has_aux=True)
         return [*results, *(0 if change is None else change for change in push(*moves))]
 
-    linearized, consts = parts.whole(jax.make_jaxpr(both)(arrays, moves))
+    try:
+        linearized, consts = parts.whole(jax.make_jaxpr(both)(arrays, moves))
+    except ValueError:  # a rule may serve `jax.jvp` alone; any other error comes again
+        inputs = [arrays[i] for i in moving]
+        return jax.jvp(lambda *xs: part(*replaced(arrays, moving, xs)), inputs, moves)
     held = [*range(len(consts)), *(len(consts) + i for i in _held(site, moving))]
     kinds = [*[Kind.CONSTANT] * len(consts), *site.kinds]
     passes = split.split(site.policy, linearized, kinds, held, site.stack)

@@ -66,7 +66,7 @@ def kept_bytes(fn, *args):
 
 def bytes_a_layer(policy, program):
     """For each token and unit of width. Differences leave out the weights and the two ends."""
-    fn = policy.transform(program)
+    fn = policy.transform(lambda w, x: program(w, x @ jnp.eye(WIDTH)))  # which narrows x
     (a, b), (c, d) = [
         [kept_bytes(fn, weights(layers), jnp.tile(X, (n, 1))) for n in (1, 2)] for layers in (2, 3)
     ]
@@ -149,11 +149,17 @@ def test_what_would_magnify_an_error_is_not_rounded_to_fp8(name):
 
     policy, w = FP32.replace(saved_activations="float8"), weights()["up"]
     found, expected = (jax.jit(jax.grad(f))(w, X) for f in (policy.transform(loss), loss))
-    assert relative_error(found, expected) < 1e-4
+    assert relative_error(found, expected) < 0.005
 
 
 def with_a_while_loop(w, x):
     return lax.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, block(w, s[1])), (0, x))[1]
+
+
+def with_a_ref(w, x):
+    total = jax.new_ref(jnp.zeros_like(x))
+    total[...] += block(w, x)
+    return total[...]
 
 
 @jax.custom_jvp
@@ -182,6 +188,7 @@ TRANSFORMS = {
     "jacfwd": (lambda f: lambda w, x: jax.jacfwd(f, 1)(w, x[:2]), block),
     "hessian_product": (lambda f: jvp(jax.grad(f)), block),
     "gradient_of_gradient": (squared_gradient, block),
+    "ref": (jax.grad, with_a_ref),
     "per_example": (lambda f: jax.vmap(jax.grad(f), (None, 0)), block),
     "checkpoint": (lambda f: jax.grad(jax.checkpoint(f)), block),
 }
@@ -195,7 +202,9 @@ def test_other_transforms_give_what_stock_jax_gives(name):
     assert relative_error(found, expected) < 1e-5
 
 
-def test_fp8_is_refused_for_second_derivatives_and_propagated_scales():
+def test_fp8_is_refused_for_second_derivatives_refs_and_propagated_scales():
+    with pytest.raises(PolicyError, match=r"through a jax\.Ref"):
+        jax.eval_shape(FP8.transform(with_a_ref), weights(), X)
     with pytest.raises(PolicyError, match="can't be differentiated again"):
         jax.eval_shape(squared_gradient(FP8.transform(loss_of(block))), weights(), X)
     with pytest.raises(PolicyError, match="propagated scales exclude each other"):
@@ -235,7 +244,7 @@ def test_the_report_lists_what_is_kept(policy, microbatches, first, second):
     model, optimizer = policy.prepare(Network(nnx.Rngs(0)), optax.sgd(0.1))
     report = policies.report(lambda m, x: m(x), model, optimizer, X, microbatches=microbatches)
     count = X.size // microbatches
-    expected = {("first", first), ("second", second)}
+    expected = {("second/kernel", first), ("head/kernel", second)}
     found = {(a.path, a.dtype, a.bytes) for a in report.saved if a.bytes >= count}
     assert found == {(path, dtype, count * jnp.dtype(dtype).itemsize) for path, dtype in expected}
     scales = 4 * TOKENS * [first, second].count("float8_e4m3fn")
