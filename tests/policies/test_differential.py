@@ -27,6 +27,7 @@ NARROW |= {
     for scaling in ("current", "delayed", "block")
 }
 POLICIES = {"fp32": policies.get("fp32"), **NARROW}
+POLICIES["saved_in_fp8"] = policies.get("mixed_bf16").replace(saved_activations="float8")
 QUICK = {"written_parameter", "attributes", "slow_average"}
 
 
@@ -73,7 +74,8 @@ def assert_agree(found, expected, name, *, same_dtypes=False):
             np.testing.assert_array_equal(a, b)
     if floats := [pair for pair in pairs if jnp.issubdtype(pair[1].dtype, jnp.floating)]:
         a, b = map(flat, zip(*floats, strict=True))
-        tolerance = 2e-5 if name == "fp32" else 0.3 if POLICIES[name].recipes else 0.05
+        has_fp8 = POLICIES[name].recipes or POLICIES[name].saves_in_fp8
+        tolerance = 2e-5 if name == "fp32" else 0.3 if has_fp8 else 0.05
         if any(b.dtype.itemsize < 4 for _, b in floats):
             tolerance = max(tolerance, 0.01)  # XLA may skip a rounding in one and not the other
         assert np.linalg.norm(a - b) <= tolerance * np.linalg.norm(b)

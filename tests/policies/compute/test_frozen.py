@@ -112,6 +112,15 @@ def test_gradients_are_those_of_the_widened_model_and_no_wide_copy_is_kept(case)
     assert all(x.size < WIDTH**2 for x in jax.tree.leaves(kept) if x.dtype == jnp.float32)
 
 
+@pytest.mark.parametrize("axis", [0, None])
+@pytest.mark.parametrize("saved", [None, "float8"])
+def test_saved_activations_hold_no_widened_weight(saved, axis):
+    model, _ = nnx.eval_shape(lambda: prepared(QLORA.replace(saved_activations=saved), axis))
+    kept = jax.tree.leaves(jax.eval_shape(lambda model: jax.vjp(model, X)[1], model))
+    assert any(x.dtype == jnp.uint8 for x in kept)
+    assert all(x.size < WIDTH**2 for x in kept if jnp.issubdtype(x.dtype, jnp.floating))
+
+
 @pytest.mark.parametrize("way", mostly_slow(["release", "microbatches", "fp8"], "release"))
 def test_adapters_learn_and_frozen_weights_keep_their_bits(way):
     policy = QLORA.replace(fp8=policies.Fp8()) if way == "fp8" else QLORA
