@@ -1,5 +1,6 @@
 """The zoo's GPT as it is usually written: stock Flax layers, float32 weights, `optax.adamw`."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +18,10 @@ class Block(nnx.Module):
         def attention(query: jax.Array, key: jax.Array, value: jax.Array, **options) -> jax.Array:
             if config.positions == "rotary":
                 query, key = (rotate(x, jnp.arange(x.shape[1])) for x in (query, key))
-            return nnx.dot_product_attention(query, key, value, **options)
+            attend = functools.partial(nnx.dot_product_attention, **options)
+            if config.attention == "blockwise":  # which keeps no scores either
+                attend = jax.checkpoint(attend)
+            return attend(query, key, value)
 
         width, common = config.width, {"dtype": dtype, "rngs": rngs}
         self.attention_norm, self.mlp_norm = (nnx.LayerNorm(width, **common) for _ in range(2))
@@ -47,6 +51,10 @@ class GPT(nnx.Module):
 
         self.blocks = nnx.vmap(block)(keys) if scanned else nnx.Sequential(*map(block, keys))
         self.norm = nnx.LayerNorm(config.width, dtype=dtype, rngs=rngs)
+        self.head = None
+        if not config.tied_head:
+            sizes = (config.width, config.vocabulary)
+            self.head = nnx.data(nnx.Linear(*sizes, use_bias=False, dtype=dtype, rngs=rngs))
         self.remat = config.remat != "none"
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
@@ -65,7 +73,7 @@ class GPT(nnx.Module):
         else:
             for block in self.blocks.layers:
                 x = layer(x, block)
-        return self.embed.attend(self.norm(x))
+        return (self.head or self.embed.attend)(self.norm(x))
 
 
 def make_step(

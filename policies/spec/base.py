@@ -90,7 +90,7 @@ class Spec:
     @property
     def saves_in_fp8(self) -> bool:
         """Whether the policy or one of its overrides keeps activations in fp8."""
-        return any(s.saved_activations == "float8" for s in (self, *self.overrides))
+        return "float8" in (self.saved_activations, *(o.saved_activations for o in self.overrides))
 
     @property
     def delayed_recipes(self) -> list[Fp8]:

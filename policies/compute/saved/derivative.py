@@ -63,7 +63,7 @@ def evaluate(rules: Autocast, jaxpr: Jaxpr, values: Sequence[Value]) -> list[Val
     kinds = [Kind.CONSTANT] * len(consts)
     kinds += [_kind_of(value, leaf) for value in values for leaf in jax.tree.leaves(value)]
     results = _call(_Site(rules.policy, kinds), part, [*consts, *arrays])
-    return list(jax.tree.structure(shapes).unflatten(results))
+    return list(jax.tree.unflatten(jax.tree.structure(shapes), results))
 
 
 def _uses_refs(jaxpr: Jaxpr) -> bool:
