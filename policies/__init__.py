@@ -25,7 +25,7 @@ from policies.diagnostics.fp8_rates import Fp8Rates, fp8_rates
 from policies.diagnostics.memory import Memory, memory
 from policies.diagnostics.report import Matmul, Report, report
 from policies.diagnostics.saved import Saved
-from policies.errors import EscapedMatmulWarning, KernelWarning, PolicyError
+from policies.errors import EscapedMatmulWarning, KernelWarning, OffloadWarning, PolicyError
 from policies.numerics import FrozenArray, Quantizer
 from policies.optimizers.collage import collage_adamw
 from policies.optimizers.gradients import gradient_tree, map_gradients
@@ -51,6 +51,7 @@ __all__ = [
     "KernelWarning",
     "Matmul",
     "Memory",
+    "OffloadWarning",
     "Optimizer",
     "Override",
     "Policy",

@@ -16,6 +16,10 @@ class KernelWarning(UserWarning):
     """The Pallas kernel failed its check on this device, so the update takes the XLA path."""
 
 
+class OffloadWarning(UserWarning):
+    """Offload was asked for, and can't save any device memory here."""
+
+
 def unknown(what: str, value: object, choices: Iterable[str]) -> str:
     """The message for a name that isn't one of `choices`."""
     choices = list(choices)

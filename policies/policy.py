@@ -19,7 +19,7 @@ from policies.optimizers.nnx_optimizer import Optimizer
 from policies.optimizers.state import PolicyState
 from policies.spec import Spec
 from policies.tracing import Function, PyTree, paths
-from policies.training import gradients, release
+from policies.training import gradients, release, saved_on_host
 
 Model = TypeVar("Model", bound=nnx.Module)
 
@@ -61,6 +61,7 @@ class Policy(Spec):
         example: PyTree = None,
         kernel: str = "auto",
         shardings: PyTree = None,
+        offload: str = "none",
     ) -> tuple[Model, Optimizer]:
         """Sets up an NNX model and an Optax optimizer for training under this policy.
 
@@ -73,6 +74,8 @@ class Policy(Spec):
           example: the model's argument, or a tuple of them, to size delayed scaling's histories.
           kernel: what runs the update: see `wrap`.
           shardings: see `wrap`.
+          offload: what waits in pinned host memory, and is fetched a layer at a time: the
+            "optimizer"'s state, the "activations" that scanned layers save, "both" or "none".
 
         Returns:
           A copy of `model` whose weights and calls follow the policy, and its `Optimizer`.
@@ -97,7 +100,7 @@ class Policy(Spec):
             )
         frozen.freeze_others(self, prepared, wrt)
         capacity = history.capacity(self, model, example)
-        wrapped = wrapper.wrap(self, tx, seed, capacity, Kernels(kernel, shardings))
+        wrapped = wrapper.wrap(self, tx, seed, capacity, Kernels(kernel, shardings), offload)
         optimizer = Optimizer(prepared, wrapped, wrt=wrt)
         nnx.update(prepared, self.cast(nnx.state(prepared, wrt)))
         return prepared, optimizer
@@ -167,6 +170,7 @@ class Policy(Spec):
         seed: int = 0,
         kernel: str = "auto",
         shardings: PyTree = None,
+        offload: str = "none",
     ) -> wrapper.Wrapped:
         """Wraps an Optax optimizer so that its state is stored in this policy's formats.
 
@@ -177,6 +181,8 @@ class Policy(Spec):
             uses ordinary operations. "auto" uses Pallas if it matches XLA in a test on the device.
           shardings: a `NamedSharding` for each parameter, which Pallas needs on a mesh. Pass it
             only if `init` can't see the shardings, as under `jit`.
+          offload: "optimizer" keeps the state in pinned host memory, and fetches a layer of it at a
+            time. For activations, see `value_and_grad`.
 
         Returns:
           An Optax transformation whose state is a `PolicyState`. Step it with `policy.update`.
@@ -187,7 +193,9 @@ class Policy(Spec):
           >>> tx.init({"w": jnp.ones(2)}).inner[0].nu["w"].format.name
           'bfloat16_pair'
         """
-        return wrapper.wrap(self, tx, seed, history.capacity(self), Kernels(kernel, shardings))
+        saved_on_host.refuse_in_wrap(offload)
+        kernels = Kernels(kernel, shardings)
+        return wrapper.wrap(self, tx, seed, history.capacity(self), kernels, offload)
 
     def transform(self, fn: Function) -> Function:
         """Makes every matmul and activation in a function follow this policy.
@@ -214,6 +222,7 @@ class Policy(Spec):
         has_aux: bool = False,
         microbatches: int = 1,
         weight_fn: Function | None = None,
+        offload: str = "none",
     ) -> Function:
         """Like `jax.value_and_grad`, with both passes following this policy.
 
@@ -224,6 +233,8 @@ class Policy(Spec):
             gradients in `accumulation_dtype`. Keyword arguments and scalars are not split.
           weight_fn: `weight_fn(*microbatch)` is a part's weight in the mean, such as its number of
             tokens. By default the weights are equal.
+          offload: "activations" keeps what scanned layers save in pinned host memory. It is for
+            pytrees: an optimizer from `prepare` brings its own setting.
 
         Returns:
           A function `f(model, optimizer, *batch) -> (loss, grads)`, or for pytrees `f(params,
@@ -237,7 +248,8 @@ class Policy(Spec):
           >>> float(loss), grads["w"].tolist()
           (9.0, [6.0])
         """
-        return gradients.value_and_grad(self, loss_fn, has_aux, microbatches, weight_fn)
+        both_passes = gradients.value_and_grad(self, loss_fn, has_aux, microbatches, weight_fn)
+        return saved_on_host.where_asked(both_passes, offload)
 
     def release(
         self, loss_fn: Function, *, has_aux: bool = False, measure: ArrayLike | None = None

@@ -12,7 +12,7 @@ from flax import nnx, struct
 from jax.typing import ArrayLike
 
 from policies.errors import PolicyError
-from policies.optimizers import parameter, step
+from policies.optimizers import host, offload, parameter, step
 from policies.optimizers.gradients import Gradients
 from policies.optimizers.groups import has_layers
 from policies.optimizers.kernels import xla
@@ -117,7 +117,22 @@ def descent(
                 measured[name] = sums(weight, name in found)
         return measured
 
-    if any(map(_is_large, weights)):
+    def from_host() -> Sums:
+        """One weight at a time on any chip, and a stack by layers, as the update fetches them."""
+        measured: Sums = {}
+        for whole in weights:
+            measured, weight = jax.lax.optimization_barrier((measured, whole))
+            if offload.goes_by_layer(tx.kernels, weight):
+                by_layer = functools.partial(sums, weight, True)
+                rows = jax.lax.map(by_layer, jnp.arange(weight.shape[0]))[:, 0]
+                measured[weight.name] = rows if weight.name in found else rows.sum(0)
+            else:
+                measured[weight.name] = sums(weight, weight.name in found)
+        return measured
+
+    if host.holds(state):
+        measured = from_host()
+    elif any(map(_is_large, weights)):
         measured = jax.lax.platform_dependent(cuda=in_turn, default=at_once)
     else:
         measured = at_once()
@@ -153,7 +168,7 @@ class LayerMeter:
 
 def sums(weight: Parameter, is_stacked: bool, layer: jax.Array | None = None) -> jax.Array:
     """A weight's sums, with a row for each layer if it is stacked. With `layer`, only that one."""
-    weight = weight if layer is None else parameter.layer_of(weight, layer)
+    weight = offload.fetched(weight, layer)
     intended, values = parameter.propose(weight)
     old = weight.layout.unpack(weight.tensors)
     new = parameter.write(weight, values, parameter.find_scales(weight, values)[0], False)

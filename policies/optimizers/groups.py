@@ -11,7 +11,7 @@ from jax.tree_util import KeyPath
 from policies import storage
 from policies.errors import PolicyError
 from policies.numerics import is_scaled
-from policies.optimizers import layouts, moments
+from policies.optimizers import host, layouts, moments
 from policies.optimizers.layouts import Layout
 from policies.optimizers.leaves import Fixed, Other, Plain, is_inexact
 from policies.optimizers.moments import Slot
@@ -41,7 +41,11 @@ class Group(NamedTuple):
         return has_layers(self.tensors)
 
     def read(self) -> list[jax.Array]:
-        return self.layout.read(self.layout.unpack(self.tensors))
+        return self.layout.read(self.unpacked())
+
+    def unpacked(self) -> list[Stored]:
+        """The tensors on the device, each of which can be decoded alone."""
+        return self.layout.unpack(host.fetch(self.tensors))
 
     def stored_under(self, policy: Spec) -> list[Stored]:
         """The group's tensors, encoded in a policy's formats for a new optimizer state."""

@@ -9,18 +9,28 @@ from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
 from policies.numerics import is_scaled
+from policies.optimizers import host
+from policies.optimizers.leaves import is_inexact
 from policies.storage import is_stored
 from policies.tracing import PyTree, paths
 
 
-def map_with_owner(fn: Callable[[Any, Any], Any], state: PyTree, params: PyTree) -> PyTree:
-    """Maps `fn(leaf, name)` over `state`, where `name` is the leaf's parameter's, or None."""
+def map_with_owner(
+    fn: Callable[[Any, Any], Any],
+    state: PyTree,
+    params: PyTree,
+    only: Callable[[Any], bool] = lambda array: True,
+) -> PyTree:
+    """Maps `fn(leaf, name)` over `state`, where `name` is the leaf's parameter's, or None.
+
+    An array outside a `Stored` has no parameter unless `only` accepts it.
+    """
     shapes = {name: leaf.shape for name, leaf in paths.by_name(params).items()}
     owners = iter(paths.owners(state, shapes, is_stored))
 
     def visit(node: Any) -> Any:
         name = next(owners)
-        if name is None or not (is_stored(node) or node.shape == shapes[name]):
+        if name is None or not (is_stored(node) or (node.shape == shapes[name] and only(node))):
             return jax.tree.map(lambda leaf: fn(leaf, None), node)
         rank = len(shapes[name])
         return jax.tree.map(lambda leaf: fn(leaf, name if leaf.ndim == rank else None), node)
@@ -28,7 +38,7 @@ def map_with_owner(fn: Callable[[Any, Any], Any], state: PyTree, params: PyTree)
     return jax.tree.map(visit, state, is_leaf=is_stored)
 
 
-def state_shardings(state: PyTree, params: PyTree) -> PyTree:
+def state_shardings(state: PyTree, params: PyTree, *, offload: str = "none") -> PyTree:
     """Finds shardings for an optimizer's state, for `jax.jit`.
 
     Each array is sharded like its parameter, along the axes that divide among their devices.
@@ -37,6 +47,7 @@ def state_shardings(state: PyTree, params: PyTree) -> PyTree:
     Args:
       state: arrays, or the shapes from `jax.eval_shape(tx.init, params)`.
       params: arrays or `ShapeDtypeStruct`s; at least one has a `NamedSharding`.
+      offload: as it was given to `policy.wrap`. What that keeps on the host gets a sharding there.
 
     Returns:
       A tree like `state`, with a `NamedSharding` for each leaf.
@@ -55,7 +66,19 @@ def state_shardings(state: PyTree, params: PyTree) -> PyTree:
     def place(leaf: Any, name: str | None) -> NamedSharding:
         return fitted(placed[name], leaf.shape) if name in placed else replicated
 
-    return map_with_owner(place, state, params)
+    shardings = map_with_owner(place, state, params)
+    if not host.Offload.named(offload).optimizer:
+        return shardings
+    pairs = zip(jax.tree.leaves(shardings), jax.tree.leaves(offloads(state, params)), strict=True)
+    leaves = [host.pinned(sharding) if moves else sharding for sharding, moves in pairs]
+    return jax.tree.unflatten(jax.tree.structure(shardings), leaves)
+
+
+def offloads(state: PyTree, params: PyTree) -> PyTree:
+    """For each array of `state`, whether offload keeps it on the host: a parameter's tensors."""
+    return map_with_owner(
+        lambda x, name: bool(name is not None and x.ndim), state, params, is_inexact
+    )
 
 
 def fitted(sharding: NamedSharding, shape: tuple[int, ...]) -> NamedSharding:

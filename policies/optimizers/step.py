@@ -11,13 +11,14 @@ from jax.typing import ArrayLike
 from policies.errors import PolicyError
 from policies.numerics.noise import Noise
 from policies.numerics.placement import placed_like
-from policies.optimizers import rules
+from policies.optimizers import host, offload, rules
 from policies.optimizers.groups import Group, Groups
-from policies.optimizers.kernels import Kernels
+from policies.optimizers.kernels import Kernels, xla
 from policies.optimizers.leaves import as_float32, is_inexact
 from policies.optimizers.parameter import Parameter
 from policies.optimizers.rules import Rule, Value
 from policies.optimizers.state import PolicyState
+from policies.storage import Stored
 from policies.tracing import PyTree, paths, stacks
 
 
@@ -57,17 +58,14 @@ def take(
     groups, parameters, slots = propose(
         inner, grads, state, params, extra, layer=layer, trace=kernels.name == "pallas"
     )
-    started = [kernels.start(parameter, layer) if parameter else None for parameter in parameters]
-    finite = jnp.asarray(allowed)
-    for update in filter(None, started):
-        finite &= update.finite
+    new, finite = _updated(kernels, list(filter(None, parameters)), allowed, layer)
     tensors = [
-        placed_like(update.finish(~finite), group.tensors) if update else group.tensors
-        for update, group in zip(started, groups, strict=True)
+        placed_like(new[group.name], group.tensors) if parameter else group.tensors
+        for parameter, group in zip(parameters, groups, strict=True)
     ]
 
     def keep(old: Any, new: jax.Array) -> Any:
-        if layer is not None or not paths.is_array(old):
+        if layer is not None or not paths.is_array(old) or host.holds(old):  # that is in a group
             return old
         return jnp.where(finite, new, old).astype(old.dtype)
 
@@ -77,6 +75,25 @@ def take(
     )
     words = jax.tree.leaves(groups.params_with([weight.held() for weight, *_ in tensors]))
     return jax.tree.unflatten(jax.tree.structure(params), words), state, finite
+
+
+def _updated(
+    kernels: Kernels, parameters: list[Parameter], allowed: ArrayLike, layer: jax.Array | None
+) -> tuple[dict[str, list[Stored]], jax.Array]:
+    """Each parameter's new tensors, by name, and whether the step was taken."""
+    on_host = [parameter for parameter in parameters if host.holds(parameter.tensors)]
+    started = {p.name: kernels.start(p, layer) for p in parameters if not host.holds(p.tensors)}
+    finite = jnp.asarray(allowed)
+    for update in started.values():
+        finite &= update.finite
+    new = {}
+    if on_host:
+        for parameter in on_host:
+            finite &= xla.is_finite(parameter.grad)
+        tensors, fits = offload.update(kernels, on_host, layer, ~finite)
+        new = {parameter.name: each for parameter, each in zip(on_host, tensors, strict=True)}
+        finite &= fits
+    return new | {name: update.finish(~finite) for name, update in started.items()}, finite
 
 
 def propose(

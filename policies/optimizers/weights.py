@@ -11,6 +11,7 @@ from policies import storage
 from policies.errors import PolicyError, unknown
 from policies.numerics import is_frozen, unscale
 from policies.numerics.placement import placed_like
+from policies.optimizers import host
 from policies.optimizers.groups import Groups
 from policies.optimizers.state import (
     OptimizerOrState,
@@ -63,7 +64,7 @@ def full_precision(model: ModelOrParams, optimizer: OptimizerOrState) -> PyTree:
     """
     state = state_of(optimizer)
     groups = Groups.of(params_of(model, optimizer), state)
-    by_name = {g.name: g.layout.weight(g.layout.unpack(g.tensors)) for g in groups.weights}
+    by_name = {g.name: g.layout.weight(g.unpacked()) for g in groups.weights}
     if isinstance(model, nnx.Module) and isinstance(optimizer, nnx.Optimizer):
         model = nnx.state(model, nnx.Any(nnx.Param, optimizer.wrt))
     # A copy, since a float32 weight would otherwise be lost when the step donates its buffer.
@@ -104,8 +105,9 @@ def set_weights(
         new = group.tensors
         if group.is_weight and group.name in given:
             layout, value = group.layout, jnp.asarray(given.pop(group.name), jnp.float32)
-            new = layout.pack(layout.with_weight(layout.unpack(new), value))
-            new = placed_like([tensor.narrowed() for tensor in new], group.tensors)
+            new = layout.pack(layout.with_weight(group.unpacked(), value))
+            new = host.put_back([tensor.narrowed() for tensor in new], group.tensors)
+            new = placed_like(new, group.tensors)
             held[group.name] = new[0].held()
         tensors.append(new)
     for name, value in given.items():  # frozen, or no weight

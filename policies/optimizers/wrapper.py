@@ -1,19 +1,20 @@
 """`policy.wrap`: any Optax optimizer, with its state in a policy's formats."""
 
-import functools
+import warnings
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from policies.errors import PolicyError
+from policies.errors import OffloadWarning, PolicyError
 from policies.numerics import is_frozen, unscale
-from policies.optimizers import history, sharding, step
+from policies.optimizers import history, host, sharding, step
 from policies.optimizers.gradients import Gradients
 from policies.optimizers.groups import Groups
 from policies.optimizers.kernels import Kernels
 from policies.optimizers.leaves import as_float32, is_inexact
 from policies.optimizers.loss_scale import LossScale
+from policies.optimizers.offload import offloaded
 from policies.optimizers.state import PolicyState, state_of
 from policies.spec import Spec
 from policies.tracing import PyTree, paths
@@ -25,6 +26,7 @@ class Wrapped(optax.GradientTransformationExtraArgs):
     policy: Spec
     inner: optax.GradientTransformationExtraArgs
     kernels: Kernels
+    offload: host.Offload
 
     def apply(
         self, grads: PyTree, state: PolicyState, params: PyTree, **extra: object
@@ -34,11 +36,20 @@ class Wrapped(optax.GradientTransformationExtraArgs):
         given = Gradients.checked(grads, self.policy)
         by_name = step.gradients_by_name(given.tree, params)
         params, state, finite = step.take(self.inner, self.kernels, by_name, state, params, extra)
-        return params, state.counted(finite, given.maxima)
+        return params, self.placed(state.counted(finite, given.maxima), params)
+
+    def placed(self, state: PolicyState, params: PyTree) -> PolicyState:
+        """`state` where `offload` keeps it. One that was restored to the device moves."""
+        return offloaded(state, paths.unbox(params)) if self.offload.optimizer else state
 
 
 def wrap(
-    policy: Spec, tx: optax.GradientTransformation, seed: int, capacity: int, kernels: Kernels
+    policy: Spec,
+    tx: optax.GradientTransformation,
+    seed: int,
+    capacity: int,
+    kernels: Kernels,
+    offload: str = "none",
 ) -> Wrapped:
     if isinstance(tx, Wrapped):
         raise PolicyError(f"this optimizer is already under {tx.policy.name}; pass the plain one")
@@ -54,13 +65,23 @@ def wrap(
         if name := next((n for n, w in paths.by_name(params).items() if is_frozen(w)), None):
             raise PolicyError(f"{name!r} is frozen; give the optimizer only the trained weights")
         policy.check_patterns(paths.weight_names(params), storage_only=True)
-        build = functools.partial(_init, policy, inner, seed, capacity)
+
+        def build(params: PyTree) -> PolicyState:
+            return wrapped.placed(_init(policy, inner, seed, capacity, params), params)
+
         placement = None
         if placed := sharding.named_shardings(params):
             kernels.seen = placed
-            placement = sharding.state_shardings(jax.eval_shape(build, params), params)
+            shapes = jax.eval_shape(build, params)
+            placement = sharding.state_shardings(shapes, params, offload=offload)
+        if offload != "none":
+            host.check((kernels.shardings or placed).values())
         # Compiled, so that the float32 moments never exist.
-        return jax.jit(build, out_shardings=placement)(params)
+        state: PolicyState = jax.jit(build, out_shardings=placement)(params)
+        if wrapped.offload.optimizer and not host.holds(state):
+            message = "offload moves nothing: this optimizer has no state shaped like a parameter"
+            warnings.warn(message, OffloadWarning, stacklevel=1)
+        return state
 
     def update(
         updates: PyTree, state: PolicyState, params: PyTree = None, **extra: object
@@ -75,6 +96,7 @@ def wrap(
 
     wrapped = Wrapped(init, update)
     wrapped.policy, wrapped.inner, wrapped.kernels = policy, inner, kernels
+    wrapped.offload = host.Offload.named(offload)
     return wrapped
 
 

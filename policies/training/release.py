@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from policies.errors import PolicyError
-from policies.optimizers import step
+from policies.optimizers import host, offload, step
 from policies.optimizers.gradients import Gradients
 from policies.optimizers.groups import Groups
 from policies.optimizers.kernels import xla
@@ -19,7 +19,7 @@ from policies.optimizers.state import OptimizerOrState, PolicyState, params_of, 
 from policies.optimizers.wrapper import Wrapped
 from policies.spec import Spec
 from policies.tracing import Function, ModelOrParams, PyTree, paths
-from policies.training import layerwise
+from policies.training import layerwise, saved_on_host
 from policies.training.gradients import Differentiation, refuse_written_params, with_optimizer
 
 # Optax states that can be updated one layer at a time. Their scalars only count steps.
@@ -77,10 +77,12 @@ def release(
 
         meter = make_meter(model, params) if make_meter else None
         update = functools.partial(_update, optimizer.tx, meter)
+        offloads = optimizer.tx.offload.activations
+        start = offload.with_vectors_fetched(state)
         progress, others, passes = layerwise.stream(
-            backward,
+            saved_on_host.offloading(backward) if offloads else backward,
             params,
-            _Progress(params, state, jnp.bool_(True), meter and meter.start),
+            _Progress(params, start, jnp.bool_(True), meter and meter.start),
             update,
             accepts={g.name for g in Groups.of(params, state) if g.has_layers}.__contains__,
             weights_in=lambda progress: paths.by_name(progress.params),
@@ -91,7 +93,8 @@ def release(
                 "parameters, in formats without a scale for the whole tensor"
             )
         progress = update(progress, None, others)
-        optimizer.write(model, progress.params, progress.state.counted(progress.finite))
+        state = host.put_back(progress.state, state).counted(progress.finite)
+        optimizer.write(model, progress.params, optimizer.tx.placed(state, params))
         call.commit(passes)
         result = (passes.loss, passes.aux) if has_aux else passes.loss
         return (result, meter.finish(progress.totals)) if meter else result
@@ -134,5 +137,7 @@ def _update(
         return proposal.weights, allowed & xla.is_finite(grads)
 
     totals = meter and meter.add(totals, propose, layer)
+    if meter and host.holds(state):  # read before it is overwritten, or XLA would keep a copy
+        totals, state = jax.lax.optimization_barrier((totals, state))
     new = step.take(tx.inner, tx.kernels, grads, state, params, {}, allowed, layer)
     return _Progress(*new, totals)

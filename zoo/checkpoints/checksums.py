@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from policies.optimizers import host
+
 
 def checksums(arrays: Mapping[str, jax.Array]) -> dict[str, int]:
     # This compiles once for each shape and dtype, and a state has only a few of those.
@@ -21,6 +23,7 @@ def checksums(arrays: Mapping[str, jax.Array]) -> dict[str, int]:
 
 @jax.jit
 def _checksum(array: jax.Array) -> jax.Array:
+    array = host.fetch(array)
     width = jax.dtypes.itemsize_bits(array.dtype)
     bits = lax.bitcast_convert_type(array, f"uint{width}").astype(jnp.uint32)
     index = jnp.zeros(array.shape, jnp.uint32)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -42,7 +43,8 @@ class StateSpec:
         self._model, self._optimizer = model, optimizer = nnx.eval_shape(self._prepare, fresh)
         self._structure = jax.tree.structure(_variables(model, optimizer))
 
-        params, inner = sharding.state_shardings(mesh, model, paths.unbox(optimizer.opt_state))
+        state = paths.unbox(optimizer.opt_state)
+        params, inner = sharding.state_shardings(mesh, model, state, run.offload)
         placed = by_name({"model": params, "optimizer": inner, "step": meshes.replicated(mesh)})
         self.shapes = {
             name: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=placed[name])
@@ -111,8 +113,10 @@ class StateSpec:
     def _prepare(self, model: nnx.Module, seed: Any = 0) -> tuple[Any, policies.Optimizer]:
         example = np.zeros((1, self.run.seq_len), np.int32)
         update: dict[str, Any] = {"kernel": self.kernel, "shardings": self._shardings}
-        update["wrt"] = self.run.trained
-        return self.run.policy.prepare(model, self._tx, seed=seed, example=example, **update)
+        update |= {"wrt": self.run.trained, "offload": self.run.offload}
+        # A run says it once, with its memory.
+        with warnings.catch_warnings(action="ignore", category=policies.OffloadWarning):
+            return self.run.policy.prepare(model, self._tx, seed=seed, example=example, **update)
 
 
 def flattened(model: nnx.Module, optimizer: policies.Optimizer) -> State:

@@ -4,7 +4,11 @@ It reads no data and contacts nothing.
 """
 
 import dataclasses
+import functools
 import json
+import re
+import shlex
+import sys
 from collections.abc import Sequence
 
 from zoo.checkpoints import workdir
@@ -12,7 +16,7 @@ from zoo.commands import flag, options
 from zoo.config import Run
 from zoo.data import tokenizers
 from zoo.errors import UserError
-from zoo.planning import topology
+from zoo.planning import fit, topology
 from zoo.planning.plan import Plan, make_plan
 from zoo.runtime import terminal
 from zoo.training import init_from
@@ -31,9 +35,19 @@ FLAGS = [
         True,
         "Find the largest microbatch that fits, which may take a few more compilations.",
     ),
+    flag.boolean(
+        "fit",
+        False,
+        "Choose the least lossy, then the fastest, settings that fit, and print their flags.",
+    ),
+    flag.string("memory", None, "Each device's memory, such as 24GiB; the chip's by default."),
+    flag.string(
+        "host_memory", None, "The most that --fit may offload for each device; 0 for none."
+    ),
     *options.KERNEL,
     flag.boolean("json", False, "One object a line, for each policy."),
 ]
+_UNITS = {"mb": 10**6, "gb": 10**9, "tb": 10**12, "mib": 2**20, "gib": 2**30, "tib": 2**40}
 
 
 def run(values: flag.Values, overrides: flag.Overrides) -> None:
@@ -42,6 +56,14 @@ def run(values: flag.Values, overrides: flag.Overrides) -> None:
     if not values.topology:
         raise UserError("--topology is missing; give one such as v5e:16x16, v5p:2x2x1 or h100:8")
     hardware = topology.Topology.parse(values.topology, values.slices)
+    hardware = dataclasses.replace(hardware, memory=_size(values, "memory"))
+    if hardware.memory == 0:
+        raise UserError(f"--memory={values.memory} must be more than 0")
+    if values.fit:
+        _fit(base, hardware, values, overrides)
+        return
+    if values.host_memory is not None:
+        raise UserError("--host_memory limits what --fit chooses; add --fit")
     runs = {name: base.variant(name) for name in values.policies or []}
     plans, search = [], {"find_microbatch": values.find_microbatch, "kernel": values.update_kernel}
     for name, each in (runs or {base.policy.name: base}).items():
@@ -51,6 +73,47 @@ def run(values: flag.Values, overrides: flag.Overrides) -> None:
             print(json.dumps(dataclasses.asdict(plans[-1])), flush=True)
     if not values.json:
         _show(plans)
+
+
+def _fit(
+    base: Run, hardware: topology.Topology, values: flag.Values, overrides: flag.Overrides
+) -> None:
+    say = functools.partial(print, file=sys.stderr, flush=True)
+    # The search sets these, so they must not make a variant invalid.
+    plain = dataclasses.replace(base, gradient_release=False)
+    if values.policies:
+        runs = [plain.variant(name) for name in values.policies]
+    else:
+        narrower = fit.narrower(base)
+        runs = [plain, *(dataclasses.replace(plain, policy=p, log_fp8=False) for p in narrower)]
+    completed = [_completed(each) for each in runs]
+    host_limit = _size(values, "host_memory")
+    best = fit.fit(completed, hardware, host_limit, values.update_kernel, say)
+
+    # Any other key that the chosen variant changes is a flag too.
+    chosen, before = best.candidate.run.by_key(), base.by_key()
+    variant = runs[best.candidate.rank].by_key()
+    changed = {key: value for key, value in variant.items() if value != before[key]}
+    keys = {**overrides, **changed, **{key: chosen[key] for key in fit.KEYS}}
+    flags = [f"--config.{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in keys.items()]
+    flags += [f"--update_kernel={values.update_kernel}"] * (values.update_kernel != "auto")
+    if values.json:
+        print(json.dumps({**dataclasses.asdict(best.plan), "flags": flags}))
+        return
+    _show([best.plan])
+    command = shlex.join(["python", "-m", "zoo", "train", f"--config={values.config}", *flags])
+    terminal.say(terminal.console(), f"Train with:\n{command}")
+
+
+def _size(values: flag.Values, name: str) -> int | None:
+    """The bytes that a flag such as `--memory=24GiB` stands for; None if it isn't set."""
+    text = values[name].value
+    if text is None or text == "0":
+        return text and 0
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([a-z]+)", text.lower())
+    if not match or match[2] not in _UNITS:
+        raise UserError(f"--{name}={text} must be a size with its unit, such as 24GiB or 80GB")
+    return round(float(match[1]) * _UNITS[match[2]])
 
 
 def _completed(run: Run) -> Run:
@@ -87,6 +150,9 @@ def _show(plans: Sequence[Plan]) -> None:
     if not first.missing_extra:
         rows["the compiler's peak"] = [size(plan.peak_bytes_per_device) for plan in plans]
         rows["fits"] = ["yes" if plan.fits else "no" for plan in plans]
+    if any(plan.host_bytes_per_device for plan in plans):
+        rows["offloaded to the host"] = [size(plan.host_bytes_per_device) for plan in plans]
+        rows["to and from it in a step"] = [size(plan.transfer_bytes_per_step) for plan in plans]
     if first.largest_microbatch is not None:
         rows["largest microbatch"] = [str(plan.largest_microbatch or "none") for plan in plans]
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import policies
 from policies.errors import unknown
+from policies.optimizers import host
 from policies.training import release
 from zoo.config.checkpoint import CheckpointConfig
 from zoo.config.optimizers import OptimizerConfig
@@ -96,7 +97,7 @@ class Run(Section):
         self.require_at_least(1, "steps", "batch_size", "seq_len", "microbatches")
         self.require_at_least(1, "log_every", "eval_batches", "max_skipped")
         self.require_at_least(0, "seed", "eval_every", "sample_tokens", "epochs")
-        self.require_one_of("offload", ("none", "optimizer", "activations", "both"))
+        self.require_one_of("offload", host.NAMES)
         self.read_list("freeze")
         if self.epochs >= 2**31:
             raise self.error("epochs", "must be less than 2**31")

@@ -19,10 +19,13 @@ from zoo.models.layers import axes_of
 RULES = {"embed": "fsdp", "heads": "tensor", "mlp": "tensor", "vocabulary": "tensor"}
 
 
-def state_shardings(mesh: Mesh, model: Model, state: policies.PolicyState) -> tuple[Any, Any]:
+def state_shardings(
+    mesh: Mesh, model: Model, state: policies.PolicyState, offload: str = "none"
+) -> tuple[Any, Any]:
     """Shardings for a model's parameters and for its optimizer's state."""
     params = _sharded_shapes(mesh, model)
-    return jax.tree.map(lambda p: p.sharding, params), policies.state_shardings(state, params)
+    inner = policies.state_shardings(state, params, offload=offload)
+    return jax.tree.map(lambda p: p.sharding, params), inner
 
 
 def param_shardings(mesh: Mesh, model: Model) -> Any:

@@ -13,6 +13,8 @@ from zoo.config import Run
 from zoo.errors import UserError
 from zoo.planning.topology import Topology
 from zoo.runtime import meshes
+from zoo.training import capacity
+from zoo.training.capacity import Need
 from zoo.training.step import Trainer
 
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
@@ -34,6 +36,8 @@ class Plan:
     fits: bool | None = None
     largest_microbatch: int | None = None
     missing_extra: str | None = None
+    host_bytes_per_device: int = 0
+    transfer_bytes_per_step: int = 0
 
 
 def make_plan(
@@ -41,10 +45,7 @@ def make_plan(
 ) -> Plan:
     """Compiles `run`'s step, whose model must be completed, if the compiler is installed."""
     trainer = trainer_on(run, topology, kernel)
-    shards = {
-        name: jax.ShapeDtypeStruct(x.sharding.shard_shape(x.shape), x.dtype)
-        for name, x in trainer.shapes.items()
-    }
+    state_on_host = capacity.state_bytes(trainer, on_host=True)
     plan = Plan(
         policy=run.policy.name,
         topology=topology.name,
@@ -52,14 +53,23 @@ def make_plan(
         mesh=dict(trainer.mesh.shape),
         parameters=trainer.memory.parameters,
         microbatch=run.batch_size // run.microbatches,
-        bytes_per_device_by_role=trainer.memory_of(shards).bytes,
+        bytes_per_device_by_role=trainer.memory_of(shard_shapes(trainer)).bytes,
         capacity_bytes_per_device=topology.bytes_per_device,
         missing_extra=topology.missing_extra,
+        host_bytes_per_device=state_on_host,
+        transfer_bytes_per_step=crossing_bytes(run, state_on_host, 0),
     )
     if plan.missing_extra:
         return plan
-    fits, peak = _fit(trainer, topology)
-    plan = dataclasses.replace(plan, fits=fits, peak_bytes_per_device=peak)
+    fits, need = _fit(trainer, topology)
+    saved = need.host_saved if need else 0
+    plan = dataclasses.replace(
+        plan,
+        fits=fits,
+        peak_bytes_per_device=need.device if need else None,
+        host_bytes_per_device=state_on_host + saved,
+        transfer_bytes_per_step=crossing_bytes(run, state_on_host, saved),
+    )
     if not find_microbatch:
         return plan
 
@@ -67,8 +77,8 @@ def make_plan(
         other = dataclasses.replace(trainer.run, microbatches=run.batch_size // size)
         return _fit(Trainer(other, trainer.mesh, kernel), topology)[0]
 
-    ways = math.prod(plan.mesh[axis] for axis in meshes.BATCH)
-    sizes = [size for size in range(ways, run.batch_size + 1, ways) if run.batch_size % size == 0]
+    # Gradient release takes only the whole batch.
+    sizes = [run.batch_size] if run.gradient_release else microbatch_sizes(trainer)
     largest = largest_that_fits(sizes, fits_with, {plan.microbatch: fits})
     return dataclasses.replace(plan, largest_microbatch=largest)
 
@@ -85,6 +95,29 @@ def trainer_on(run: Run, topology: Topology, kernel: str = "auto") -> Trainer:
     else:
         mesh = meshes.make_mesh(run.mesh, microbatch, topology.devices()[:count])
     return Trainer(run, mesh, kernel)
+
+
+def shard_shapes(trainer: Trainer) -> dict[str, jax.ShapeDtypeStruct]:
+    """Each device's part of the state."""
+    return {
+        name: jax.ShapeDtypeStruct(x.sharding.shard_shape(x.shape), x.dtype)
+        for name, x in trainer.shapes.items()
+    }
+
+
+def batch_ways(trainer: Trainer) -> int:
+    return math.prod(trainer.mesh.shape[axis] for axis in meshes.BATCH)
+
+
+def microbatch_sizes(trainer: Trainer) -> list[int]:
+    """The sizes that divide the batch and that the mesh divides, rising."""
+    batch, ways = trainer.run.batch_size, batch_ways(trainer)
+    return [size for size in range(ways, batch + 1, ways) if batch % size == 0]
+
+
+def crossing_bytes(run: Run, state: int, saved: int) -> int:
+    """What crosses to and from the host in a step: the state once, and each microbatch's arrays."""
+    return 2 * (state + saved * run.microbatches)
 
 
 def lower_step(trainer: Trainer) -> jax.stages.Lowered:
@@ -112,17 +145,16 @@ def largest_that_fits(sizes: list[int], fits: Callable[[int], bool], known: dict
     return best
 
 
-def _fit(trainer: Trainer, topology: Topology) -> tuple[bool, int | None]:
-    """Whether the step fits on a device, and its peak in bytes if the compiler gives one."""
+def _fit(trainer: Trainer, topology: Topology) -> tuple[bool, Need | None]:
+    """Whether the step fits on a device, and what it needs if the compiler says."""
     try:
-        memory = lower_step(trainer).compile().memory_analysis()
+        need = capacity.step_need(lower_step(trainer).compile(), trainer)
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         # A TPU's compiler refuses what doesn't fit, and says how much it would take.
         needed = re.search(r"(?:Used|temporaries \() ?([\d.]+)([KMGT])", str(error))
-        return False, needed and round(float(needed[1]) * _UNITS[needed[2]])
-    if memory is None:
+        return False, needed and Need(round(float(needed[1]) * _UNITS[needed[2]]), 0, 0)
+    if need is None:
         raise UserError(f"the compiler for {topology.name} reports no memory; upgrade it")
-    peak = memory.peak_memory_in_bytes
-    return peak <= topology.bytes_per_device, peak
+    return need.device <= topology.bytes_per_device, need

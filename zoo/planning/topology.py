@@ -57,6 +57,7 @@ class Topology:
     chip: str
     shape: tuple[int, ...]  # chips along each side of a slice; for GPUs, their count
     slices: int = 1
+    memory: int | None = None  # each device's bytes, in place of the chip's own
 
     @classmethod
     def parse(cls, name: str, slices: int = 1) -> "Topology":
@@ -87,7 +88,7 @@ class Topology:
     def bytes_per_device(self) -> int:
         """What a run can use of a device's memory."""
         share = gpu_memory.fraction() if self.chip == "h100" else 1
-        return int(share * CHIPS[self.chip].bytes_per_device)
+        return int(share * (self.memory or CHIPS[self.chip].bytes_per_device))
 
     @property
     def missing_extra(self) -> str | None:

@@ -84,7 +84,7 @@ def load(
     path = locate(name)
     manifest = store.read_manifest(path)
     mesh = mesh or meshes.make_mesh(meshes.MeshConfig(), 1, jax.local_devices()[:1])
-    spec = StateSpec(saved_run(manifest), mesh)
+    spec = StateSpec(dataclasses.replace(saved_run(manifest), offload="none"), mesh)
     only = spec.weight_arrays if weights_only else None
     return spec, store.restore(path, manifest, spec.shapes, only)
 

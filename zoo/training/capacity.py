@@ -5,11 +5,13 @@ import math
 import pathlib
 import warnings
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax
 import psutil
 from jax.sharding import Mesh
 
+from policies.optimizers import host
 from zoo.errors import UserError
 from zoo.runtime import hosts, meshes, terminal
 from zoo.training.step import Trainer
@@ -18,6 +20,35 @@ from zoo.training.step import Trainer
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _SMALLER_STATE = "choose a smaller model or a narrower policy, or shard it with mesh.fsdp"
 _SMALLER_STEP = "raise microbatches, set model.remat=full, or lower batch_size or seq_len"
+_FIT = "`python -m zoo plan --fit`, with this config and your --topology, finds settings that fit"
+
+
+class Need(NamedTuple):
+    """The compiler's figures for a step, in bytes for each device."""
+
+    device: int
+    host_state: int  # this and the next are in pinned host memory
+    host_saved: int
+
+    @classmethod
+    def of(cls, memory: Any) -> "Need":
+        """From an accelerator's `memory_analysis()`, whose peak counts what lies on the host."""
+        state, saved = memory.host_argument_size_in_bytes, memory.host_temp_size_in_bytes
+        if not state + saved:
+            return cls(memory.peak_memory_in_bytes, 0, 0)
+        # A TPU may report no temporaries, so the peak is used too.
+        held = memory.argument_size_in_bytes + memory.temp_size_in_bytes
+        held += memory.output_size_in_bytes - memory.alias_size_in_bytes
+        return cls(max(held, memory.peak_memory_in_bytes - state - saved), state, saved)
+
+    def check_offloaded(self, offload: str) -> None:
+        """Refuses a step whose compiler took `offload` and ignored it."""
+        asked = host.Offload.named(offload)
+        if (asked.optimizer and not self.host_state) or (asked.activations and not self.host_saved):
+            raise UserError(
+                f"offload={offload} has no effect, since this chip's compiler kept the arrays on "
+                "the device; upgrade JAX, or set offload=none"
+            )
 
 
 def per_device(mesh: Mesh) -> int | None:
@@ -28,35 +59,50 @@ def per_device(mesh: Mesh) -> int | None:
     return (devices[0].memory_stats() or {}).get("bytes_limit")
 
 
-def state_bytes(trainer: Trainer) -> int:
-    """Each device's part of the weights and the optimizer's state, which any step must hold."""
+def state_bytes(trainer: Trainer, on_host: bool = False) -> int:
+    """Each device's part of the weights and the optimizer's state: in its own memory, or not."""
     return sum(
         math.prod(x.sharding.shard_shape(x.shape)) * jax.dtypes.itemsize_bits(x.dtype) // 8
         for x in trainer.shapes.values()
+        if (x.sharding.memory_kind == host.KIND) == on_host
     )
 
 
-def step_bytes(step: jax.stages.Compiled, mesh: Mesh) -> int | None:
-    """The compiler's figure for each device, with gradients and activations, if it gives one."""
+def step_need(step: jax.stages.Compiled, trainer: Trainer) -> Need | None:
+    """The compiler's figures, with gradients and activations, if it gives any."""
     if (memory := step.memory_analysis()) is None:
         return None
-    if mesh.local_devices[0].platform == "cpu":  # its peak leaves the temporaries out
-        return int(memory.argument_size_in_bytes + memory.temp_size_in_bytes)
-    return int(memory.peak_memory_in_bytes) or None
+    if _is_cpu(trainer.mesh):  # its peak leaves the temporaries out, and it has one kind of memory
+        return Need(memory.argument_size_in_bytes + memory.temp_size_in_bytes, 0, 0)
+    if not memory.peak_memory_in_bytes:
+        return None
+    need = Need.of(memory)
+    need.check_offloaded(trainer.run.offload)
+    return need
+
+
+def offload_note(trainer: Trainer, need: Need | None) -> str:
+    """What to tell the user about a run's offload."""
+    if _is_cpu(trainer.mesh):
+        return f"warning: {host.SAME_MEMORY}"
+    size = need.host_state + need.host_saved if need else state_bytes(trainer, on_host=True)
+    return f"Offloaded: {terminal.size(size)} of pinned host memory for each device"
 
 
 def check_inputs(trainer: Trainer) -> None:
     """Refuses a state or a batch that can't fit, without compiling. All hosts call it."""
     run, mesh = trainer.run, trainer.mesh
     what = f"the state of {trainer.memory.parameters:,} parameters"
-    _require(what, state_bytes(trainer), mesh, _SMALLER_STATE)
+    _require(what, state_bytes(trainer), mesh, f"{_SMALLER_STATE}; {_FIT}")
+    _require_on_host(state_bytes(trainer, on_host=True), mesh)
     ids = math.prod(meshes.batch_sharding(mesh).shard_shape((run.batch_size, run.seq_len)))
     _require("a batch of token ids", 4 * ids, mesh, "lower batch_size or seq_len")
 
 
-def check_step(step: jax.stages.Compiled, mesh: Mesh) -> None:
+def check_step(need: Need, mesh: Mesh) -> None:
     """Refuses a compiled step that can't fit. All hosts call it."""
-    _require("a step", step_bytes(step, mesh) or 0, mesh, f"{_SMALLER_STEP}; or {_SMALLER_STATE}")
+    _require("a step", need.device, mesh, f"{_SMALLER_STEP}; or {_SMALLER_STATE}; {_FIT}")
+    _require_on_host(need.host_state + need.host_saved, mesh)
 
 
 @contextlib.contextmanager
@@ -71,7 +117,7 @@ def as_user_error() -> Iterator[None]:
             raise
         reason = text.partition("\n")[0][:300] or type(error).__name__
         raise UserError(
-            f"the run is out of memory ({reason}); {_SMALLER_STEP}; or {_SMALLER_STATE}"
+            f"the run is out of memory ({reason}); {_SMALLER_STEP}; or {_SMALLER_STATE}; {_FIT}"
         ) from error
 
 
@@ -82,6 +128,21 @@ def _require(what: str, need: int, mesh: Mesh, remedy: str) -> None:
                 f"{what} needs {terminal.size(need)} on each device, which has "
                 f"{terminal.size(limit)}; {remedy}"
             )
+
+
+def _require_on_host(for_each_device: int, mesh: Mesh) -> None:
+    if not for_each_device:
+        return
+    with hosts.together():
+        if (need := for_each_device * len(mesh.local_devices)) > (limit := _host_bytes()):
+            raise UserError(
+                f"offload needs {terminal.size(need)} on this host, which has "
+                f"{terminal.size(limit)}; {_SMALLER_STATE}; {_FIT}"
+            )
+
+
+def _is_cpu(mesh: Mesh) -> bool:
+    return bool(mesh.devices.flat[0].platform == "cpu")
 
 
 def _host_bytes() -> int:

@@ -151,9 +151,12 @@ def _compile(trainer: Trainer, dataset: data.Data, out: Console) -> jax.stages.C
     batch, mesh = feeding.batch_shapes(dataset, trainer.run), trainer.mesh
     with out.status("compiling") if out.is_terminal else contextlib.nullcontext():
         step = trainer.step.lower(trainer.shapes, batch, np.False_).compile()
-    capacity.check_step(step, mesh)
-    needs = capacity.state_bytes(trainer), capacity.step_bytes(step, mesh)
-    display.show_need(out, *needs, capacity.per_device(mesh))
+    if need := capacity.step_need(step, trainer):
+        capacity.check_step(need, mesh)
+    sizes = capacity.state_bytes(trainer), need.device if need else None
+    display.show_need(out, *sizes, capacity.per_device(mesh))
+    if trainer.run.offload != "none":
+        terminal.say(out, capacity.offload_note(trainer, need))
     return step
 
 

@@ -19,7 +19,7 @@ from zoo.training import epochs
 _FIXED = ("seed", "seq_len", "data.task", "optimizer.name", "optimizer.variant", "freeze")
 # These act only before the first step, so a resumed run records them as they were then.
 AT_START = ("init_from", "init_dither")
-_BOOKKEEPING = ("log_", "eval_every", "sample_tokens", "checkpoint.", "mesh.")
+_BOOKKEEPING = ("log_", "eval_every", "sample_tokens", "checkpoint.", "mesh.", "offload")
 # Changing these can't cure a loss that has blown up.
 _NO_CURE = (*_BOOKKEEPING, "steps", "epochs", "eval_batches", "max_skipped")
 _DERIVED = ("model.max_length", "model.mlp_width")  # derived from others, so reported last

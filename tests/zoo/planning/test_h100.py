@@ -32,3 +32,19 @@ def test_the_step_lowers_with_cudnn_in_both_passes():
     run = planned.run.updated({"model": {"attention": "auto"}})
     text = plan.lower_step(Trainer(run, planned.mesh)).as_text()
     assert "__cudnn$fmhaSoftmax(" in text and "__cudnn$fmhaSoftmaxBackward(" in text
+
+
+def test_offload_moves_the_state_and_the_saved_inputs_off_the_device():
+    keys = {"policy": "mixed_bf16", "model.layers": "16", "model.remat": "full", "mesh.fsdp": "2"}
+    run = config.resolve("llama_collage", keys | {"log_edq": "false", "microbatches": "2"})
+    run = dataclasses.replace(run, model=run.model.completed(256, run.seq_len))
+    plain, offloaded = (
+        plan.make_plan(dataclasses.replace(run, offload=offload), H100, find_microbatch=False)
+        for offload in ("none", "both")
+    )
+    state = 8 * plain.parameters // 2  # two float32 moments, on two devices
+    saved = 16 * run.batch_size // 4 * run.seq_len * run.model.width * 2
+    assert plain.host_bytes_per_device == plain.transfer_bytes_per_step == 0
+    assert offloaded.host_bytes_per_device == pytest.approx(state + saved, rel=0.01)
+    assert offloaded.transfer_bytes_per_step == pytest.approx(2 * state + 4 * saved, rel=0.01)
+    assert plain.peak_bytes_per_device - offloaded.peak_bytes_per_device > 0.8 * state
