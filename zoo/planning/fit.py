@@ -55,6 +55,7 @@ def narrower(run: Run) -> list[policies.Policy]:
     own = run.policy
     if run.lora.rank:  # the frozen weights are nearly all of its state
         formats = _FROZEN[_FROZEN.index(own.frozen) + 1 :]
+        formats = tuple(name for name in formats if name != "int8" or not own.propagates)
         qlora = policies.get("collage_qlora").replace(saved_activations=own.saved_activations)
         return [qlora if name == "nf4" else own.replace(frozen=name) for name in formats]
     names = LADDER[LADDER.index(own.name) + 1 :] if own.name in LADDER else LADDER[2:]
