@@ -61,10 +61,10 @@ def of(trainer: Trainer) -> list[Candidate]:
     found = []
     for parts, releases in ways:
         memory = policies.memory(*objects, microbatches=parts, gradient_release=releases)
+        split = dataclasses.replace(run, microbatches=parts, gradient_release=releases)
         for remat, offload in itertools.product(REMATS, host.NAMES):
-            keys = {"microbatches": parts, "gradient_release": releases, "offload": offload}
             model = dataclasses.replace(run.model, remat=remat)
-            each = dataclasses.replace(run, model=model, **keys)
+            each = dataclasses.replace(split, offload=offload, model=model)
             found.append(_estimated(each, trainer, memory, one_layer))
     return sorted(found, key=lambda candidate: candidate.slowdown)
 

@@ -149,7 +149,8 @@ def search(
         + ("" if host_limit is None else f" and {terminal.size(host_limit)} on the host")
         + f": the smallest step takes {'' if peaks else 'at least '}{terminal.size(least)}; "
         "use more devices with mesh.fsdp, or lower batch_size or seq_len"
-        + "; or train only adapters, with lora.rank" * bool(smallest and not smallest.run.lora.rank)
+        + "; or train only adapters, with lora.rank"
+        * bool(smallest and not smallest.run.lora.rank)
     )
 
 
