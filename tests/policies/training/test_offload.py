@@ -59,6 +59,7 @@ CASES = {
     "release": (policies.get("collage_6byte"), ADAM, "release"),
     "parts": (PLUS, CLIPPED, "parts"),
     "narrow parts": (policies.get("collage_5byte"), CLIPPED, "parts"),
+    "saved in fp8": (PLUS.replace(saved_activations="float8"), ADAM, "release"),
     "muon": (policies.get("collage_8bit"), optax.contrib.muon(1e-2), "whole"),
     "lamb": (PLUS, optax.lamb(1e-2), "whole"),
     "accumulated": (PLUS, optax.MultiSteps(ADAM, 2).gradient_transformation(), "whole"),
