@@ -17,6 +17,7 @@ from zoo import config
 from zoo.config import Run
 from zoo.planning import plan
 from zoo.planning.topology import Topology
+from zoo.runtime import meshes
 
 H100 = Topology.parse("h100:1")
 KEYS = {"batch_size": "8", "mesh.fsdp": "1", "model.remat": "none", "model.attention": "blockwise"}
@@ -33,7 +34,7 @@ AS_WRITTEN = {"xla_disable_hlo_passes": "rematerialization"}
 def lower_stock(run: Run, *, scanned: bool) -> jax.stages.Lowered:
     tx = updates.adamw(run.optimizer.learning_rate, clip=True)
     step, start = stock.make_step(run.model, tx, scanned=scanned)
-    on_h100 = jax.sharding.SingleDeviceSharding(H100.devices()[0])
+    on_h100 = meshes.replicated(meshes.make_mesh(run.mesh, run.batch_size, H100.devices()))
     jitted = jax.jit(step, in_shardings=on_h100, donate_argnums=0)
     return jitted.lower(jax.eval_shape(start), plan.batch_shapes(run))
 

@@ -2,7 +2,7 @@
 
 python -m benchmarks.saved_activations [ROW ...]
 
-Each figure is the growth from 6 to 12 layers, less that of the weights and their gradients, which
+Each figure is the growth as the layers double, less that of the weights and their gradients, which
 are bfloat16. "Traced" counts the arrays in JAX's pullback. "H100" is the compiler's peak, and needs
 the cuda extra. Nothing is run.
 """
@@ -22,7 +22,7 @@ from zoo.models import ModelConfig, placement
 from zoo.planning.topology import Topology
 from zoo.runtime import meshes
 
-BATCH, LENGTH, WIDTH, DEPTHS = 8, 2048, 1024, (6, 12)
+BATCH, LENGTH, WIDTH = 8, 2048, 1024
 H100 = Topology.parse("h100:1")
 BF16 = policies.get("bf16")
 FP8 = BF16.replace(saved_activations="float8")
@@ -31,15 +31,16 @@ FP8 = BF16.replace(saved_activations="float8")
 class Row(NamedTuple):
     model: str  # a family of the zoo, or the GPT of stock Flax layers, "scanned" or "unrolled"
     policy: policies.Policy | None
+    layers: int = 6  # and then twice as many
 
 
 ROWS = {
     "flax": Row("scanned", None),
     "flax_bf16": Row("scanned", BF16),
     "flax_float8": Row("scanned", FP8),
-    "unrolled": Row("unrolled", None),
-    "unrolled_bf16": Row("unrolled", BF16),
-    "unrolled_float8": Row("unrolled", FP8),
+    "unrolled": Row("unrolled", None, 3),
+    "unrolled_bf16": Row("unrolled", BF16, 3),
+    "unrolled_float8": Row("unrolled", FP8, 3),
     "gpt_bf16": Row("gpt", BF16),
     "gpt_float8": Row("gpt", FP8),
     "llama_bf16": Row("llama", BF16),
@@ -90,8 +91,9 @@ def main(names: list[str]) -> None:
     mesh = meshes.make_mesh(meshes.MeshConfig(), BATCH, devices)
     print(f"{'':18}{'traced':>8}{'H100':>8}")
     for name in names or ROWS:
-        few, many = (np.array(measure(ROWS[name], layers, mesh)) for layers in DEPTHS)
-        traced, peak = (many - few) / ((DEPTHS[1] - DEPTHS[0]) * BATCH * LENGTH * WIDTH)
+        row = ROWS[name]
+        few, many = (np.array(measure(row, n * row.layers, mesh)) for n in (1, 2))
+        traced, peak = (many - few) / (row.layers * BATCH * LENGTH * WIDTH)
         print(f"{name:18}{traced:8.1f}{peak:8.1f}", flush=True)
 
 

@@ -45,6 +45,11 @@ def variables(atoms: Iterable[Any]) -> list[Any]:
     return [atom for atom in atoms if not isinstance(atom, core.Literal)]
 
 
+def read_by(eqns: Iterable[Equation], more: Iterable[Any] = ()) -> list[Any]:
+    """The variables that `eqns` read, and those among `more`, each once."""
+    return list(dict.fromkeys(variables([*(atom for eqn in eqns for atom in eqn.invars), *more])))
+
+
 def downstream(eqns: Iterable[Equation], sources: Iterable[Any]) -> set[Any]:
     """`sources`, and the variables that depend on them."""
     found = set(sources)

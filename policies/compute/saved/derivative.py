@@ -13,7 +13,6 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from policies.compute import operations
@@ -116,8 +115,10 @@ def _jvp(site: _Site, part: parts.Part, arrays: Sequence[Any], tangents: Sequenc
     results, kept = outputs[:count], outputs[count:]
     kept = replaced(kept, passes.packed, [packing.pack(kept[i]) for i in passes.packed])
     leaves, structure = jax.tree.flatten((kept, moves))
-    linear = functools.partial(_linear, site, passes, structure)
-    changes = deferred.call(linear, *leaves) if passes.moving else []
+    owners = [i for i, value in enumerate(kept) for _ in jax.tree.leaves(value)]
+    sources = [] if site.is_looped else [at for at, i in enumerate(owners) if i in passes.sources]
+    linear = functools.partial(_linear, passes, structure)
+    changes = deferred.call(linear, leaves, sources) if passes.moving else []
     zeros = [SymbolicZero(jax.typeof(result).to_tangent_aval()) for result in results]
     return results, replaced(zeros, passes.moving, changes)
 
@@ -136,12 +137,8 @@ def _forward(passes: split.Split, arrays: Sequence[Any]) -> list[Any]:
     return passes.forward.run(Rounding(), rounded(passes.forward.invars, arrays))
 
 
-def _linear(site: _Site, passes: split.Split, structure: Any, *leaves: Any) -> list[Any]:
+def _linear(passes: split.Split, structure: Any, *leaves: Any) -> list[Any]:
     kept, moves = structure.unflatten(leaves)
-    if not site.is_looped:
-        # Or the compiler would see that the forward pass has these results, and keep those.
-        behind = lax.optimization_barrier([kept[i] for i in passes.sources])
-        kept = replaced(kept, passes.sources, behind)
     unpacked = [packing.unpack(kept[i], passes.linear.invars[i].aval) for i in passes.packed]
     return passes.linear(*replaced(kept, passes.packed, unpacked), *moves)
 

@@ -56,7 +56,7 @@ def split(
     forward = [eqn for eqn in both.eqns if is_linear.isdisjoint(parts.variables(eqn.invars))]
     linear = [eqn for eqn in both.eqns if not is_linear.isdisjoint(parts.variables(eqn.invars))]
     linear = parts.upstream(linear, changes)
-    needed = [var for var in _read_by(linear) if var not in is_linear]
+    needed = [var for var in parts.read_by(linear) if var not in is_linear]
 
     kinds = Kinds(parts.Part(primals, forward, []), inputs)
     cheap = parts.upstream(cut.recomputable(forward, kinds), needed)
@@ -69,13 +69,17 @@ def split(
     def choose() -> tuple[list[Any], list[Equation], set[Any]]:
         kept = cut.cheapest(needed, cheap, cost)
         again = parts.upstream(cheap, needed, kept)
-        return kept, again, {v for v in _read_by(again) if kinds[v] == Kind.ACTIVATION} & {*kept}
+        return (
+            kept,
+            again,
+            {v for v in parts.read_by(again) if kinds[v] == Kind.ACTIVATION} & {*kept},
+        )
 
     kept, again, sources = choose()
     rounded = {var for var in sources - free if packing.is_narrow(var.aval)}
     if policy.saves_in_fp8:
         exact = tolerance.needs(policy, parts.Part([], cheap + linear, []), tangents, stack)
-        candidates = {*needed, *_read_by(cheap)} - free - _kept_by_bodies(forward, results)
+        candidates = {*needed, *parts.read_by(cheap)} - free - _kept_by_bodies(forward, results)
         packable.update(
             var
             for var in candidates
@@ -96,10 +100,6 @@ def _halves(count: int) -> tuple[slice, slice]:
     return slice(count // 2), slice(count // 2, None)
 
 
-def _read_by(eqns: Sequence[Equation]) -> list[Any]:
-    return list(dict.fromkeys(var for eqn in eqns for var in parts.variables(eqn.invars)))
-
-
 def has_bodies(eqn: Equation) -> bool:
     """Whether `eqn` is, or calls, control flow whose bodies choose what they keep."""
     name = eqn.primitive.name
@@ -108,5 +108,5 @@ def has_bodies(eqn: Equation) -> bool:
 
 def _kept_by_bodies(forward: Sequence[Equation], results: Sequence[Any]) -> set[Any]:
     """What loops and branches give out for their own backward pass alone."""
-    read = {*_read_by(forward), *parts.variables(results)}
+    read = set(parts.read_by(forward, results))
     return {var for eqn in filter(has_bodies, forward) for var in eqn.outvars} - read

@@ -118,7 +118,7 @@ def _averages(eqn: Equation, is_recomputed: bool) -> bool:
 def _bodies(eqn: Equation) -> list[tuple[Any, int]]:
     """Each body of `eqn`, and where its inputs start among the equation's."""
     if eqn.primitive is deferred.PRIMITIVE:
-        return [(eqn.params["part"], 0)]
+        return [(eqn.params["work"].part, 0)]
     if eqn.primitive.name == "custom_lin":
         return [(_custom_backward(eqn), 0)]
     return [(interpreter.opened(body), first) for body, first in dataflow.bodies(eqn)]

@@ -11,7 +11,7 @@ from jax import lax
 import policies
 from policies import PolicyError
 from tests.excess_precision import COMPILERS, with_excess_precision
-from tests.helpers import bits, mostly_slow, relative_error
+from tests.helpers import bits, equations, mostly_slow, relative_error
 from tests.policies.programs import normal
 
 BF16, FP32 = policies.get("bf16"), policies.get("fp32")
@@ -133,6 +133,20 @@ def test_both_passes_read_a_kept_value_rounded_even_with_excess_precision():
     # The product is 1 + 2^-10, which bfloat16 holds as 1.
     w, x = jnp.array([[1.0], [2.0**-10]]), jnp.ones((1, 2))
     assert with_excess_precision(jax.value_and_grad(BF16.transform(loss)))(w, x)[0] == 1
+
+
+def test_outside_a_loop_each_layer_is_recomputed_only_once_its_cotangent_is_there():
+    """Without that order, an H100's compiler recomputes all layers at once, and holds them."""
+    step = jax.make_jaxpr(jax.grad(BF16.transform(loss_of(unrolled))))(weights(3), X)
+    matmuls_before, waits_for = {}, []
+    for eqn in equations(step):
+        before = set().union(*(matmuls_before.get(id(var), ()) for var in eqn.invars))
+        if eqn.primitive.name == "tanh":
+            waits_for.append(len(before))
+        before |= {id(eqn)} if eqn.primitive.name == "dot_general" else set()
+        matmuls_before.update(dict.fromkeys(map(id, eqn.outvars), before))
+    # Each layer has two matmuls in the forward pass, and two on the way of its cotangent.
+    assert waits_for == [1, 3, 5, 6, 8, 10]
 
 
 SENSITIVE = {
