@@ -79,9 +79,10 @@ def _estimated(run: Run, trainer: Trainer, memory: policies.Memory, one_layer: i
     saved_on_host = offload.activations * saved
 
     # The peak comes in the backward pass, or in the update of the largest array.
-    backward = roles["gradients"] - one_layer + saved - saved_on_host
+    # An untied embedding's gradient comes last, and may be half of `one_layer`.
+    backward = roles["gradients"] - one_layer // 2 + saved - saved_on_host
     fetched = state_on_host * _largest_part(trainer) // (memory.parameters - memory.frozen)
-    update = roles["gradients"] + fetched
+    update = roles["gradients"] + fetched * 3 // 2  # most of the new state lies beside the old
     device = sum(roles.values()) - roles["gradients"] - state_on_host + max(backward, update)
 
     crossing = plan.crossing_bytes(run, state_on_host, saved_on_host)
