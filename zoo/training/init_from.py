@@ -1,6 +1,7 @@
 """A new run that starts from a trained model: its shape, its tokenizer and its weights."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -40,12 +41,13 @@ def with_tokenizer(run: Run) -> Run:
 
 
 def first_weights(
-    trainer: Trainer, say: Callable[[str], None] = lambda _: None
+    trainer: Trainer, say: Callable[[str], None] = lambda _: None, narrow: bool = False
 ) -> weights.Weights | None:
     """The float32 weights of `init_from`, sharded on the mesh; None if that isn't set.
 
     A head that they lack is newly initialized. Frozen weights get their format, and the others are
-    dithered if the run asks for that.
+    dithered if the run asks for that. With `narrow`, weights that bfloat16 holds exactly are left
+    in it for `Trainer.start` to dither, so that a device never holds the model in float32.
     """
     run = trainer.run
     if not run.init_from:
@@ -66,10 +68,13 @@ def first_weights(
         raise UserError(f"{run.init_from} has no {stuck[0]}, so it can't be frozen; train it first")
     if fresh:
         say(f"Not from {run.init_from}, so starting afresh: {', '.join(fresh)}")
-    for name in first:
+    # The largest first, while the device still has room to widen them.
+    for name in sorted(first, key=lambda name: -math.prod(first[name].shape)):
         place = frozen.loaded if name in trainer.frozen else _placed
         first[name] = place(trainer, name, first[name])
-        if name in taken and run.dithers(name):
+        if narrow and name in taken and _stays_bfloat16(trainer, name, first[name]):
+            first[name] = jax.block_until_ready(first[name].astype("bfloat16"))
+        elif name in taken and run.dithers(name):
             first.update(jax.block_until_ready(policies.dither({name: first[name]}, run.seed)))
     return first
 
@@ -96,6 +101,19 @@ def _with_tokenizer(run: Run, origin: origins.Origin) -> Run:
     ):
         raise run.data.error("tokenizer", f"isn't the one that {run.init_from} has; leave it out")
     return run.updated({"data": {"tokenizer": own}})
+
+
+def _stays_bfloat16(trainer: Trainer, name: str, weight: Any) -> bool:
+    """Whether a trained weight's values are bfloat16's, and the run holds it in that dtype."""
+    held = None if name in trainer.frozen else trainer.shapes.get(f"model/{name}")
+    return bool(held and held.dtype == "bfloat16" and _is_bfloat16(weight))
+
+
+@jax.jit
+def _is_bfloat16(weight: jax.Array) -> jax.Array:
+    bits = jax.lax.bitcast_convert_type(weight, "uint32")
+    is_subnormal = (bits & 0x7F800000 == 0) & (bits << 1 != 0)  # a cast may flush these
+    return ((bits & 0xFFFF == 0) & ~is_subnormal).all()
 
 
 def _placed(trainer: Trainer, name: str, weight: Any) -> jax.Array:

@@ -99,7 +99,7 @@ def train_with(
         if start is None:
             with hosts.together():
                 stated = generation.at_start(run)
-            first = trainer.start(run.seed, init_from.first_weights(trainer, say))
+            first = trainer.start(run.seed, init_from.first_weights(trainer, say, narrow=True))
             jax.block_until_ready(first)  # a shortage of memory shows here
             start = resume.Start(first, base=frozen.base_of(run))
         last = epochs.with_steps(run, dataset, start.step, start.examples).steps

@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 
 import policies
 from policies.diagnostics.descent import if_asked
+from policies.numerics import widen
 from zoo import models
 from zoo.checkpoints.state import State, StateSpec, flattened
 from zoo.config import Run
@@ -30,7 +31,9 @@ class Trainer(StateSpec):
         everywhere, by_example = meshes.replicated(mesh), meshes.batch_sharding(mesh)
         placed = {name: shape.sharding for name, shape in self.shapes.items()}
         changing = {name: x for name, x in placed.items() if name not in self.frozen_arrays}
-        self._start = jax.jit(self._first_state, out_shardings=changing)
+        self._start = jax.jit(
+            self._first_state, out_shardings=changing, donate_argnums=2, static_argnums=3
+        )
         self.step = jax.jit(
             self._on_mesh(self._step),
             in_shardings=(placed, by_example, everywhere),
@@ -50,13 +53,18 @@ class Trainer(StateSpec):
         """The state before the first step, from `weights` by name or from fresh ones.
 
         Trained weights are float32. Frozen ones are as `frozen` has them, and aren't copied.
+        A trained weight in bfloat16 is donated, and is dithered here if the run asks for that.
         """
         if weights is None and self.frozen:
             placed = jax.tree.map(lambda array: array.sharding, self.frozen)
             frozen = jax.jit(self._fresh_frozen, out_shardings=placed)(np.uint32(seed))
         else:
             frozen = {name: (weights or {})[name] for name in self.frozen}
-        return self._start(np.uint32(seed), weights) | by_name({"model": frozen})
+        trained = {name: w for name, w in (weights or {}).items() if name not in frozen}
+        narrow = {name: w for name, w in trained.items() if w.dtype == "bfloat16"}
+        others = weights and {name: w for name, w in weights.items() if name not in narrow}
+        dithered = tuple(filter(self.run.dithers, narrow))
+        return self._start(np.uint32(seed), others, narrow, dithered) | by_name({"model": frozen})
 
     def evaluate(self, state: State, batches: Iterable[Batch]) -> float:
         """The mean loss over all targets of `batches`."""
@@ -91,11 +99,15 @@ class Trainer(StateSpec):
         microbatch = jax.tree.map(lambda array: array[:size], batch)
         return policies.fp8_rates(self.run.task.loss, *self.objects(state), microbatch)
 
-    def _first_state(self, seed: jax.Array, weights: dict[str, Any] | None) -> State:
+    def _first_state(
+        self, seed: jax.Array, weights: State | None, narrow: State, dithered: tuple[str, ...]
+    ) -> State:
         if weights is None:
             model = models.build(self.run.model, nnx.Rngs(jax.random.key(seed)))
         else:
-            model = into_model(self.run.model, weights)
+            wide = {name: widen(weight) for name, weight in narrow.items()}
+            wide |= policies.dither({name: wide[name] for name in dithered}, seed)
+            model = into_model(self.run.model, weights | wide)
         state = flattened(*self._prepare(self._adapted(model, seed), seed))
         return {name: array for name, array in state.items() if name not in self.frozen_arrays}
 

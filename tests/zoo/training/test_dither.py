@@ -100,6 +100,16 @@ def test_a_start_is_dithered_from_the_seed_where_it_computes_in_bfloat16(root):
     assert [name for name in plain if bits(found[name]) == bits(plain[name])] == ["embed/embedding"]
 
 
+@pytest.mark.parametrize("policy", sampled(["collage_plus", "collage_5byte"], "collage_plus"))
+def test_weights_that_stay_narrow_until_the_start_give_the_same_state(policy, root):
+    keys = {"init_from": root / "published", "policy": policy, "seed": 5, "mesh__fsdp": 2}
+    given = runs.overrides(root / "text.txt", **SMALL | keys)
+    trainer = loop.set_up(config.resolve("gpt_collage", given))[0]
+    wide, narrow = (init_from.first_weights(trainer, narrow=flag) for flag in (False, True))
+    assert {weight.dtype.name for weight in narrow.values()} == {"bfloat16"}
+    assert bits(trainer.start(5, narrow)) == bits(trainer.start(5, wide))
+
+
 def test_a_fresh_head_is_not_dithered(root, tmp_path):
     source = huggingface.Published(str(FOLDER / "bert_classifier"))
     huggingface.write(tmp_path, source.config, source.weights(), "bfloat16", {})
