@@ -24,6 +24,7 @@ from benchmarks.update_traffic import lower_update
 from policies.numerics.blocking import BLOCK
 from policies.optimizers.kernels import gpu
 
+PRESETS = ("collage_light", "collage_plus", "collage_8bit", "collage_6byte", "collage_5byte")
 SHAPE = (4096, 4096)
 ELEMENTS = math.prod(SHAPE)
 BYTES_A_MICROSECOND = 3.352e6
@@ -87,7 +88,7 @@ def main(names: list[str]) -> None:
     reference = modelled_microseconds(policies.get("mixed_bf16"))
     floor = 32 * ELEMENTS / BYTES_A_MICROSECOND
     print(f"mixed_bf16: {reference:.0f} us by the model, and a roofline of {floor:.0f} us")
-    for name in names or ["collage_light", "collage_plus", "collage_8bit", "collage_6byte"]:
+    for name in names or PRESETS:
         policy = policies.get(name)
         line = f"{name:16}XLA path {modelled_microseconds(policy) / reference:.3f}"
         if policy.formats.second_moment.endswith("block"):

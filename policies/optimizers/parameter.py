@@ -74,7 +74,8 @@ def write(
     for index, old in enumerate(parameter.layout.unpack(parameter.tensors)):
         format: Any = old.format
         value, scale = values[index], scales[index]
-        bits = noise.bits(str(index), decays=index > 0) if format.is_random else jnp.uint32(0)
+        decays = index > 0 and not format.is_low_discrepancy
+        bits = noise.bits(str(index), decays=decays) if format.is_random else jnp.uint32(0)
         if scale is None:
             words = format.rewrite(old.words, value, bits, skip)
         else:

@@ -39,6 +39,8 @@ class Format:
       dtypes: the dtype of each of its arrays; None for one that it doesn't use.
       roles: the fields of `policies.Formats` that may name it.
       is_random: whether it rounds stochastically. If not, `noise` is a scalar zero.
+      is_low_discrepancy: whether a moment in it is rounded as weights are, by thresholds that
+        spread evenly over the steps, and not by independent ones.
       partner: the `(role, format name)` that shares its bytes and must be used with it, or None.
     """
 
@@ -46,6 +48,7 @@ class Format:
     dtypes: Words
     roles: ClassVar[tuple[str, ...]] = ("weights", "first_moment", "second_moment")
     is_random: ClassVar[bool] = True
+    is_low_discrepancy: ClassVar[bool] = False
     partner: ClassVar[tuple[str, str] | None] = None
 
     def encode(self, value: jax.Array, noise: jax.Array | None) -> Words:

@@ -23,7 +23,7 @@ from jax.typing import ArrayLike
 from policies.numerics import blocking
 from policies.numerics.noise import uniform
 from policies.numerics.placement import placed_like
-from policies.storage.base import Stored, Words, select
+from policies.storage.base import Format, Stored, Words, select
 from policies.storage.two_pass import Reduction, ScaledFormat, magnitude, reduce_together
 
 _ONE = 0x3F800000  # the bits of 1.0
@@ -34,21 +34,28 @@ _MAX_FACTOR = 2.5
 
 
 class Block(ScaledFormat):
-    """Integer codes with a one-byte scale for each block, which is all that a kernel relies on."""
+    """Integer codes with an integer scale for each block, which is all that a kernel relies on."""
+
+    def peaks(self, value: jax.Array) -> list[jax.Array]:
+        """The non-negative int32s whose maxima over a block decide its scale."""
+        return [magnitude(value)]
 
     def reductions(self, old: jax.Array | None, value: jax.Array) -> list[Reduction]:
-        return [_block_maximum(magnitude(value))]
+        return [_block_maximum(terms) for terms in self.peaks(value)]
 
     def scale_from(self, old: jax.Array | None, *reduced: jax.Array) -> tuple[jax.Array, jax.Array]:
-        (peak,) = reduced
         if old is not None:
-            old, peak = old.astype(jnp.int32), placed_like(peak, old)
-        scale = self.scale_for(old, peak)
-        return scale.astype(jnp.uint8), jnp.all(scale < TOO_LARGE)
+            old, reduced = old.astype(jnp.int32), tuple(placed_like(x, old) for x in reduced)
+        scale = self.scale_for(old, *reduced)
+        return scale.astype(self.dtypes.scale), jnp.all(self.is_finite(scale, reduced[0]))
 
-    def scale_for(self, old: jax.Array | None, peak: jax.Array) -> jax.Array:
-        """The scale for a block's largest `magnitude`. It rises with that, up to `TOO_LARGE`."""
+    def scale_for(self, old: jax.Array | None, *maxima: jax.Array) -> jax.Array:
+        """A block's scale, from the maxima of `peaks`. A one-byte scale must rise with its peak."""
         raise NotImplementedError
+
+    def is_finite(self, scale: jax.Array, peak: jax.Array) -> jax.Array:
+        """Whether a block with this new scale and largest `magnitude` can be stored."""
+        return scale < TOO_LARGE
 
     def rewrite_at(
         self, scale: jax.Array, old: Words, value: jax.Array, noise: jax.Array, skip: ArrayLike
@@ -83,13 +90,13 @@ class Power(Block):
         level = self._signed_level(code.astype(jnp.float32))
         return level * from_bits(spread_scale(words.scale, code) << 23)
 
-    def scale_for(self, old: jax.Array | None, peak: jax.Array) -> jax.Array:
-        """The exponent of the first power of two at or above `peak`, which is a `magnitude`.
+    def scale_for(self, old: jax.Array | None, *maxima: jax.Array) -> jax.Array:
+        """The exponent of the first power of two at or above the block's largest `magnitude`.
 
         So that an unchanged block keeps its bits, `old` stays if the peak is a few ulps over that
         scale, or at most one code under half of it.
         """
-        peak = jnp.minimum(peak, TOO_LARGE << 23)
+        peak = jnp.minimum(maxima[0], TOO_LARGE << 23)
         least = jnp.maximum((peak + (0x7FFFFF - 0x80)) >> 23, 1)
         if old is None:
             return least
@@ -202,6 +209,11 @@ def rough_root(value: jax.Array, squarings: int = 1, less: int = 0) -> jax.Array
     """
     bits = lax.bitcast_convert_type(value, jnp.int32)
     return from_bits((bits >> squarings) + (_ONE - (_ONE >> squarings) - less))
+
+
+def has_byte_scales(format: Format) -> bool:
+    """Whether `find_scales_in_bytes` serves a format."""
+    return isinstance(format, Block) and format.dtypes.scale == "uint8"
 
 
 def find_scales_in_bytes(

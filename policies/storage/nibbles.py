@@ -1,14 +1,14 @@
 """Adam's two moments in four bits each: see `policies.optimizers.layouts.shared_byte`.
 
-Neither code needs a root, a logarithm or a search. The first is linear. The second is a fourth root
-taken on a float's bits, which a shift undoes exactly.
+Neither code needs a root, a logarithm or a search. The first is linear. The second is some of a
+float's leading bits, which are nearly its logarithm.
 """
 
 import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax.typing import ArrayLike
 
 from policies.numerics.noise import uniform
 from policies.storage.base import Words
@@ -35,8 +35,9 @@ class Ratio4(Block):
         code = self._code(words.word)
         return code.astype(jnp.float32) * (1 / self.top) * self._peak(words.scale, code)
 
-    def scale_for(self, old: jax.Array | None, peak: jax.Array) -> jax.Array:
-        """The first scale at or above `peak`; or `old`, if that gives it the code 6 or more."""
+    def scale_for(self, old: jax.Array | None, *maxima: jax.Array) -> jax.Array:
+        """The first scale at or above the peak; or `old`, if that gives it the code 6 or more."""
+        (peak,) = maxima
         scale = jnp.clip(((peak - (self._LOWEST + _ULPS)) >> self._SHIFT) + 1, 1, TOO_LARGE - 1)
         if old is not None:
             most = magnitude(from_bits(peak) * (self.top / (self.top - 1))) - (self._LOWEST - _ULPS)
@@ -64,6 +65,11 @@ class Ratio4(Block):
 class Unsigned4(Block):
     """Adam's second moment, in the last four bits of the first moment's byte.
 
+    A code `c` other than 0 means the float32 with the bits `(origin + c) << (20 + spacing)`, and
+    the scale is `origin << 3 | spacing`. So a block's codes lie from an eighth of a binade to two
+    binades apart, as its range requires. Moving the origin, or making the spacing finer, rounds
+    nothing again. That matters to a slow moment, which would remember each such error for long.
+
     Attributes:
       shape: the tensor's, which it has no word to show. `moments.slots` fills it in.
     """
@@ -71,41 +77,71 @@ class Unsigned4(Block):
     shape: tuple[int, ...] = dataclasses.field(default=(), compare=False, repr=False)
     roles = ("second_moment",)
     partner = ("first_moment", "int4_ratio_block")
+    is_low_discrepancy = True  # a slow moment is nearly a sum, and wanders a quarter less for it
     top = 15
-    _TOP = 0x41700000  # the bits of 15.0
-    _STEP = 1 << 22  # between the highest codes: half a binade
-    _OFFSET = _STEP // 2
+    _FINEST, _COARSEST = 20, 24  # shifts; one of 23 puts the codes a binade apart
+    _LEAN = 0.2  # for codes a binade apart; found by comparing the steps with float32's
 
     def shape_of(self, words: Words) -> tuple[int, ...]:
         return self.shape if words.word is None else super().shape_of(words)
 
     def decode(self, words: Words) -> jax.Array:
         code = self._code(words.word)
-        below = (lax.bitcast_convert_type(code.astype(jnp.float32), jnp.int32) - self._TOP) << 2
-        bits = self._peak(words.scale, code) + below
-        return from_bits(jnp.where(code == 0, 0, jnp.maximum(bits, 0)))
+        origin, shift = self._split(spread_scale(words.scale, code))
+        return from_bits(jnp.where(code == 0, 0, (origin + code) << shift))
 
-    def scale_for(self, old: jax.Array | None, peak: jax.Array) -> jax.Array:
-        peak = jnp.minimum(peak, TOO_LARGE << 23) + self._OFFSET
-        least = jnp.clip((peak + 0x7FFFFF) >> 23, 1, TOO_LARGE)
+    def peaks(self, value: jax.Array) -> list[jax.Array]:
+        return [magnitude(value), _reversed(magnitude(value))]
+
+    def scale_for(self, old: jax.Array | None, *maxima: jax.Array) -> jax.Array:
+        """The finest spacing that spans the block, with the last code at or above its maximum."""
+        most, least = jnp.minimum(maxima[0], TOO_LARGE << 23), _reversed(maxima[1])
+
+        def last(shift: ArrayLike) -> jax.Array:
+            return -(-most >> shift)
+
+        shift = jnp.full_like(most, self._FINEST)
+        for finer in range(self._FINEST, self._COARSEST):
+            shift = jnp.where(last(finer) - (least >> finer) < self.top, shift, finer + 1)
+        scale = jnp.maximum(last(shift) - self.top, 0) << 3 | (shift - self._FINEST)
         if old is None:
-            return least
-        return jnp.maximum(least, jnp.minimum(old, (peak + 3 * self._STEP) >> 23))
+            return scale
+        # So that an unchanged block keeps its bits, `old` stays if it holds both ends exactly.
+        origin, shift = self._split(old)
+        is_exact = (most | least) >> shift << shift == most | least
+        fits = (least >> shift > origin) & (most >> shift <= origin + self.top)
+        return jnp.where(is_exact & fits, old, scale)
+
+    def is_finite(self, scale: jax.Array, peak: jax.Array) -> jax.Array:
+        return peak < TOO_LARGE << 23
 
     def encode_at(self, scale: jax.Array, value: jax.Array, noise: jax.Array | None) -> Words:
-        chance = 0.5 if noise is None else uniform(noise)
-        root = from_bits(((magnitude(value) - self._peak(scale, value)) >> 2) + self._TOP)
-        code = jnp.clip((root + chance).astype(jnp.int32), 1, self.top)
-        return Words(jnp.where(value > 0, code, 0), scale=scale)
+        origin, shift = self._split(spread_scale(scale, value))
+        step = from_bits((shift + 127) << 23)
+        chance: ArrayLike = 0.5
+        if noise is not None:
+            # If the mean of v were exact, the mean of 1/√v would be too large, like a higher
+            # learning rate. So it leans upward, the more the further apart the codes are.
+            lean = jnp.minimum(step * (self._LEAN / 2**23), self._LEAN)
+            chance = uniform(noise)
+            chance += lean * chance * (1 - chance)
+        code = ((magnitude(value) + (chance * step).astype(jnp.int32)) >> shift) - origin
+        return Words(jnp.where(value > 0, jnp.clip(code, 1, self.top), 0), scale=scale)
 
-    def _peak(self, scale: jax.Array, like: jax.Array) -> jax.Array:
-        return (spread_scale(scale, like) << 23) - self._OFFSET
+    def _split(self, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The origin, and by how many bits a code is shifted."""
+        return scale >> 3, (scale & 7) + self._FINEST
 
     def _code(self, word: jax.Array) -> jax.Array:
         return word.astype(jnp.int32) & 15
 
 
+def _reversed(bits: jax.Array) -> jax.Array:
+    """Reverses the order of all magnitudes but zero, so that a maximum finds the least of them."""
+    return -bits & 0x7FFFFFFF
+
+
 FORMATS = [
     Ratio4("int4_ratio_block", Words("int8", scale="uint8")),
-    Unsigned4("uint4_block", Words("int8", scale="uint8")),
+    Unsigned4("uint4_block", Words("int8", scale="uint16")),
 ]

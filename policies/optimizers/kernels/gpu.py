@@ -109,15 +109,17 @@ def _kernel(
                 row = arrays.tile(part, load(grads.at[offset]), [*map(load, refs)], old_scales)
                 yield index, row, refs
 
-        def propose(turn: jax.Array, maxima: list[jax.Array]) -> list[jax.Array]:
+        def propose(turn: jax.Array, maxima: Any) -> Any:
             for index, row, _ in rows_from(turn * _ROWS_AT_ONCE):
                 _, values = parameter.propose(row)
                 for ref, value in zip(kept, values, strict=True):
                     ref[index] = value
-                maxima = list(map(jnp.maximum, maxima, tiles.peaks(row, values)))
+                maxima = jax.tree.map(jnp.maximum, maxima, tiles.peaks(row, values))
             return maxima
 
-        maxima = lax.fori_loop(0, TURNS, propose, [lanes * 0 for _ in scales])
+        like = jax.ShapeDtypeStruct((width,), jnp.float32)
+        shapes = jax.eval_shape(functools.partial(tiles.peaks, whole), [like for _ in kept])
+        maxima = lax.fori_loop(0, TURNS, propose, jax.tree.map(lambda _: lanes * 0, shapes))
         new_scales = tiles.scales_for(next(rows_from(0))[1], maxima)
 
         @pl.loop(0, TURNS)

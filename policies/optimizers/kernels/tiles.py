@@ -12,7 +12,6 @@ from policies.optimizers import parameter
 from policies.optimizers.parameter import Parameter, Scales
 from policies.storage import Stored
 from policies.storage.block import Block
-from policies.storage.two_pass import magnitude
 
 
 class Tiles:
@@ -67,17 +66,17 @@ class Tiles:
         return [tensor.replace(scale=scale) for tensor, scale in pairs]
 
 
-def peaks(tile: Parameter, values: Sequence[jax.Array]) -> list[jax.Array]:
-    """For each tensor in blocks, the numbers whose maximum over a block decides its scale."""
+def peaks(tile: Parameter, values: Sequence[jax.Array]) -> list[list[jax.Array]]:
+    """For each tensor in blocks, the numbers whose maxima over a block decide its scale."""
     pairs = zip(tile.tensors, values, strict=True)
-    return [magnitude(value) for tensor, value in pairs if isinstance(tensor.format, Block)]
+    return [t.format.peaks(value) for t, value in pairs if isinstance(t.format, Block)]
 
 
-def scales_for(tile: Parameter, maxima: Sequence[jax.Array]) -> Scales:
+def scales_for(tile: Parameter, maxima: Sequence[Sequence[jax.Array]]) -> Scales:
     """Each tensor's new scale, or None, from the block maxima of `peaks`."""
     remaining = iter(maxima)
     return [
-        t.format.scale_for(t.scale, next(remaining)) if isinstance(t.format, Block) else None
+        t.format.scale_for(t.scale, *next(remaining)) if isinstance(t.format, Block) else None
         for t in tile.tensors
     ]
 

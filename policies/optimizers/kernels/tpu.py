@@ -88,7 +88,7 @@ def _kernel(
             [ref[one] for ref in wide_scales],
         )
         _, values = parameter.propose(tile)
-        maxima = [peak.max(axis=0, keepdims=True) for peak in tiles.peaks(tile, values)]
+        maxima = jax.tree.map(lambda x: x.max(axis=0, keepdims=True), tiles.peaks(tile, values))
         skip = integers[Tiles.SKIP] != 0
         block_words, block_scales = tiles.written(
             tile, values, tiles.scales_for(tile, maxima), skip

@@ -88,8 +88,8 @@ def _first_pass(part: Parameter, platform: str) -> tuple[Scales, Scales, jax.Arr
     # A bad gradient becomes NaN in a reduced value, so that checking it needs no second read.
     is_good = jnp.square(as_float32(part.grad)) < jnp.inf
     values[scaled[-1]] = jnp.where(is_good, values[scaled[-1]], jnp.nan)
-    if platform == "tpu" and all(isinstance(part.tensors[i].format, block.Block) for i in scaled):
-        return block.find_scales_in_bytes(part.layout.unpack(part.tensors), values)
+    if platform == "tpu" and all(block.has_byte_scales(part.tensors[i].format) for i in scaled):
+        return block.find_scales_in_bytes(part.tensors, values)
     return [tensor.scale for tensor in part.tensors], *parameter.find_scales(part, values)
 
 

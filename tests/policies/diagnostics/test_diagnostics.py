@@ -71,7 +71,7 @@ BYTES = {
     "stochastic": 8,
     "collage_8bit": 7.0625,
     "collage_6byte": 6.0625,
-    "collage_5byte": 5.0625,
+    "collage_5byte": 5.09375,
     "collage_qlora": 12,
     "collage_fp8": 12,
     "scalify_fp16": 14,
