@@ -41,7 +41,7 @@ class Block(ScaledFormat):
         return [magnitude(value)]
 
     def reductions(self, old: jax.Array | None, value: jax.Array) -> list[Reduction]:
-        return [_block_maximum(terms) for terms in self.peaks(value)]
+        return [block_maximum(terms) for terms in self.peaks(value)]
 
     def scale_from(self, old: jax.Array | None, *reduced: jax.Array) -> tuple[jax.Array, jax.Array]:
         if old is not None:
@@ -230,7 +230,7 @@ def find_scales_in_bytes(
     for index, format in found.items():
         spread = spread_scale(tensors[index].scale, format._code(tensors[index].word))
         terms += [spread, format.scale_for(spread, magnitude(values[index]))]
-    reductions = [_block_maximum(term.astype(jnp.uint8), keep_axis=False) for term in terms]
+    reductions = [block_maximum(term.astype(jnp.uint8), keep_axis=False) for term in terms]
     maxima = [x.reshape(tensors[min(found)].scale.shape) for x in reduce_together(reductions)]
     old, new = (dict(zip(found, maxima[start::2], strict=True)) for start in (0, 1))
     finite = jnp.all(functools.reduce(jnp.maximum, new.values()) < TOO_LARGE)
@@ -238,7 +238,7 @@ def find_scales_in_bytes(
     return [old.get(i) for i in indices], [new.get(i) for i in indices], finite
 
 
-def _block_maximum(terms: jax.Array, keep_axis: bool = True) -> Reduction:
+def block_maximum(terms: jax.Array, keep_axis: bool = True) -> Reduction:
     """Without `keep_axis`, an axis of one block is reduced as it is, with no reshape."""
     folded, axes = blocking.fold(terms)
     if axes and not keep_axis and folded.shape[axes[0] - 1] == 1:

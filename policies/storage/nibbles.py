@@ -12,10 +12,11 @@ from jax.typing import ArrayLike
 
 from policies.numerics.noise import uniform
 from policies.storage.base import Words
-from policies.storage.block import TOO_LARGE, Block, from_bits, spread_scale
-from policies.storage.two_pass import INFINITY, magnitude
+from policies.storage.block import TOO_LARGE, Block, block_maximum, from_bits, spread_scale
+from policies.storage.two_pass import INFINITY, Reduction, magnitude
 
 _ULPS = 16  # by how much a value may change on its way through the layout, and count as unchanged
+_HIGH = 0x7FFF0000
 
 
 class Ratio4(Block):
@@ -93,9 +94,19 @@ class Unsigned4(Block):
     def peaks(self, value: jax.Array) -> list[jax.Array]:
         return [magnitude(value), _reversed(magnitude(value))]
 
+    def reductions(self, old: jax.Array | None, value: jax.Array) -> list[Reduction]:
+        """Both `peaks` as the halves of one word. With two words, a GPU stores every term."""
+        high, low = map(_high_half, self.peaks(value))
+        return [block_maximum(high | low >> 16)._replace(combine=_maximum_by_halves)]
+
+    def scale_from(self, old: jax.Array | None, *reduced: jax.Array) -> tuple[jax.Array, jax.Array]:
+        (halves,) = reduced
+        return super().scale_from(old, halves & _HIGH, halves << 16)
+
     def scale_for(self, old: jax.Array | None, *maxima: jax.Array) -> jax.Array:
         """The finest spacing that spans the block, with the last code at or above its maximum."""
-        most, least = jnp.minimum(maxima[0], TOO_LARGE << 23), _reversed(maxima[1])
+        most, least = map(_high_half, maxima)
+        most, least = jnp.minimum(most, TOO_LARGE << 23), _reversed(least)
 
         def last(shift: ArrayLike) -> jax.Array:
             return -(-most >> shift)
@@ -106,7 +117,7 @@ class Unsigned4(Block):
         scale = jnp.maximum(last(shift) - self.top, 0) << 3 | (shift - self._FINEST)
         if old is None:
             return scale
-        # So that an unchanged block keeps its bits, `old` stays if it holds both ends exactly.
+        # So that an unchanged block keeps its bits, `old` stays if both ends are on its codes.
         origin, shift = self._split(old)
         is_exact = (most | least) >> shift << shift == most | least
         fits = (least >> shift > origin) & (most >> shift <= origin + self.top)
@@ -139,6 +150,15 @@ class Unsigned4(Block):
 def _reversed(bits: jax.Array) -> jax.Array:
     """Reverses the order of all magnitudes but zero, so that a maximum finds the least of them."""
     return -bits & 0x7FFFFFFF
+
+
+def _high_half(bits: jax.Array) -> jax.Array:
+    """Rounds up until the last 16 bits are zero."""
+    return (jnp.minimum(bits, _HIGH) + 0xFFFF) & _HIGH
+
+
+def _maximum_by_halves(left: jax.Array, right: jax.Array) -> jax.Array:
+    return jnp.maximum(left, right) & _HIGH | jnp.maximum(left & 0xFFFF, right & 0xFFFF)
 
 
 FORMATS = [
