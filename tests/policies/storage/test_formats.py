@@ -23,7 +23,7 @@ ERRORS = {
     "bfloat16_low3": 2**-10,
     "int5_ratio_block": 0.2,
     "int4_ratio_block": 0.3,
-    "uint4_block": 0.4,
+    "uint4_block": 0.6,  # squares of normals span so much that the codes lie 2 to 4 times apart
     "int8_block": 0.03,
     "uint8_block": 0.03,
     "float16_scaled": 2**-11,
