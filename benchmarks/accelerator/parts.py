@@ -16,7 +16,7 @@ Earlier = Mapping[str, Figures]  # of the part's rows so far, by label
 
 FIRST = ("collage_plus", "collage_6byte", "mixed_bf16", "collage_fp8", "collage_8bit")
 PRESETS = tuple(dict.fromkeys([*FIRST, *policies.names()]))
-BLOCK_PRESETS = ("collage_6byte", "collage_8bit")
+BLOCK_PRESETS = ("collage_6byte", "collage_8bit", "collage_5byte")
 
 
 class UnsupportedError(Exception):

@@ -19,9 +19,13 @@ from policies.optimizers.kernels.target import Target
 from policies.storage import block
 from policies.storage.two_pass import find_scales
 from tests.excess_precision import COMPILERS
-from tests.helpers import bits, equations, flat, sampled
+from tests.helpers import bits, equations, exhaustive, flat, mostly_slow, sampled
 
-each_block_preset = pytest.mark.parametrize("name", ["collage_8bit", "collage_6byte"])
+BLOCK_PRESETS = ["collage_8bit", "collage_6byte", "collage_5byte"]
+each_block_preset = pytest.mark.parametrize(
+    "name", sampled(BLOCK_PRESETS, "collage_8bit", "collage_6byte")
+)
+each_shared_byte = pytest.mark.parametrize("name", sampled(BLOCK_PRESETS[1:], "collage_6byte"))
 SHAPES = {"matrix": (256, 256), "stack": (2, 64, 128), "bias": (40,)}
 ADAMW = optax.chain(
     optax.clip_by_global_norm(1),
@@ -79,7 +83,9 @@ def updates(name, tx, kernel, params):
     return {update.path: update for update in report.updates}
 
 
-@pytest.mark.parametrize("name", sampled(["collage_8bit", "collage_6byte"], "collage_6byte"))
+@pytest.mark.parametrize(
+    "name", mostly_slow(sampled(BLOCK_PRESETS, "collage_6byte", "collage_5byte"), "collage_6byte")
+)
 def test_the_kernel_takes_the_xla_paths_steps(name):
     assert_same_training(train(name, "pallas"), train(name, "xla"))
     policy = policies.get(name)
@@ -90,15 +96,16 @@ def test_the_kernel_takes_the_xla_paths_steps(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sampled(["adam", "lion", "nadamw"], "lion"))
-def test_the_kernel_serves_any_elementwise_optimizer(name):
-    tx = getattr(optax, name)(1e-3)
-    assert updates("collage_6byte", tx, "pallas", normal(0))["matrix"].kernel == "pallas"
-    assert_same_training(train("collage_6byte", "pallas", tx), train("collage_6byte", "xla", tx))
+@pytest.mark.parametrize("optimizer", sampled(["adam", "lion", "nadamw"], "lion"))
+@each_shared_byte
+def test_the_kernel_serves_any_elementwise_optimizer(name, optimizer):
+    tx = getattr(optax, optimizer)(1e-3)
+    assert updates(name, tx, "pallas", normal(0))["matrix"].kernel == "pallas"
+    assert_same_training(train(name, "pallas", tx), train(name, "xla", tx))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sampled(["collage_8bit", "collage_6byte"], "collage_6byte"))
+@pytest.mark.parametrize("name", sampled(BLOCK_PRESETS, "collage_6byte"))
 def test_the_gpus_kernel_takes_them_too(name, monkeypatch):
     plgpu = pytest.importorskip("jax.experimental.pallas.mosaic_gpu")
     if not hasattr(plgpu, "InterpretGPUParams") or jax.__version_info__ < (0, 12):
@@ -117,7 +124,8 @@ def test_the_gpus_kernel_takes_them_too(name, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("axes", sampled([(None, "x"), ("x", None)], ("x", None)))
-def test_on_a_mesh_each_device_updates_its_shard(axes):
+@each_shared_byte
+def test_on_a_mesh_each_device_updates_its_shard(name, axes):
     mesh = jax.make_mesh((2,), ("x",), (AxisType.Auto,))
 
     def place(tree):
@@ -127,14 +135,15 @@ def test_on_a_mesh_each_device_updates_its_shard(axes):
             for k, x in tree.items()
         }
 
-    split = train("collage_6byte", "pallas", place=place)
-    assert_same_training(split, train("collage_6byte", "xla"))
+    split = train(name, "pallas", place=place)
+    assert_same_training(split, train(name, "xla"))
     assert split[-1][0]["matrix"].sharding.shard_shape((256, 256)) in ((128, 256), (256, 128))
-    assert updates("collage_6byte", ADAMW, "pallas", place(normal(0)))["stack"].kernel == "pallas"
+    assert updates(name, ADAMW, "pallas", place(normal(0)))["stack"].kernel == "pallas"
 
 
 @pytest.mark.slow
-def test_the_kernel_runs_under_gradient_release():
+@each_shared_byte
+def test_the_kernel_runs_under_gradient_release(name):
     class Stack(nnx.Module):
         def __init__(self):
             self.layers = nnx.Param(normal(0, {"w": (3, 64, 64)})["w"] / 8)
@@ -142,7 +151,7 @@ def test_the_kernel_runs_under_gradient_release():
         def __call__(self, x):
             return jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, self.layers[...])[0]
 
-    policy, x = policies.get("collage_6byte"), normal(1, {"x": (8, 64)})["x"]
+    policy, x = policies.get(name), normal(1, {"x": (8, 64)})["x"]
     step = policy.release(lambda model, x: jnp.mean(model(x) ** 2))
 
     def after(kernel, steps):
@@ -167,6 +176,8 @@ def test_the_kernel_runs_under_gradient_release():
         ("collage_6byte", optax.adamw(1), "xla", "matrix", "asked for"),
         ("collage_6byte", optax.adamw(1), "auto", "matrix", "no kernel"),
         ("collage_plus", optax.adamw(1), "pallas", "matrix", "block formats"),
+        ("stochastic", optax.adamw(1), "pallas", "matrix", "block formats"),
+        ("collage_5byte", optax.adamw(1), "pallas", "matrix", ""),
         ("collage_8bit", optax.contrib.muon(1), "pallas", "matrix", "elementwise"),
     ],
 )
@@ -214,10 +225,19 @@ def test_auto_checks_the_kernel_on_the_device(kernel, fault, monkeypatch):
         assert updates("collage_6byte", ADAMW, "auto", normal(0))["matrix"].kernel == "xla"
 
 
+@exhaustive
+def test_the_check_passes_a_kernel_for_one_byte_of_state(monkeypatch):
+    monkeypatch.setattr(Target, "is_interpreted", False)
+    monkeypatch.setattr(Target, "may_be_split", False)
+    monkeypatch.setattr(pallas, "_update", lambda *args: tpu.update(*args[:3], True))
+    monkeypatch.setattr(check, "_results", {})
+    assert updates("collage_5byte", ADAMW, "auto", normal(0))["matrix"].kernel == "pallas"
+
+
 @pytest.mark.parametrize("compile", COMPILERS.values(), ids=COMPILERS)
 @pytest.mark.parametrize(
     "name",
-    sampled(["collage_plus", "collage_6byte", "collage_scalify", "bf16"], "collage_plus"),
+    sampled(["collage_plus", *BLOCK_PRESETS[1:], "collage_scalify", "bf16"], "collage_plus"),
 )
 def test_the_cpus_arrangement_takes_the_same_steps(name, compile, monkeypatch):
     expected = train(name, "xla")

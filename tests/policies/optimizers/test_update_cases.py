@@ -15,6 +15,7 @@ from tests.helpers import bits, mostly_slow, optimised_jit, run_steps, sampled
 
 each_compiler = pytest.mark.parametrize("compile", COMPILERS.values(), ids=COMPILERS)
 ACCURATE = ["fp32", "collage_light", "collage_plus", "collage_8bit"]
+FIVE = ["collage_5byte"]
 
 
 def constant(value):
@@ -23,7 +24,8 @@ def constant(value):
 
 @each_compiler
 @pytest.mark.parametrize(
-    "name", mostly_slow([*ACCURATE, "stochastic", "collage_6byte"], "collage_plus", "collage_6byte")
+    "name",
+    mostly_slow([*ACCURATE, "stochastic", "collage_6byte", *FIVE], "collage_plus", "collage_6byte"),
 )
 @pytest.mark.parametrize(
     ("gradient", "rate", "decay", "expected"), [(1, 1e-4, 0, 0.9), (0, 1e-3, 0.1, 0.9048)]
@@ -41,7 +43,7 @@ def test_plain_bf16_stops_learning():
 
 @pytest.mark.slow
 @each_compiler
-@pytest.mark.parametrize("name", [*ACCURATE[1:], "stochastic", "collage_6byte"])
+@pytest.mark.parametrize("name", [*ACCURATE[1:], "stochastic", "collage_6byte", *sampled(FIVE)])
 @pytest.mark.parametrize(("steps", "expected"), [(1000, 0.632), (4000, 0.0314)])
 def test_the_second_moment_rises_and_decays(compile, name, steps, expected):
     def gradient(step, params):
@@ -83,7 +85,7 @@ def test_a_pair_follows_float32_in_every_element():
 
 
 @pytest.mark.parametrize(
-    "name", sampled(["stochastic", "collage_8bit", "collage_6byte"], "collage_6byte")
+    "name", sampled(["stochastic", "collage_8bit", "collage_6byte", *FIVE], "collage_6byte")
 )
 def test_frozen_parameters_and_idle_steps_keep_their_bits(name):
     policy = policies.get(name)
@@ -111,7 +113,7 @@ def test_frozen_parameters_and_idle_steps_keep_their_bits(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("size", sampled([1.0, 1e-3], 1e-3))
-@pytest.mark.parametrize("narrow", ["collage_8bit", "collage_6byte"])
+@pytest.mark.parametrize("narrow", ["collage_8bit", "collage_6byte", *FIVE])
 def test_a_seldom_used_row_moves_as_in_float32(size, narrow):
     def gradient(step, params):
         busy = jax.random.normal(jax.random.key(step), params.shape)
@@ -166,19 +168,21 @@ def test_6byte_holds_from_a_rate_of_zero_to_a_rate_of_zero():
     "tx",
     [optax.adamw(1), optax.lion(1), optax.sgd(1, 0.9), optax.rmsprop(1), optax.contrib.muon(1)],
 )
-def test_6byte_keeps_four_bytes_between_steps_under_any_optimizer(tx):
-    policy, params = policies.get("collage_6byte"), {"w": jnp.ones((512, 64)), "b": jnp.ones(64)}
+@pytest.mark.parametrize(("name", "most"), [("collage_6byte", 4.07), ("collage_5byte", 3.1)])
+def test_the_bytes_between_steps_are_as_few_under_any_optimizer(name, most, tx):
+    policy, params = policies.get(name), {"w": jnp.ones((512, 64)), "b": jnp.ones(64)}
     kept = jax.eval_shape(lambda: (policy.cast(params), policy.wrap(tx).init(params)))
-    assert sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(kept)) / (513 * 64) < 4.07
+    assert sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(kept)) / (513 * 64) < most
 
 
-def test_6byte_takes_moments_that_are_not_shaped_like_their_weights():
+@pytest.mark.parametrize("name", ["collage_6byte", *FIVE])
+def test_a_shared_byte_takes_moments_that_are_not_shaped_like_their_weights(name):
     tx, start = optax.flatten(optax.adam(1e-4)), jnp.ones((8, 64))
-    end = run_steps(policies.get("collage_6byte"), tx, start, constant(1), 100)
+    end = run_steps(policies.get(name), tx, start, constant(1), 100)
     assert float(policies.full_precision(*end).mean()) == pytest.approx(0.99, abs=2e-4)
 
 
-@pytest.mark.parametrize("name", ["collage_plus", "collage_6byte"])
+@pytest.mark.parametrize("name", ["collage_plus", "collage_6byte", *sampled(FIVE)])
 def test_each_moment_finds_its_own_parameter(name):
     params = {"w": jnp.ones((32, 4)), "mu": {"w": jnp.ones((32, 4))}}
     grads = {"w": params["w"], "mu": {"w": -params["w"]}}

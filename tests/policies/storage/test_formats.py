@@ -96,7 +96,8 @@ def test_a_format_says_truly_whether_it_is_random(name):
     assert (bits(rewrite(0)) != bits(rewrite(1))) == storage.get(name).is_random
 
 
-@pytest.mark.parametrize("name", RANDOM)
+# uint4_block leans upward on purpose: see test_nibbles.py.
+@pytest.mark.parametrize("name", [name for name in RANDOM if name != "uint4_block"])
 @pytest.mark.parametrize("decays", [False, True])
 def test_random_rounding_has_no_bias(name, decays):
     value = sample(name, (64,))
@@ -104,10 +105,6 @@ def test_random_rounding_has_no_bias(name, decays):
     draws = jax.jit(jax.vmap(lambda step: write(empty, value, step, decays=decays).read()))(
         jnp.arange(20_000)
     )
-    if name == "uint4_block":  # its code is unbiased, and not its value
-        codes = jax.jit(jax.vmap(lambda step: write(empty, value, step, decays=decays).word))
-        assert np.ptp(np.asarray(codes(jnp.arange(200))), axis=0).max() == 1
-        return
     power = 1 / 8 if name == "uint8_block" else 1  # its code is unbiased, and not its value
     errors = np.asarray(draws, np.float64) ** power - np.asarray(value, np.float64) ** power
     assert errors.std(axis=0).mean() > 0

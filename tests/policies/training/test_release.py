@@ -69,6 +69,7 @@ def make_step(policy, release):
             marks=pytest.mark.slow,
         ),
         ("collage_plus", optax.adamw(1e-2)),
+        *sampled([("collage_5byte", optax.adamw(1e-2)), ("collage_5byte", optax.lion(1e-3))]),
         *sampled([("collage_8bit", optax.sgd(0.1, 0.9)), ("mixed_bf16", optax.adamw(1e-2))]),
     ],
 )

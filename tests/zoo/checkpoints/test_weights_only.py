@@ -26,6 +26,7 @@ CASES = {
     "collage_plus adamw": ("optimizer/weights/", 4),
     "collage_6byte adamw": ("/mu/", 3),
     "collage_6byte sgd": ("optimizer/weights/", 3),
+    "collage_5byte adamw": (None, 2),
     "bf16 collage_adamw": ("/low/", 4),
 }
 
