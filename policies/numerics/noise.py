@@ -6,7 +6,8 @@ into the update on every back end, and costs a CPU half of what threefry does.
 
 A decaying average, such as a moment, changes by an amount that depends on its earlier rounding, so
 it is unbiased only if each step draws independently. A running sum, such as a weight, does better
-with a low-discrepancy sequence, under which the rounding errors of similar steps cancel.
+with a low-discrepancy sequence, under which the rounding errors of similar steps cancel. So does a
+moment whose steps are far smaller than its codes' spacing, at the price of a little bias.
 """
 
 import math
