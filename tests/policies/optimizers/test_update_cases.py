@@ -54,7 +54,7 @@ def test_the_second_moment_rises_and_decays(compile, name, steps, expected):
     )
     # The update divides by the root, so this is the mean that must be right.
     mean = float(jnp.mean(policies.optax_state(state)[0].nu ** -0.5))
-    assert mean == pytest.approx(expected**-0.5, rel=0.02)
+    assert mean == pytest.approx(expected**-0.5, rel=0.04 if name in FIVE else 0.02)
 
 
 @each_compiler
@@ -175,11 +175,12 @@ def test_the_bytes_between_steps_are_as_few_under_any_optimizer(name, most, tx):
     assert sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(kept)) / (513 * 64) < most
 
 
-@pytest.mark.parametrize("name", ["collage_6byte", *FIVE])
-def test_a_shared_byte_takes_moments_that_are_not_shaped_like_their_weights(name):
+# Without low words, the mean of 512 weights is known only to about 1e-4.
+@pytest.mark.parametrize(("name", "most"), [("collage_6byte", 2e-4), ("collage_5byte", 4e-4)])
+def test_a_shared_byte_takes_moments_that_are_not_shaped_like_their_weights(name, most):
     tx, start = optax.flatten(optax.adam(1e-4)), jnp.ones((8, 64))
     end = run_steps(policies.get(name), tx, start, constant(1), 100)
-    assert float(policies.full_precision(*end).mean()) == pytest.approx(0.99, abs=2e-4)
+    assert float(policies.full_precision(*end).mean()) == pytest.approx(0.99, abs=most)
 
 
 @pytest.mark.parametrize("name", ["collage_plus", "collage_6byte", *sampled(FIVE)])

@@ -78,7 +78,8 @@ def test_what_lies_below_a_blocks_range_takes_its_lowest_code():
 def test_a_block_that_moves_or_narrows_is_not_rounded_again(factor):
     stored = SECOND.store(block(12))
     value = stored.read()
-    value = value.at[16:].set(value[16:] * factor).at[:8].set(value[15]).at[0].mul(0.999)
+    value = value.at[16:].set(value[16:] * factor).at[:8].set(value[15])
+    value = value.at[0].set(0.999 * value.min())  # one end leaves its code, so the scale is found
     new = write(stored, value)
     assert new.scale != stored.scale
     np.testing.assert_array_equal(new.read()[1:], value[1:])
