@@ -135,6 +135,9 @@ class Trainer(StateSpec):
             )(model, optimizer, *inputs)
             if self.run.log_edq:
                 figures = if_asked(measure, lambda: policies.descent(model, optimizer, grads))
+            if self.run.log_edq and optimizer.tx.offload.optimizer:
+                # The update writes in place only if it must wait until the state has been read.
+                figures, grads = jax.lax.optimization_barrier((figures, grads))
             optimizer.update(model, grads)
         return flattened(model, optimizer), loss, figures
 

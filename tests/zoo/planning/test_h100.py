@@ -34,9 +34,10 @@ def test_the_step_lowers_with_cudnn_in_both_passes():
     assert "__cudnn$fmhaSoftmax(" in text and "__cudnn$fmhaSoftmaxBackward(" in text
 
 
+@pytest.mark.slow
 def test_offload_moves_the_state_and_the_saved_inputs_off_the_device():
     keys = {"policy": "mixed_bf16", "model.layers": "16", "model.remat": "full", "mesh.fsdp": "2"}
-    run = config.resolve("llama_collage", keys | {"log_edq": "false", "microbatches": "2"})
+    run = config.resolve("llama_collage", keys | {"microbatches": "2"})
     run = dataclasses.replace(run, model=run.model.completed(256, run.seq_len))
     plain, offloaded = (
         plan.make_plan(dataclasses.replace(run, offload=offload), H100, find_microbatch=False)
