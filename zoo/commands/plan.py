@@ -100,7 +100,7 @@ def _fit(
     if values.json:
         print(json.dumps({**dataclasses.asdict(best.plan), "flags": flags}))
         return
-    _show([best.plan])
+    _show([dataclasses.replace(best.plan, policy=fit.label(best.candidate.run.policy))])
     command = shlex.join(["python", "-m", "zoo", "train", f"--config={values.config}", *flags])
     terminal.say(terminal.console(), f"Train with:\n{command}")
 

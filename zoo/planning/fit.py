@@ -81,9 +81,9 @@ def fit(
             except policies.PolicyError as error:  # such as an optimizer with formats of its own
                 if not index:
                     raise
-                say(f"Passing over {run.policy.name}: {error}")
+                say(f"Passing over {label(run.policy)}: {error}")
                 continue
-            say(f"Looking under {run.policy.name}")
+            say(f"Looking under {label(run.policy)}")
             yield from (dataclasses.replace(each, rank=index) for each in candidates.of(trainer))
 
     def compiled(run: Run) -> Plan:
@@ -155,8 +155,17 @@ def search(
 
 
 def describe(run: Run) -> str:
-    values = {**run.by_key(), "policy": run.policy.name}
+    values = {**run.by_key(), "policy": label(run.policy)}
     return " ".join(f"{key}={str(values[key]).lower()}" for key in KEYS)
+
+
+def label(policy: policies.Policy) -> str:
+    """A short name for people, such as `collage_plus(frozen=int8)`."""
+    extras = {"frozen": policy.frozen, "saved_activations": policy.saved_activations}
+    plain = policy.replace(**dict.fromkeys(extras))
+    if policy.name in policies.names() or plain.name not in policies.names():
+        return policy.name
+    return f"{plain.name}({', '.join(f'{k}={v}' for k, v in extras.items() if v)})"
 
 
 def _sizes(found: Plan) -> str:

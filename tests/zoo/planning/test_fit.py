@@ -84,8 +84,8 @@ def test_only_a_lora_run_has_its_frozen_weights_narrowed():
 
     assert [p.name for p in tried(policy="collage_8bit")] == ["collage_6byte", "collage_5byte"]
     adapted = tried(**{"policy": "collage_plus", "lora.rank": "4"})
-    assert [p.frozen for p in adapted] == ["bfloat16", "int8", "nf4"]
-    assert adapted[-1].name == "collage_qlora"
+    names = ["collage_plus(frozen=bfloat16)", "collage_plus(frozen=int8)", "collage_qlora"]
+    assert list(map(fit.label, adapted)) == names
 
 
 @pytest.fixture
@@ -95,6 +95,7 @@ def on_a_cpu(monkeypatch):
     monkeypatch.setattr(Topology, "devices", lambda _: jax.devices())
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("on_a_cpu")
 def test_the_printed_command_trains(capsys, tmp_path):
     text = runs.write_text(tmp_path / "a text.txt")
