@@ -16,7 +16,7 @@ import sys
 from zoo import commands
 
 UNDITHERED = "mixed_bf16_no_dither"
-POLICIES = f"fp32,collage_plus,collage_8bit,collage_6byte,collage_5byte,mixed_bf16,{UNDITHERED}"
+POLICIES = f"fp32,collage_plus,collage_8bit,collage_6byte,mixed_bf16,{UNDITHERED}"
 SETTINGS = {
     "batch_size": 1,
     "seq_len": 96,
