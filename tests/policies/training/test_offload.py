@@ -56,7 +56,8 @@ def moved(jaxpr, space):
 
 
 CASES = {
-    "release": (policies.get("collage_6byte"), ADAM, "release"),
+    "release": (PLUS, ADAM, "release"),
+    "release in blocks": (policies.get("collage_6byte"), ADAM, "release"),
     "parts": (PLUS, CLIPPED, "parts"),
     "narrow parts": (policies.get("collage_5byte"), CLIPPED, "parts"),
     "saved in fp8": (PLUS.replace(saved_activations="float8"), ADAM, "release"),

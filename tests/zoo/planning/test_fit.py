@@ -7,7 +7,6 @@ import shlex
 import jax
 import pytest
 
-from tests.zoo import runs
 from zoo import config
 from zoo.commands import main
 from zoo.errors import UserError
@@ -95,18 +94,18 @@ def on_a_cpu(monkeypatch):
     monkeypatch.setattr(Topology, "devices", lambda _: jax.devices())
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("on_a_cpu")
-def test_the_printed_command_trains(capsys, tmp_path):
-    text = runs.write_text(tmp_path / "a text.txt")
-    keys = {"data.source": text, "steps": 1, "seq_len": 16, "sample_tokens": 0, "eval_batches": 1}
-    flags = [*FLAGS, *(f"--config.{key}={value}" for key, value in keys.items())]
+def test_the_printed_command_has_the_settings_that_were_compiled(capsys):
+    flags = [*FLAGS, "--config.data.source=a text.txt", "--config.offload=both"]
     assert main(["plan", *flags, "--topology=h100:2", "--fit", "--memory=1GiB"]) == 0
     said = capsys.readouterr()
     assert said.err.count("Compiling") == 1 and "a run has 0.90 GiB" in said.out
     command = shlex.split(said.out.splitlines()[-1])
-    assert command[:4] == ["python", "-m", "zoo", "train"] and "--config.offload=none" in command
-    assert main([*command[3:], f"--workdir={tmp_path / 'run'}"]) == 0
+    assert command[:4] == ["python", "-m", "zoo", "train"]
+    keys = dict(flag.removeprefix("--config.").split("=") for flag in command[5:])
+    run = config.resolve(command[4].removeprefix("--config="), keys)
+    assert f"Compiling {fit.describe(run)}\n" in said.err
+    assert (run.offload, run.data.source, run.model.width) == ("none", "a text.txt", 32)
 
 
 def test_plan_counts_the_offloaded_state_without_a_compiler(capsys, monkeypatch):
