@@ -5,7 +5,7 @@ theme:
   highlightjs: false # it would be fetched from elsewhere
 nav:
   - index.md
-  - Library: [policies.md, recipes.md, formats.md, kernels.md, offload.md, scaling.md, fp8.md, diagnostics.md]
+  - Library: [policies.md, recipes.md, formats.md, kernels.md, activations.md, offload.md, scaling.md, fp8.md, diagnostics.md]
   - Zoo: [training.md, chat.md, frozen.md, models.md, data.md, planning.md, pods.md]
   - Figures: [results.md, accelerator.md]
   - API: [api/policies.md, api/zoo.md]

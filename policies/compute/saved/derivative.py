@@ -1,7 +1,7 @@
 """Gives a function a derivative that keeps few bytes between its two passes.
 
-Left alone, JAX keeps the operands of every product in the backward pass: a dozen float32 arrays
-for a norm and a GELU. Here JAX linearizes the function as ever, and `split` then moves the line
+Left alone, JAX keeps the operands of every product in the backward pass: eight arrays for a
+LayerNorm and a GELU. Here JAX linearizes the function as ever, and `split` then moves the line
 between the passes back to the narrow arrays that those come from. Both passes run the same
 operations on the same values as before.
 """
