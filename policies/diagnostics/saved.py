@@ -78,7 +78,7 @@ def _makers(jaxpr: Any, var: Any) -> Iterator[Equation]:
         return
     yield eqn
     if _only_keeps(eqn):
-        yield from _makers(jaxpr, eqn.invars[0])
+        yield from _makers(jaxpr, eqn.invars[-1])  # a scan puts the constants that it hoists first
     elif bodies := dataflow.bodies(eqn):
         body = interpreter.opened(bodies[0][0])
         if isinstance(inner := body.outvars[eqn.outvars.index(var)], core.Var):

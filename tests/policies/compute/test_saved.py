@@ -264,3 +264,10 @@ def test_the_report_lists_what_is_kept(policy, microbatches, first, second):
     scales = 4 * TOKENS * [first, second].count("float8_e4m3fn")
     assert report.saved_bytes == sum(size for *_, size in found) + scales
     assert f"{report.saved_bytes:,}" in str(report)
+
+
+def test_the_report_finds_the_line_inside_a_scan():
+    state = jax.eval_shape(FP8.wrap(optax.sgd(0.1)).init, weights(3))
+    largest = policies.report(loss_of(scanned), weights(3), state, X).saved[0]
+    assert (largest.path, largest.dtype) == ("up", "float8_e4m3fn")
+    assert largest.shape == (3, TOKENS, 4 * WIDTH) and "block" in largest.source
