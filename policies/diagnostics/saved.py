@@ -78,7 +78,9 @@ def _makers(jaxpr: Any, var: Any) -> Iterator[Equation]:
         return
     yield eqn
     if _only_keeps(eqn):
-        yield from _makers(jaxpr, eqn.invars[-1])  # a scan puts the constants that it hoists first
+        alike = (atom for atom in eqn.invars if atom.aval.size >= var.aval.size)
+        chains = (list(_makers(jaxpr, atom)) for atom in parts.variables(alike))
+        yield from next((chain for chain in chains if not all(map(_only_keeps, chain))), ())
     elif bodies := dataflow.bodies(eqn):
         body = interpreter.opened(bodies[0][0])
         if isinstance(inner := body.outvars[eqn.outvars.index(var)], core.Var):
