@@ -43,8 +43,6 @@ ROWS = {
     "unrolled_float8": Row("unrolled", FP8, 3),
     "gpt_bf16": Row("gpt", BF16),
     "gpt_float8": Row("gpt", FP8),
-    "llama_bf16": Row("llama", BF16),
-    "llama_float8": Row("llama", FP8),
 }
 
 

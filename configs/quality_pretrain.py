@@ -34,8 +34,7 @@ def get_config() -> ConfigDict:
     variants["collage_6byte_release"] = {"policy": "collage_6byte", "gradient_release": True}
     for dtype in ("float32", "bfloat16"):
         variants[f"sum_{dtype}"] = {"policy": plus.replace(accumulation_dtype=dtype)}
-    for name in ("mixed_bf16", "collage_6byte"):
-        saved_in_fp8 = policies.get(name).replace(saved_activations="float8")
-        variants[f"{name}_float8"] = {"policy": saved_in_fp8}
+    saved_in_fp8 = policies.get("mixed_bf16").replace(saved_activations="float8")
+    variants["mixed_bf16_float8"] = {"policy": saved_in_fp8}
     config.variants = variants
     return config
