@@ -11,7 +11,7 @@ from jax import lax
 import policies
 from policies import PolicyError
 from tests.excess_precision import COMPILERS, with_excess_precision
-from tests.helpers import bits, equations, mostly_slow, relative_error
+from tests.helpers import bits, equations, mostly_slow, relative_error, sampled
 from tests.policies.programs import normal
 
 BF16, FP32 = policies.get("bf16"), policies.get("fp32")
@@ -73,7 +73,9 @@ def bytes_a_layer(policy, program):
     return ((d - c) - (b - a)) / X.size
 
 
-@pytest.mark.parametrize("name", mostly_slow([*PROGRAMS][:-1], "scan"))
+@pytest.mark.parametrize(
+    "name", mostly_slow(sampled([*PROGRAMS][:-1], "scan", "unrolled", "cond"), "scan")
+)
 def test_a_layer_keeps_its_input_and_one_hidden_array(name):
     # Five elements. The rest is a few float32 numbers for each token: statistics and scales.
     assert 10 <= bytes_a_layer(BF16, PROGRAMS[name]) <= 10.75
@@ -85,7 +87,9 @@ def test_a_checkpoint_keeps_its_input_in_fp8():
     assert bytes_a_layer(FP8, PROGRAMS["remat"]) == 1 + 4 / WIDTH
 
 
-@pytest.mark.parametrize("name", mostly_slow(PROGRAMS, "scan"))
+@pytest.mark.parametrize(
+    "name", mostly_slow(sampled(PROGRAMS, "scan", "shard_map", "remat"), "scan")
+)
 def test_gradients_match_stock_jax_and_fp8_leaves_the_forward_pass_alone(name):
     def loss(w, x):
         y = PROGRAMS[name](w, x)
