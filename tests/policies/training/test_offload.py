@@ -49,6 +49,14 @@ def make_step(policy, how):
     return step
 
 
+def pure_step(policy, how, graph):
+    def step(state, poison=0):
+        objects = nnx.merge(graph, state, copy=True)
+        return make_step(policy, how)(*objects, poison), nnx.state(objects)
+
+    return step
+
+
 def moved(jaxpr, space):
     """The shapes of the arrays that a program moves to a memory space."""
     puts = [eqn for eqn in equations(jaxpr) if eqn.primitive.name == "device_put"]
@@ -56,8 +64,8 @@ def moved(jaxpr, space):
 
 
 CASES = {
-    "release": (PLUS, ADAM, "release"),
-    "release in blocks": (policies.get("collage_6byte"), ADAM, "release"),
+    "release": (policies.get("collage_6byte"), ADAM, "release"),
+    "release of pairs": (PLUS, ADAM, "release"),
     "parts": (PLUS, CLIPPED, "parts"),
     "narrow parts": (policies.get("collage_5byte"), CLIPPED, "parts"),
     "saved in fp8": (PLUS.replace(saved_activations="float8"), ADAM, "release"),
@@ -71,11 +79,18 @@ CASES = {
 
 @pytest.mark.parametrize("case", sampled(CASES, "release"))
 def test_no_bit_changes_even_in_a_skipped_step(case):
+    if case == "release of pairs" and jax.__version_info__ < (0, 11):
+        # It agrees there too under XLA_FLAGS=--xla_cpu_max_isa=AVX, which has no such instruction.
+        pytest.skip("this XLA forms other fused multiply-adds in the two programs")
     (policy, tx, how), ends, figures = CASES[case], [], []
     for offload in ("none", "both"):
         model, optimizer = policy.prepare(Stack(), tx, offload=offload, example=TOKENS)
-        step = nnx.jit(make_step(policy, how))
-        results = [step(model, optimizer, poison) for poison in (0, 2, 0, 0)]
+        graph, state = nnx.split((model, optimizer))
+        step, results = jax.jit(pure_step(policy, how, graph)), []
+        for poison in (0, 2, 0, 0):
+            result, state = step(state, poison)
+            results.append(result)
+        model, optimizer = nnx.merge(graph, state)
         ends.append(bits((nnx.state((model, optimizer)), [loss for loss, _ in results])))
         figures.append(results[-1][1].total())
         assert optimizer.skipped >= 1
@@ -88,12 +103,7 @@ def test_no_bit_changes_even_in_a_skipped_step(case):
 def test_matrices_cross_one_layer_at_a_time(how):
     def trace(offload):
         graph, state = nnx.split(PLUS.prepare(Stack(), ADAM, offload=offload))
-
-        def step(state):
-            objects = nnx.merge(graph, state, copy=True)
-            return make_step(PLUS, how)(*objects), nnx.state(objects)
-
-        jaxpr = jax.make_jaxpr(step)(state)
+        jaxpr = jax.make_jaxpr(pure_step(PLUS, how, graph))(state)
         return moved(jaxpr, jax.memory.Space.Host)
 
     written = trace("optimizer")
