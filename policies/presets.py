@@ -27,6 +27,7 @@ PRESETS |= {
     "collage_5byte": _BF16.replace(optimizer="5byte", accumulation_dtype="bfloat16"),
     "collage_qlora": _BF16.replace(optimizer="plus", frozen="nf4"),
     "collage_fp8": _BF16.replace(optimizer="plus", fp8=Fp8(scaling="current", attention=False)),
+    "collage_int8": _BF16.replace(optimizer="plus", fp8=Fp8(scaling="int8", attention=False)),
     "scalify_fp16": Policy(compute_dtype="float16", scaling="propagate", gradient_dtype="float16"),
     "scalify_fp16_master": _SCALED_FP16,
     "scalify_fp8": _SCALED_FP8,

@@ -157,7 +157,8 @@ class Autocast(interpreter.Rules[Value]):
             tensors = (*sides, TENSORS[2]) if len(set(sides)) == 2 else TENSORS
             row, rates = self._cursor.row(eqn, label, tensors), self._cursor.stats.rates
         assert settings.fp8 is not None
-        return quantized_matmul.matmul(settings.fp8, eqn, operands, row, rates)
+        weights = [side for side, value in enumerate(values[:2]) if value.weight is not None]
+        return quantized_matmul.matmul(settings.fp8, eqn, operands, row, rates, weights)
 
     def _elementwise(self, eqn: Equation, values: list[Value]) -> list[Value]:
         floats = [value for value in values if paths.is_float(value)]

@@ -1,7 +1,7 @@
 """Matmuls and convolutions on quantized operands, in both passes. A `Recipe` scales them."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, ClassVar
 
 import jax
@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from policies.compute.recipes.base import GRADIENT, LEFT, RIGHT, Recipe
+from policies.compute.recipes.base import GRADIENT, LEFT, RIGHT, Recipe, scaled
 from policies.errors import PolicyError
-from policies.numerics import Axes, Quantized
+from policies.numerics import Axes, Quantized, widen
 from policies.spec import RECIPES, Fp8
 from policies.tracing import Equation, calls, interpreter, manual
 
@@ -27,8 +27,12 @@ def matmul(
     inputs: list[jax.Array],
     row: jax.Array | None,
     rates: bool,
+    weights: Collection[int],
 ) -> jax.Array:
-    """Runs `eqn` quantized, in both passes. `row` is the matmul's row of `StatsTable.table`."""
+    """Runs `eqn` quantized, in both passes.
+
+    `row` is the matmul's row of `StatsTable.table`. `weights` are the sides that are weights.
+    """
     name, recipe = eqn.primitive.name, RECIPES[settings.scaling](settings)
     if name not in _PRODUCTS or (name != "dot_general" and recipe.depends_on_axes):
         raise PolicyError(
@@ -36,7 +40,7 @@ def matmul(
             "use Fp8(scaling='current'), or give it an Override with fp8=None"
         )
     left, right, *groups = inputs  # a ragged matmul has the sizes of its groups too
-    product = _PRODUCTS[name](recipe, eqn, left.dtype)
+    product = _PRODUCTS[name](recipe, eqn, left.dtype, weights)
     if row is not None:
         row = manual.varying_like(row, left, right)
 
@@ -57,7 +61,8 @@ def matmul(
 
     def forward(left: jax.Array, right: jax.Array, row: jax.Array, groups: Groups) -> Any:
         operands = [product.quantize(i, x, past(i, row)) for i, x in enumerate((left, right))]
-        saved = (left, right) if recipe.depends_on_axes else operands
+        anew = recipe.depends_on_axes and not recipe.reuses_operands
+        saved = (left, right) if anew else operands
         stats = [measure(LEFT, left, row), measure(RIGHT, right, row)]
         return product.forward(*operands, *groups), (saved, row, stats, groups)
 
@@ -76,6 +81,7 @@ class _Product:
     recipe: Recipe
     eqn: Equation
     dtype: Any  # of the operands before they are quantized, and of all results
+    weights: Collection[int]
     forward: ClassVar[Callable[..., jax.Array]]
     backward: ClassVar[Callable[..., list[jax.Array]]]
 
@@ -114,16 +120,40 @@ class _Dot(_Product):
         grads = []
         for side, other in ((0, 1), (1, 0)):
             axes = (self._result_axes(other), self._free(other))
-            narrow = shared or self.quantize(GRADIENT, gradient, past, axes[0])
-            partner = self.quantize(other, saved[other], past, axes[1]) if anew else saved[other]
             numbers = (axes, (tuple(range(len(batch[side]))), batch[other]))
             # The gradient's axes are: batch, this side's free, contracted in the other's order.
             summed = [contracted[side][i] for i in np.argsort(contracted[other])]
             order = [*batch[side], *self._free(side), *summed]
             place = self._placement(side, order)
-            grad = self.recipe.dot(narrow, partner, numbers, place, _FULL_ACCUMULATION)
+            if self.recipe.reuses_operands:
+                grad = self._with_reused(saved[other], other, gradient, past, numbers, place)
+            else:
+                narrow = shared or self.quantize(GRADIENT, gradient, past, axes[0])
+                partner = (
+                    self.quantize(other, saved[other], past, axes[1]) if anew else saved[other]
+                )
+                grad = self.recipe.dot(narrow, partner, numbers, place, _FULL_ACCUMULATION)
             grads.append(jnp.transpose(grad.astype(self.dtype), np.argsort(order).tolist()))
         return grads
+
+    def _with_reused(
+        self,
+        operand: Quantized,
+        side: int,
+        gradient: jax.Array,
+        past: Any,
+        numbers: Any,
+        place: Any,
+    ) -> jax.Array:
+        """The gradient times the operand on `side`, whose scales now lie along the summed axes."""
+        if 1 - side in self.weights and not self.recipe.narrows_weight_gradient:
+            wide = (widen(operand.data) * operand.scale).astype(self.dtype)
+            precision = _FULL_ACCUMULATION if self.dtype == jnp.float32 else None
+            return jax.lax.dot_general(gradient, wide, numbers, precision, out_sharding=place)
+        gradient = scaled(gradient, operand.scale, side, self.eqn.params["dimension_numbers"])
+        narrow = self.quantize(GRADIENT, gradient, past, numbers[0][0])
+        bare = Quantized(operand.data, jnp.float32(1))
+        return self.recipe.dot(narrow, bare, numbers, place, _FULL_ACCUMULATION)
 
     def _placement(self, side: int, order: list[int]) -> Any:
         if not jax.sharding.get_abstract_mesh().explicit_axes:

@@ -12,6 +12,7 @@ moment whose steps are far smaller than its codes' spacing, at the price of a li
 
 import math
 import zlib
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -86,6 +87,17 @@ def random_bits(
     """Random uint32s for the `part`-th slice of `shape` along a tensor's leading axis."""
     noise = Noise.of(seed, step, name, shape).shifted(part * math.prod(shape[:1]))
     return noise.over(shape).bits(role, decays=decays)
+
+
+def from_rows(x: jax.Array, axes: Sequence[int]) -> jax.Array:
+    """Random uint32s for `x`, where no seed or step is at hand, as in a backward pass.
+
+    A row along `axes` draws from the sum of its own bits, so a change to any element redraws it.
+    """
+    words = lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32)
+    seeds = _mix(jnp.sum(words ^ words >> 16, tuple(axes), jnp.uint32, keepdims=True))
+    places = Noise.of(jnp.uint32(0), jnp.uint32(0), "", x.shape).over(x.shape).counter
+    return _mix(places + seeds)
 
 
 def uniform(noise: jax.Array) -> jax.Array:

@@ -74,6 +74,7 @@ class Fp8:
     Attributes:
       scaling: where scales come from. "current": each tensor's maximum. "delayed": its maxima in
         past steps. "block": MXFP8, an e8m0 scale for each 32 elements. "propagate": Scalify.
+        "int8": int8 operands in place of fp8, with a scale for each row and int32 sums.
       granularity: for "current", a scale for each "tensor" or for each "row".
       attention: whether matmuls that read no weight are in fp8 too, such as attention's.
       history: for "delayed", how many steps' maxima are kept.

@@ -30,6 +30,10 @@ class Recipe:
       granularities: the values of `Fp8.granularity` that it accepts.
       propagates: whether the model must run under `scalify`.
       keeps_history: whether the optimizer's state keeps the history that `past` comes from.
+      reuses_operands: with scales by row, whether the backward pass takes the forward pass's
+        quantized operands, and doesn't quantize them again along their other axes.
+      narrows_weight_gradient: with `reuses_operands`, whether the matmul that gives a weight's
+        gradient is quantized too.
       settings: the `Fp8` that selected it.
     """
 
@@ -37,6 +41,8 @@ class Recipe:
     granularities: ClassVar[tuple[str, ...]] = ("tensor",)
     propagates: ClassVar[bool] = False
     keeps_history: ClassVar[bool] = False
+    reuses_operands: ClassVar[bool] = False
+    narrows_weight_gradient: ClassVar[bool] = True
 
     def __init__(self, settings: Fp8) -> None:
         self.settings = settings
@@ -45,8 +51,6 @@ class Recipe:
         self._in_blocks = not self._blocks <= {"tensor", "row"}
         if self._in_blocks and len(self._blocks) > 1:
             raise PolicyError(f"the recipe {self.name!r} must give all tensors one length of block")
-        if any(quantizer.rounding == "stochastic" for quantizer in quantizers):
-            raise PolicyError(f"the recipe {self.name!r} gets no random bits; round to nearest")
 
     def quantizer(self, tensor: int) -> Quantizer:
         """How to quantize `tensor`. By default, operands are e4m3 and the gradient is e5m2."""
@@ -94,21 +98,24 @@ class Recipe:
             operands = left.data.astype(jnp.bfloat16), right.data.astype(jnp.bfloat16)
         wide = jnp.int32 if all(integers) else jnp.float32
         total = lax.dot_general(*operands, numbers, precision, wide, out_sharding=place)
-        (contracted, batch), total = numbers, total.astype(jnp.float32)
-        free = left.data.ndim - len(contracted[0]) - len(batch[0])
-        for side, scale in enumerate((left.scale, right.scale)):
-            if jnp.ndim(scale):  # one for each row, whose axes move as the operand's do
-                kept = [a for a in range(scale.ndim) if a not in (*contracted[side], *batch[side])]
-                scale = jnp.transpose(scale, [*batch[side], *kept, *contracted[side]])
-                first = len(batch[side]) + side * free
-                places = [*range(len(batch[side])), *range(first, first + len(kept))]
-                scale = scale.reshape(scale.shape[: len(places)])
-                scale = lax.broadcast_in_dim(scale, total.shape, places)
-            total *= scale
-        return total
+        return scaled(scaled(total, left.scale, LEFT, numbers), right.scale, RIGHT, numbers)
 
     def _units(self, tensor: int, x: jax.Array, contracted: Axes, past: jax.Array) -> jax.Array:
         return self.quantizer(tensor).normalize(x, contracted, self.peak(x, past)).data
+
+
+def scaled(result: jax.Array, scale: jax.Array, side: int, numbers: Any) -> jax.Array:
+    """An array shaped like a matmul's result, times the scales of its operand on `side`."""
+    if jnp.ndim(scale):  # one for each row, whose axes move as the operand's do
+        contracted, batch = numbers[0][side], numbers[1][side]
+        kept = [axis for axis in range(scale.ndim) if axis not in (*contracted, *batch)]
+        first = result.ndim - len(kept) if side == RIGHT else len(batch)
+        places = [*range(len(batch)), *range(first, first + len(kept))]
+        scale = jnp.transpose(scale, [*batch, *kept, *contracted])
+        scale = lax.broadcast_in_dim(
+            scale.reshape(scale.shape[: len(places)]), result.shape, places
+        )
+    return result.astype(jnp.float32) * scale
 
 
 def _block_dot(left: Quantized, right: Quantized, contracted: Any, batch: Any) -> jax.Array:
