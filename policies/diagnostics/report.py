@@ -221,7 +221,7 @@ class _Recorder(interpreter.Rules[Any]):
 
     def _record(self, eqn: Equation, stack: str) -> None:
         left, right = (var.aval.dtype.name for var in eqn.invars[:2])
-        if not paths.is_float(eqn.outvars[0].aval):
+        if not paths.is_float(eqn.outvars[0].aval) and scopes.MATMUL not in stack:
             return
         direction = "backward" if "transpose(" in stack else "forward"
         path, _, within = paths.scope_of(stack).partition(scopes.MATMUL)
