@@ -21,12 +21,9 @@ from zoo.runtime import meshes
 
 H100 = Topology.parse("h100:1")
 KEYS = {"batch_size": "8", "mesh.fsdp": "1", "model.remat": "none", "model.attention": "blockwise"}
-SIX_BYTES = policies.get("collage_6byte")
-POLICIES = {
-    "mixed_bf16": policies.get("mixed_bf16"),
-    "collage_6byte": SIX_BYTES,
-    "collage_6byte_float8": SIX_BYTES.replace(saved_activations="float8"),
-}
+PRESETS = "mixed_bf16 bf16 collage_plus collage_light collage_8bit collage_6byte collage_5byte"
+POLICIES = {name: policies.get(name) for name in PRESETS.split()}
+POLICIES["collage_6byte_float8"] = POLICIES["collage_6byte"].replace(saved_activations="float8")
 # Near the chip's capacity XLA would rematerialise by itself, and hide what a step asks for.
 AS_WRITTEN = {"xla_disable_hlo_passes": "rematerialization"}
 
