@@ -1,0 +1,13 @@
+"""The quality benchmark on a GPT of 3.3M parameters and Python's standard library, for `compare`."""
+
+from ml_collections import ConfigDict
+
+from zoo.config import load
+
+
+def get_config() -> ConfigDict:
+    config = load("quality_pretrain")
+    config.update(batch_size=4, seq_len=128, log_every=100, eval_every=500)
+    config.checkpoint.update(every=250, keep=1)
+    config.model.update(layers=4, width=256, heads=4)
+    return config
