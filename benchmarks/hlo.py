@@ -1,0 +1,99 @@
+"""Reads a program that was compiled for a GPU: its kernels, and the bytes that they move."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.+?) ([a-z][\w-]*)\(([^)]*)\)(.*)")
+_ARRAY = re.compile(r"\b(pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
+_FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
+_SLICES = {"slice", "dynamic-slice", "gather"}
+
+
+class Instruction(NamedTuple):
+    name: str
+    shape: str
+    opcode: str
+    operands: list[str]
+    attributes: str
+
+    @property
+    def size(self) -> int:
+        arrays = _ARRAY.findall(self.shape)
+        if "__cublas" in self.attributes:  # the last result is a workspace
+            arrays = arrays[:-1] or arrays
+        return sum(
+            math.prod(map(int, filter(None, dims.split(",")))) * int(bits or 8) // 8
+            for _, bits, dims in arrays
+        )
+
+    def attribute(self, key: str) -> str:
+        return re.search(rf'\b{key}="?%?([^", ]*)', self.attributes + f" {key}=").group(1)
+
+
+class Kernel(NamedTuple):
+    instruction: Instruction
+    runs: int
+    bytes: int  # read and written, in one run
+
+
+Computation = dict[str, Instruction]  # its root comes last
+
+
+def kernels(text: str) -> list[Kernel]:
+    """Every kernel of `compiled.as_text()`. Of two branches, the first counts.
+
+    A kernel reads each operand once, or the slice of it that it takes, and writes each result
+    once, or the slice that it updates. Caches and a matmul's repeated reads are left out.
+    """
+    computations: dict[str, Computation] = {}
+    for line in text.splitlines():
+        if header := re.match(r"(ENTRY )?%(\S+) \(.*\{$", line):
+            current = computations.setdefault("ENTRY" if header[1] else header[2], {})
+        elif found := _INSTRUCTION.match(line):
+            name, shape, opcode, operands, attributes = found.groups()
+            operands = re.findall(r"%([^\s,]+)", operands)
+            current[name] = Instruction(name, shape, opcode, operands, attributes)
+    return list(_run(computations, "ENTRY", 1))
+
+
+def _run(computations: dict[str, Computation], name: str, runs: int) -> Iterator[Kernel]:
+    body = computations[name]
+    for step in body.values():
+        if step.opcode == "while":
+            config = json.loads(step.attributes.partition("backend_config=")[2])
+            trips = int(config["known_trip_count"]["n"])
+            yield from _run(computations, step.attribute("body"), runs * trips)
+        elif step.opcode == "conditional":
+            first = re.search(r"(?:false_computation=|branch_computations=\{)%([^,}]+)", step.attributes)[1]
+            yield from _run(computations, first, runs)
+        elif step.opcode in ("call", "async-start"):
+            called = step.attribute("to_apply") or step.attribute("calls")
+            yield from _run(computations, called, runs)
+        elif step.opcode in ("fusion", "fusion-start"):
+            yield Kernel(step, runs, _moved_by(computations[step.attribute("calls")]))
+        elif step.opcode not in _FREE and not step.opcode.endswith("-done"):
+            yield Kernel(step, runs, step.size + sum(body[x].size for x in step.operands))
+
+
+def _moved_by(fusion: Computation) -> int:
+    def read(value: Instruction) -> int:
+        total = 0
+        for user in (step for step in fusion.values() if value.name in step.operands):
+            is_source = user.operands[0] == value.name
+            if user.opcode == "bitcast":
+                total += read(user)
+            elif not (is_source and user.opcode == "dynamic-update-slice"):
+                total += user.size if is_source and user.opcode in _SLICES else value.size
+        return min(total, value.size)
+
+    def written(value: Instruction) -> int:
+        if value.opcode in ("tuple", "bitcast"):
+            return sum(written(fusion[name]) for name in value.operands)
+        is_in_place = value.opcode == "dynamic-update-slice"
+        return fusion[value.operands[1]].size if is_in_place else value.size
+
+    *_, root = fusion.values()
+    return written(root) + sum(read(x) for x in fusion.values() if x.opcode == "parameter")
