@@ -40,6 +40,7 @@ def matmul(
             "use Fp8(scaling='current'), or give it an Override with fp8=None"
         )
     left, right, *groups = inputs  # a ragged matmul has the sizes of its groups too
+    recipe.dtype = left.dtype
     product = _PRODUCTS[name](recipe, eqn, left.dtype, weights)
     if row is not None:
         row = manual.varying_like(row, left, right)

@@ -44,8 +44,11 @@ def saturate(value: jax.Array, dtype: DTypeLike) -> jax.Array:
     A dtype without NaN, such as fp4, gives its largest number, and a scale must carry the NaN.
     """
     largest = float(jnp.finfo(dtype).max)
-    fault = jnp.nan if has_nan(dtype) else largest
-    return jnp.where(jnp.isfinite(value), jnp.clip(value, -largest, largest), fault).astype(dtype)
+    clipped = jnp.clip(value, -largest, largest)
+    if not has_nan(dtype):
+        return jnp.where(jnp.isfinite(value), clipped, largest).astype(dtype)
+    # For a `where` in a loop, a GPU would fill a whole array with NaN beforehand, and read it.
+    return (clipped - 0 * jnp.abs(value)).astype(dtype)
 
 
 def has_nan(dtype: DTypeLike) -> bool:

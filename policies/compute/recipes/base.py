@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from policies.errors import PolicyError
 from policies.numerics import Axes, Quantized, Quantizer, round_to
@@ -35,6 +36,7 @@ class Recipe:
       narrows_weight_gradient: with `reuses_operands`, whether the matmul that gives a weight's
         gradient is quantized too.
       settings: the `Fp8` that selected it.
+      dtype: what the results of `dot` are rounded to afterwards.
     """
 
     name: ClassVar[str]
@@ -43,11 +45,13 @@ class Recipe:
     keeps_history: ClassVar[bool] = False
     reuses_operands: ClassVar[bool] = False
     narrows_weight_gradient: ClassVar[bool] = True
+    dtype: DTypeLike = jnp.float32
 
     def __init__(self, settings: Fp8) -> None:
         self.settings = settings
         quantizers = [self.quantizer(tensor) for tensor in (LEFT, RIGHT, GRADIENT)]
         self._blocks = {quantizer.block for quantizer in quantizers}
+        self._scales_exactly = all(quantizer.scale == "power_of_two" for quantizer in quantizers)
         self._in_blocks = not self._blocks <= {"tensor", "row"}
         if self._in_blocks and len(self._blocks) > 1:
             raise PolicyError(f"the recipe {self.name!r} must give all tensors one length of block")
@@ -96,8 +100,10 @@ class Recipe:
         integers = [jnp.issubdtype(x.dtype, jnp.integer) for x in operands]
         if any(integers) and not all(integers):  # bfloat16 holds both exactly
             operands = left.data.astype(jnp.bfloat16), right.data.astype(jnp.bfloat16)
-        wide = jnp.int32 if all(integers) else jnp.float32
-        total = lax.dot_general(*operands, numbers, precision, wide, out_sharding=place)
+        # Rounding to bfloat16 commutes with a power of two, so the matmul can write half the bytes.
+        rounds_first = self._scales_exactly and self.dtype == jnp.bfloat16
+        dtype = jnp.int32 if all(integers) else self.dtype if rounds_first else jnp.float32
+        total = lax.dot_general(*operands, numbers, precision, dtype, out_sharding=place)
         return scaled(scaled(total, left.scale, LEFT, numbers), right.scale, RIGHT, numbers)
 
     def _units(self, tensor: int, x: jax.Array, contracted: Axes, past: jax.Array) -> jax.Array:
