@@ -71,10 +71,11 @@ def test_evaluate_and_sample_agree_with_transformers(tmp_path, capsys):
     model, tokens = f"--model={published('llama', tmp_path)}", inputs(False)["tokens"][0]
     logits = load_file(FOLDER / "llama" / "expected.safetensors")["logits"][0]
     (tmp_path / "a.txt").write_text(text := " ".join(WORDS[token] for token in tokens))
-    flags = [f"--config.data.source={tmp_path}/a.txt", "--config.seq_len=8", "--json"]
+    flags = [f"--config.data.source={tmp_path}/a.txt", "--config.seq_len=7", "--json"]
+    assert WORDS[tokens[-1]] == "[SEP]"  # so the document gets no further end token
     figures = json.loads(output_of(capsys, "evaluate", model, *flags))
-    chances = np.exp(logits[range(8), [*tokens[1:], 3]]) / np.exp(logits).sum(-1)
-    assert figures["perplexity"] == pytest.approx(chances.prod() ** (-1 / 8), rel=1e-4)
+    chances = np.exp(logits[range(7), tokens[1:]]) / np.exp(logits[:7]).sum(-1)
+    assert figures["perplexity"] == pytest.approx(chances.prod() ** (-1 / 7), rel=1e-4)
     sample = output_of(capsys, "sample", model, f"--prompt={text}", "--tokens=1", "--top_k=1")
     assert sample.split() == [*text.split(), WORDS[logits[-1].argmax()]]
 
