@@ -67,7 +67,9 @@ def _run(computations: dict[str, Computation], name: str, runs: int) -> Iterator
             trips = int(config["known_trip_count"]["n"])
             yield from _run(computations, step.attribute("body"), runs * trips)
         elif step.opcode == "conditional":
-            first = re.search(r"(?:false_computation=|branch_computations=\{)%([^,}]+)", step.attributes)[1]
+            first = re.search(
+                r"(?:false_computation=|branch_computations=\{)%([^,}]+)", step.attributes
+            )[1]
             yield from _run(computations, first, runs)
         elif step.opcode in ("call", "async-start"):
             called = step.attribute("to_apply") or step.attribute("calls")

@@ -20,6 +20,7 @@ from policies.optimizers.state import OptimizerOrState, state_of
 from policies.spec import Spec
 from policies.tracing import Function, ModelOrParams, PyTree, calls, edits, manual, paths
 from policies.tracing.edits import Edit, Snapshot
+from policies.training.hoisting import quantizing_once
 from policies.training.microbatches import accumulate
 
 
@@ -124,8 +125,12 @@ class Differentiation:
             _, (_, *args), _ = self._arguments(self.call.state, batch)
             return 1 if weight_fn is None else weight_fn(*args)
 
-        inputs = (self.params, self.call.state, self.batch, microbatches, self.optimizer_state)
-        loss, (aux, figures), grads, state = accumulate(part, weigh, *inputs)
+        def loop(params: PyTree, batch: list[Any]) -> Any:
+            inputs = (params, self.call.state, batch, microbatches, self.optimizer_state)
+            return accumulate(part, weigh, *inputs)
+
+        run = functools.partial(quantizing_once, loop) if self.policy.recipes else loop
+        loss, (aux, figures), grads, state = run(self.params, self.batch)
         objects, _, _ = self._arguments(self.call.state, self.batch)
         snapshot = Snapshot(objects)
         nnx.update(objects, state)

@@ -1,0 +1,48 @@
+"""The bytes that a step of `gpt_1b3` moves on an H100, and gathers from others. Compiled, not run.
+
+python -m benchmarks.step_traffic [PRESET ...] [--microbatches=4] [--fsdp=8]
+
+It needs the cuda extra, and no GPU. Each device has 8 sequences of 1,024, and nothing is
+rematerialised. `benchmarks/hlo.py` says how bytes are counted.
+"""
+
+import argparse
+import collections
+import dataclasses
+import re
+
+from benchmarks import hlo
+from zoo import config
+from zoo.planning import plan
+from zoo.planning.topology import Topology
+
+
+def compiled_step(preset: str, microbatches: int, fsdp: int) -> str:
+    keys = {"policy": preset, "batch_size": 8 * fsdp, "seq_len": 1024, "model.remat": "none"}
+    keys |= {"microbatches": microbatches, "mesh.fsdp": fsdp}
+    run = config.resolve("gpt_1b3", {key: str(value) for key, value in keys.items()})
+    run = dataclasses.replace(run, model=run.model.completed(run.model.vocabulary, run.seq_len))
+    lowered = plan.lower_step(plan.trainer_on(run, Topology.parse(f"h100:{fsdp}")))
+    return lowered.compile({"xla_gpu_disable_gpuasm_optimizations": True}).as_text()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("presets", nargs="*", default=["mixed_bf16", "collage_fp8"])
+    parser.add_argument("--microbatches", type=int, default=1)
+    parser.add_argument("--fsdp", type=int, default=1)
+    given = parser.parse_args()
+    for preset in given.presets:
+        kernels = hlo.kernels(compiled_step(preset, given.microbatches, given.fsdp))
+        gathered: collections.Counter[str] = collections.Counter()
+        for kernel in (k for k in kernels if k.instruction.opcode.startswith("all-gather")):
+            gathered[re.findall(r"\w+", kernel.instruction.shape)[0]] += (
+                kernel.runs * kernel.instruction.size
+            )
+        moved = sum(kernel.runs * kernel.bytes for kernel in kernels)
+        parts = [f"gathers {size / 1e9:.2f} GB of {dtype}" for dtype, size in gathered.items()]
+        print(f"{preset:16}" + "; ".join([f"moves {moved / 1e9:.1f} GB", *parts]), flush=True)
+
+
+if __name__ == "__main__":
+    main()
