@@ -83,19 +83,26 @@ class StateSpec:
 
         `state` needs only `weight_arrays`.
         """
-        changing = {n: state[n] for n in self.weight_arrays if n not in self.frozen_arrays}
-        return self._trained(changing) | self._frozen_in(state)
+        return self.trained_weights(state) | self._frozen_in(state)
+
+    def trained_weights(self, state: State) -> dict[str, jax.Array]:
+        """The trained weights in float32. `state` needs only `trained_arrays`."""
+        return dict(self._trained({name: state[name] for name in self.trained_arrays}))
+
+    @property
+    def weight_arrays(self) -> tuple[str, ...]:
+        """The names of the arrays that the weights are computed from."""
+        return (*self.trained_arrays, *self.frozen_arrays)
 
     @functools.cached_property
-    def weight_arrays(self) -> tuple[str, ...]:
-        """The names of the arrays that the weights are computed from.
+    def trained_arrays(self) -> tuple[str, ...]:
+        """The names of the arrays that the trained weights are computed from.
 
         They are traced, since a layout may keep a low word anywhere, even in a moment's bytes.
         """
         jaxpr = jax.make_jaxpr(self._with_low_words)(self.shapes).jaxpr
         _, used = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-        trained = itertools.compress(sorted(self.shapes), used)  # JAX sorts a dict's keys
-        return (*trained, *self.frozen_arrays)
+        return tuple(itertools.compress(sorted(self.shapes), used))  # JAX sorts a dict's keys
 
     def _frozen_in(self, state: Mapping[str, Any]) -> dict[str, Any]:
         others = paths.by_name(nnx.state(self._model, nnx.Not(self.run.trained)))

@@ -95,7 +95,7 @@ def restore(
     except DamagedCheckpointError as error:  # no older checkpoint would help
         raise UserError(
             f"the frozen weights that {path} was trained with are missing or have changed "
-            f"({error}); restore them from a copy, or use a new --workdir"
+            f"({error}); copy the run's {workdir.CHECKPOINTS}/{FROZEN} to {path.parent / FROZEN}"
         ) from None
 
 

@@ -2,18 +2,17 @@
 
 import contextlib
 import json
-import pathlib
+from collections.abc import Iterator
 
 import jax
 
 from zoo import pretrained
-from zoo.checkpoints import store
 from zoo.commands import flag, folders, options
 from zoo.data.chat import templates
 from zoo.data.chat.encoding import Encoder
 from zoo.errors import UserError
 from zoo.models import weights
-from zoo.pretrained import generation, huggingface, narrowing, origins
+from zoo.pretrained import bases, generation, huggingface, narrowing, origins
 from zoo.pretrained.huggingface import adapter, configs
 from zoo.runtime import terminal
 
@@ -46,10 +45,13 @@ def run(values: flag.Values, overrides: flag.Overrides) -> None:
         stated = stated.stopping_at(Encoder(tokenizer).end_of_turn)
         template = templates.default(tokenizer)
 
-    found = _adapter(name, origin) if values.adapter else _whole(name, origin, values.dtype)
+    if base := _base(name, origin) if values.adapter else "":
+        found = jax.device_get(origins.trained_weights(name))
+    else:
+        found = _whole(name, origin, values.dtype)
     with folders.whole(values.output) as folder:
         if values.adapter:
-            adapter.write(folder, config, origin.run.lora, found, values.dtype, _base(origin))
+            adapter.write(folder, config, origin.run.lora, found, values.dtype, base)
         else:
             huggingface.write(folder, config, found, values.dtype, stated.token_ids)
         if stated.config:
@@ -58,12 +60,8 @@ def run(values: flag.Values, overrides: flag.Overrides) -> None:
             tokenizer.save(folder, config.traits, template)
     without = "" if tokenizer else ", without a tokenizer (--tokenizer adds one)"
     terminal.say(terminal.console(), f"Wrote {values.output} in {values.dtype}{without}")
-    if values.adapter and (held := origin.run.policy.frozen) in ("int8", "nf4"):
-        terminal.say(
-            terminal.console(),
-            f"It was trained on {_base(origin)} in {held}, and gives other logits on the "
-            "unquantized weights. An export without --adapter gives the run's own.",
-        )
+    for note in _adapter_notes(base, origin) if values.adapter else ():
+        terminal.say(terminal.console(), note)
 
 
 def _whole(name: str, origin: origins.Origin, dtype: str) -> weights.Weights:
@@ -75,24 +73,24 @@ def _whole(name: str, origin: origins.Origin, dtype: str) -> weights.Weights:
     return found
 
 
-def _adapter(name: str, origin: origins.Origin) -> weights.Weights:
-    """The weights that the run has trained, if they still belong to its base."""
-    if not (origin.run.lora.rank and origin.run.init_from):
+def _base(name: str, origin: origins.Origin) -> str:
+    """The model that a run's adapters belong to, if they still do."""
+    if not (base := bases.of_run(name) if origin.run.lora.rank else None):
         raise UserError(f"--adapter needs a run with lora.rank and init_from, and {name} is none")
-    now = then = store.read_manifest(origins.locate(name)).data["base"]
-    with contextlib.suppress(UserError):  # it may be on another machine
-        now = origins.fingerprint(origin.run.init_from)
-    if now != then:
+    if base.has_changed():
         raise UserError(
-            f"the base model {origin.run.init_from} has changed since {name} was trained on it; "
+            f"the base model {base.name} has changed since {name} was trained on it; "
             "put it back, or export without --adapter"
         )
-    spec, state = origins.load(name, weights_only=True)
-    held = spec.held_weights(state)
-    return jax.device_get({n: w for n, w in held.items() if n not in spec.frozen})
+    return base.name
 
 
-def _base(origin: origins.Origin) -> str:
-    """`init_from`, as a name that means the same from any folder."""
-    path = pathlib.Path(origin.run.init_from).expanduser()
-    return str(path.resolve()) if path.is_dir() else origin.run.init_from
+def _adapter_notes(base: str, origin: origins.Origin) -> Iterator[str]:
+    if held := " and ".join(origin.run.quantized):
+        yield (
+            f"It was trained on {base} in {held}, and gives other logits on the "
+            "unquantized weights. An export without --adapter gives the run's own."
+        )
+    with contextlib.suppress(UserError):
+        origins.locate(base)
+        yield f"Its base {base} is a run, which PEFT can't load. Export that too, in float32."

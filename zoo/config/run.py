@@ -132,6 +132,25 @@ class Run(Section):
         return bool(self.lora.rank or self.freeze)
 
     @property
+    def frozen_formats(self) -> dict[str, str | None]:
+        """The policy's `frozen` under "", and each override's under its pattern."""
+        named = {o.pattern: o.frozen for o in self.policy.overrides if o.frozen != "inherit"}
+        return {"": self.policy.frozen, **named}
+
+    @property
+    def quantized(self) -> list[str]:
+        """The formats under 16 bits that the run holds frozen weights in."""
+        return [x for x in ("nf4", "int8") if self.freezes and x in self.frozen_formats.values()]
+
+    def takes_adapters_of(self, source: "Run") -> bool:
+        """Whether a start from `source` goes on with its adapters, on the same frozen weights."""
+        ours, theirs = (
+            (run.lora.rank, set(run.lora.targets), set(run.freeze), run.frozen_formats)
+            for run in (self, source)
+        )
+        return bool(self.lora.rank) and ours == theirs
+
+    @property
     def trained(self) -> Trained:
         """The filter for the parameters that the run trains."""
         return Trained(self.freeze, bool(self.lora.rank), bool(self.model.labels))

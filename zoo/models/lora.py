@@ -43,27 +43,44 @@ class LoraConfig(Section):
 
 
 class Adapter(nnx.Module):
-    """Adds `scale * a @ b` to a dense layer's kernel, without forming it. It starts at zero."""
+    """Adds `scale * a @ b` to a dense layer's kernel, without forming it."""
 
-    def __init__(self, kernel: nnx.Param[Any], config: LoraConfig, key: jax.Array) -> None:
-        *stack, inputs, outputs = kernel.shape
+    def __init__(self, kernel: nnx.Param[Any], a: Any, b: Any, scale: float = 1.0) -> None:
         *stack_axes, first, second = layers.axes_of(kernel)
-        bound = inputs**-0.5
-        a = jax.random.uniform(key, (*stack, inputs, config.rank), minval=-bound, maxval=bound)
-        b = jnp.zeros((*stack, config.rank, outputs))
         self.a = nnx.Param(a, **axes(*stack_axes, first, "rank"))
         self.b = nnx.Param(b, **axes(*stack_axes, "rank", second))
-        self.scale = config.scale
+        self.scale = scale
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return (self.scale * (x @ self.a[...])) @ self.b[...]
 
 
 def adapt(model: models.Model, config: LoraConfig, key: jax.Array) -> models.Model:
-    """Gives each targeted layer of `model` an `Adapter`, in place."""
+    """Gives each targeted layer of `model` an `Adapter`, in place, and changes no result.
+
+    It starts at zero, or as the adapter that the layer has.
+    """
     for index, layer in enumerate(_targets(model, config) if config.rank else ()):
-        layer.lora = nnx.data(Adapter(layer.kernel, config, jax.random.fold_in(key, index)))
+        if (old := layer.lora) is None:
+            a, b = _at_zero(layer.kernel.shape, config.rank, jax.random.fold_in(key, index))
+        else:
+            a, b = old.a[...], old.b[...] * (old.scale / config.scale)
+        layer.lora = nnx.data(Adapter(layer.kernel, a, b, config.scale))
     return model
+
+
+def attach(model: models.Model, weights: Mapping[str, Any]) -> models.Model:
+    """Gives `model` the adapters among `weights`, in place. They must be as `scaled` gives them."""
+    for name, layer in _dense_layers(model).items():
+        if pair := factors(weights, f"{name}/kernel"):
+            layer.lora = nnx.data(Adapter(layer.kernel, *pair))
+    return model
+
+
+def scaled(weights: Mapping[str, Any], config: LoraConfig) -> dict[str, jax.Array]:
+    """The adapters among `weights`, each with its scale multiplied into `b`."""
+    found = {name: weight for name, weight in weights.items() if is_adapter(name)}
+    return {name: w * config.scale if name.endswith("b") else w for name, w in found.items()}
 
 
 def is_adapter(name: str) -> bool:
@@ -80,21 +97,31 @@ def merged(weights: Mapping[str, Any], config: LoraConfig) -> Iterator[tuple[str
     """Each weight but the adapters, in float32 with its adapter added. They come one at a time."""
     for name, weight in weights.items():
         if pair := factors(weights, name):
-            yield name, _merged(weight, *pair, config.scale)
+            yield name, merge(weight, *pair, config.scale)
         elif not is_adapter(name):
             yield name, jnp.asarray(weight, jnp.float32)
 
 
 @jax.jit
-def _merged(kernel: Any, a: jax.Array, b: jax.Array, scale: float) -> jax.Array:
+def merge(kernel: Any, a: jax.Array, b: jax.Array, scale: float = 1.0) -> jax.Array:
     return kernel.astype(jnp.float32) + scale * jnp.matmul(a, b, precision="highest")
 
 
-def _targets(model: models.Model, config: LoraConfig) -> list[Dense]:
-    dense = {"/".join(map(str, path)): layer for path, layer in nnx.iter_graph(model)}
+def _at_zero(shape: tuple[int, ...], rank: int, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+    *stack, inputs, outputs = shape
+    bound = inputs**-0.5
+    a = jax.random.uniform(key, (*stack, inputs, rank), minval=-bound, maxval=bound)
+    return a, jnp.zeros((*stack, rank, outputs))
+
+
+def _dense_layers(model: models.Model) -> dict[str, Dense]:
+    nodes = {"/".join(map(str, path)): node for path, node in nnx.iter_graph(model)}
     # Not heads: `transformers` renames them as it loads, and PEFT then passes over their adapters.
-    dense = {n: x for n, x in dense.items() if isinstance(x, Dense) and n.startswith("blocks/")}
-    chosen = set()
+    return {n: x for n, x in nodes.items() if isinstance(x, Dense) and n.startswith("blocks/")}
+
+
+def _targets(model: models.Model, config: LoraConfig) -> list[Dense]:
+    dense, chosen = _dense_layers(model), set()
     for pattern in config.targets:
         found = {n for n in dense if any(paths.matches(pattern, x) for x in _names(model, n))}
         if not found:

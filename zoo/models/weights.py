@@ -9,6 +9,7 @@ from flax import nnx
 
 from policies.tracing import paths
 from zoo import models
+from zoo.models import lora
 from zoo.models.config import ModelConfig
 
 Weights = dict[str, Any]
@@ -29,7 +30,8 @@ def shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
 
 
 def into_model(config: ModelConfig, weights: Mapping[str, Any]) -> models.Model:
-    return filled(abstract(config), weights)
+    """The model that holds `weights`. Any adapters among them are as `lora.scaled` gives them."""
+    return lora.attach(filled(abstract(config), weights), weights)
 
 
 def filled(model: models.Model, weights: Mapping[str, Any]) -> models.Model:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+import policies
 from zoo import models
 from zoo.config.run import as_policy
 from zoo.data import tokenizers
@@ -27,8 +28,8 @@ def from_pretrained(
       seed: seeds that new head.
 
     Returns:
-      The model, with `policy` applied. A run's adapters are merged, unless its frozen weights are
-        quantized: those stay so, since the model may not fit otherwise.
+      The model, with `policy` applied. Quantized frozen weights stay so, since the model may not
+        fit otherwise. A run's adapters are merged only under `fp32`, into unquantized weights.
 
     Examples:
       >>> import zoo
@@ -44,7 +45,9 @@ def from_pretrained(
     """
     policy, name = as_policy(policy), os.fspath(name)
     run = origins.read(name).run
-    if run.freezes and run.policy.frozen in ("int8", "nf4") and not labels:
+    # Rounding a merged weight would undo a small fine-tune.
+    rounds_adapters = run.lora.rank and policy != policies.get("fp32")
+    if (run.quantized or rounds_adapters) and not labels:
         spec, state = origins.load(name, weights_only=True)
         return policy.apply(weights.filled(spec.fresh, spec.held_weights(state)))
     source = run.model

@@ -1,8 +1,6 @@
 """What a trained model's name stands for: a Hugging Face model, a workdir, or a checkpoint."""
 
 import dataclasses
-import hashlib
-import json
 
 import jax
 import numpy as np
@@ -44,23 +42,21 @@ def read(name: str) -> Origin:
     return Origin(run, str(copy) if copy.is_dir() else run.data.tokenizer)
 
 
-def saved_weights(name: str, mesh: jax.sharding.Mesh | None = None) -> weights.Weights:
-    """The float32 weights of the model called `name`, low words included."""
+def saved_weights(name: str) -> weights.Weights:
+    """The float32 weights of the model called `name`, with low words and adapters merged in."""
     if huggingface.is_published(name):
         return huggingface.Published(name).weights()
-    spec, state = load(name, mesh, weights_only=True)
-    if mesh or not spec.frozen:
+    spec, state = load(name, weights_only=True)
+    if not spec.frozen:
         return spec.weights(state)
     # In float32 they may be many times what the device has room for.
     return {n: np.asarray(w) for n, w in lora.merged(spec.held_weights(state), spec.run.lora)}
 
 
-def fingerprint(name: str) -> str:
-    """Changes if the weights of the model called `name` do."""
-    if huggingface.is_published(name):
-        return huggingface.Published(name).fingerprint()
-    arrays = store.read_manifest(locate(name)).arrays
-    return hashlib.sha256(json.dumps(arrays, sort_keys=True).encode()).hexdigest()
+def trained_weights(name: str) -> weights.Weights:
+    """The float32 weights that a run has trained. Its frozen ones needn't be there."""
+    path, manifest, spec = _opened(name, None)
+    return spec.trained_weights(store.restore(path, manifest, spec.shapes, spec.trained_arrays))
 
 
 def locate(name: str) -> epath.Path:
@@ -81,12 +77,18 @@ def load(
 
     With `weights_only`, it reads just the arrays that `StateSpec.weights` needs.
     """
+    path, manifest, spec = _opened(name, mesh)
+    only = spec.weight_arrays if weights_only else None
+    return spec, store.restore(path, manifest, spec.shapes, only)
+
+
+def _opened(
+    name: str, mesh: jax.sharding.Mesh | None
+) -> tuple[epath.Path, store.Manifest, StateSpec]:
     path = locate(name)
     manifest = store.read_manifest(path)
     mesh = mesh or meshes.make_mesh(meshes.MeshConfig(), 1, jax.local_devices()[:1])
-    spec = StateSpec(dataclasses.replace(saved_run(manifest), offload="none"), mesh)
-    only = spec.weight_arrays if weights_only else None
-    return spec, store.restore(path, manifest, spec.shapes, only)
+    return path, manifest, StateSpec(dataclasses.replace(saved_run(manifest), offload="none"), mesh)
 
 
 def saved_run(manifest: store.Manifest) -> Run:

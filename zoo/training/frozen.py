@@ -1,6 +1,5 @@
 """A run's frozen weights: how they are loaded, and whether their source is still the same."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -8,17 +7,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from policies.numerics import is_frozen
 from policies.tracing import stacks
 from zoo.checkpoints.state import StateSpec
 from zoo.checkpoints.store import Manifest
 from zoo.config import Run
 from zoo.errors import UserError
-from zoo.pretrained import origins
+from zoo.models.lora import LoraConfig
+from zoo.pretrained import bases, origins
 from zoo.runtime import hosts
 
 
 def loaded(spec: StateSpec, name: str, weight: Any) -> Any:
-    """A float32 weight in its frozen format, on the mesh. A stack is read a layer at a time."""
+    """A weight in its frozen format, on the mesh. A stack is read a layer at a time."""
     like, sharding = spec.frozen[name], spec.weight_shardings[name]
     placed = jax.tree.map(lambda array: array.sharding, like)
 
@@ -29,7 +30,8 @@ def loaded(spec: StateSpec, name: str, weight: Any) -> Any:
     def layer_of(layer: int, index: Any) -> Any:
         return weight[(slice(layer, layer + 1), *index[1:])]
 
-    if isinstance(weight, jax.Array):
+    if isinstance(weight, jax.Array) or is_frozen(weight):
+        weight = weight if is_frozen(like) else jnp.asarray(weight, jnp.float32)
         return jax.device_put(spec.run.policy.freeze({name: weight})[name], placed)
     if like.ndim < 3:
         return jax.block_until_ready(jax.device_put(held(like.shape, weight.__getitem__), placed))
@@ -41,33 +43,43 @@ def loaded(spec: StateSpec, name: str, weight: Any) -> Any:
     return jax.device_put(stack, placed)
 
 
-def base_of(run: Run) -> str:
-    """The fingerprint of the model that `run` takes frozen weights from, or "". All hosts call."""
+def base_of(run: Run) -> bases.Base | None:
+    """The model that a new `run` takes frozen weights from, if any. All hosts call it."""
+    if not (run.init_from and run.freezes):
+        return None
+    found = None
     with hosts.together():
-        is_needed = run.init_from and run.freezes and hosts.is_first()
-        found = origins.fingerprint(run.init_from) if is_needed else ""
-    return str(hosts.gather(found)[0])
+        if hosts.is_first():
+            goes_on = run.takes_adapters_of(origins.read(run.init_from).run)
+            found = (bases.of_run if goes_on else bases.of)(run.init_from)
+    fields = hosts.gather(found and vars(found))[0]
+    return bases.Base(**fields) if fields else None
 
 
 def check_base(run: Run, manifest: Manifest, folder: str) -> None:
-    """Refuses to resume if `init_from` is still there, and has other weights. All hosts call it."""
-    now = then = manifest.data.get("base")
-    if then and run.init_from == manifest.config["init_from"]:
-        with contextlib.suppress(UserError):  # it is gone, and the run has its own copy
-            now = base_of(run)
-    if now != then:
+    """Refuses to resume if the base is still there, and has other weights. All hosts call it."""
+    if not (base := bases.saved(manifest)) or run.init_from != manifest.config["init_from"]:
+        return
+    with hosts.together():
+        has_changed = hosts.is_first() and base.has_changed()
+    if hosts.gather(has_changed)[0]:
         raise UserError(
-            f"the base model {run.init_from} has changed since {folder} froze its weights; put it "
+            f"the base model {base.name} has changed since {folder} froze its weights; put it "
             f"back, or go on with the run's own copy of them: --config.init_from={folder}"
         )
 
 
 def warnings(run: Run) -> list[str]:
+    found = []
     if run.freezes and not run.init_from:
-        return ["warning: without init_from, the frozen weights stay random"]
-    if run.policy.frozen and not run.freezes:
-        return [f"warning: no weight is held in {run.policy.frozen}; set lora.rank or freeze"]
-    return []
+        found.append("without init_from, the frozen weights stay random")
+    if not run.freezes and (unused := next(filter(None, run.frozen_formats.values()), None)):
+        found.append(f"no weight is held in {unused}; set lora.rank or freeze")
+    elif not run.lora.rank and run.lora != LoraConfig():
+        found.append("lora.alpha and lora.targets do nothing, so no adapter trains; set lora.rank")
+    if run.lora.rank and run.optimizer.name == "muon":
+        found.append("Muon takes no adapter, so Adam trains them all")
+    return [f"warning: {text}" for text in found]
 
 
 @functools.partial(jax.jit, donate_argnums=0)

@@ -6,13 +6,15 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 import policies
+from policies.numerics import is_frozen
 from zoo.checkpoints import store, workdir
 from zoo.config import Run
 from zoo.data import tokenizers
 from zoo.errors import UserError
-from zoo.models import ModelConfig, weights
+from zoo.models import ModelConfig, lora, weights
 from zoo.models.config import TRAINING_KEYS
 from zoo.pretrained import origins
 from zoo.runtime import hosts
@@ -48,6 +50,7 @@ def first_weights(
     A head that they lack is newly initialized. Frozen weights get their format, and the others are
     dithered if the run asks for that. With `narrow`, weights that bfloat16 holds exactly are left
     in it for `Trainer.start` to dither, so that a device never holds the model in float32.
+    Adapters come too if the run goes on with them, and are merged otherwise.
     """
     run = trainer.run
     if not run.init_from:
@@ -56,11 +59,10 @@ def first_weights(
         origin = origins.read(run.init_from)
     if not origin.tokenizer and run.data.tokenizer == tokenizers.BYTES:
         say(f"warning: {run.init_from} has no tokenizer, so any text is read as bytes")
-    if origin.published:
-        with hosts.together():
-            found = origin.published.lazy_weights()
-    else:
-        found = origins.saved_weights(run.init_from, trainer.mesh)
+    found = _held_weights(origin, trainer)
+    adapters, goes_on = lora.scaled(found, origin.run.lora), run.takes_adapters_of(origin.run)
+    if adapters:
+        say(_adapters_note(run, origin.run))
     first, fresh = weights.transfer(found, origin.run.model, run.model, run.seed)
     taken = {name for name in first if first[name] is found.get(name)}
     del found  # so that each tensor is freed as its dithered copy replaces it
@@ -70,13 +72,37 @@ def first_weights(
         say(f"Not from {run.init_from}, so starting afresh: {', '.join(fresh)}")
     # The largest first, while the device still has room to widen them.
     for name in sorted(first, key=lambda name: -math.prod(first[name].shape)):
+        if not goes_on and (pair := lora.factors(adapters, name)):
+            first[name] = lora.merge(first[name], *pair)
         place = frozen.loaded if name in trainer.frozen else _placed
         first[name] = place(trainer, name, first[name])
         if narrow and name in taken and _stays_bfloat16(trainer, name, first[name]):
             first[name] = jax.block_until_ready(first[name].astype("bfloat16"))
         elif name in taken and run.dithers(name):
             first.update(jax.block_until_ready(policies.dither({name: first[name]}, run.seed)))
-    return first
+    return first | adapters if goes_on else first
+
+
+def _held_weights(origin: origins.Origin, trainer: Trainer) -> weights.Weights:
+    """A published model's weights are unread yet, and a run's frozen ones are still narrow."""
+    if origin.published:
+        with hosts.together():
+            return origin.published.lazy_weights()
+    spec, state = origins.load(trainer.run.init_from, trainer.mesh, weights_only=True)
+    return spec.held_weights(state)
+
+
+def _adapters_note(run: Run, source: Run) -> str:
+    if run.takes_adapters_of(source):
+        return f"Going on with the adapters of {run.init_from}"
+    merged = f"the adapters of {run.init_from} are merged into its weights"
+    if run.policy == policies.get("fp32"):
+        return f"To start, {merged}"
+    return (
+        f"warning: {merged}, and rounding those may undo a small fine-tune; to go on with the "
+        f"adapters, keep its policy, its freeze, lora.rank={source.lora.rank} and "
+        f"lora.targets={','.join(source.lora.targets)}"
+    )
 
 
 def _shape(run: Run, source: ModelConfig) -> dict[str, Any]:
@@ -118,7 +144,7 @@ def _is_bfloat16(weight: jax.Array) -> jax.Array:
 
 def _placed(trainer: Trainer, name: str, weight: Any) -> jax.Array:
     sharding = trainer.weight_shardings[name]
-    if isinstance(weight, jax.Array):
-        return jax.device_put(weight, sharding)
+    if isinstance(weight, jax.Array) or is_frozen(weight):
+        return jax.device_put(jnp.asarray(weight, jnp.float32), sharding)
     # A published weight is read here, so a host gets only the parts that its devices hold.
     return jax.make_array_from_callback(weight.shape, sharding, weight.__getitem__)

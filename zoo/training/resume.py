@@ -14,7 +14,7 @@ from zoo.checkpoints.store import DamagedCheckpointError
 from zoo.config import Run
 from zoo.errors import UserError
 from zoo.models.config import TRAINING_KEYS, ModelConfig
-from zoo.pretrained import origins
+from zoo.pretrained import bases, origins
 from zoo.runtime import hosts
 from zoo.training import epochs, frozen, health, metrics, same_run
 from zoo.training.health import Health
@@ -30,7 +30,7 @@ class Start:
     examples: int = 0
     keys: dict[str, Any] = dataclasses.field(default_factory=dict)  # the saved `AT_START` keys
     first_loss: float | None = None  # before any update, if the metrics have it
-    base: str = ""  # the fingerprint of the model that frozen weights came from
+    base: bases.Base | None = None  # the model that frozen weights came from
 
 
 PassedOver = dict[epath.Path, str]  # checkpoints, each with the reason: "damaged" or "diverged"
@@ -97,7 +97,7 @@ def newest(
         same_run.announce(run, saved, step, changes, say)
         _warn_of_gaps(records, step, root, say)
         keys = {key: getattr(saved, key) for key in same_run.AT_START}
-        examples, base = manifest.data["examples"], manifest.data.get("base", "")
+        examples, base = manifest.data["examples"], bases.saved(manifest)
         return Start(state, step, examples, keys, first_loss, base), passed_over
     if damage:
         raise UserError(

@@ -11,6 +11,7 @@ from zoo import data
 from zoo.checkpoints import best, store, workdir
 from zoo.checkpoints.state import State
 from zoo.config import Run
+from zoo.pretrained.bases import Base
 from zoo.runtime import hosts
 from zoo.training.metrics import Record
 
@@ -24,10 +25,10 @@ class Saver:
         dataset: data.Data,
         root: epath.Path,
         frozen: Collection[str] = (),
-        base: str = "",
+        base: Base | None = None,
     ) -> None:
-        """`frozen` names the arrays to write once. `base` is their source's fingerprint."""
-        self._base = {"base": base} if base else {}
+        """`frozen` names the arrays to write once. `base` is their source."""
+        self._base = base.fields if base else {}
         self._run, self._dataset, folder = run, dataset, root / workdir.CHECKPOINTS
         self._scores = best.read(folder) if run.checkpoint.keep_best else {}
         self._writer = store.Writer(folder, run.checkpoint.keep, frozen)

@@ -13,12 +13,13 @@ import zoo
 from tests.helpers import bits, exhaustive, relative_error
 from tests.zoo import runs
 from zoo import config, models
+from zoo.checkpoints import store, workdir
 from zoo.commands import main
 from zoo.errors import UserError
 from zoo.models import weights
-from zoo.pretrained import huggingface, origins
+from zoo.pretrained import bases, huggingface, origins
 from zoo.pretrained.huggingface import reading
-from zoo.training import init_from, loop
+from zoo.training import frozen, init_from, loop
 
 SHAPE = models.ModelConfig(family="llama", layers=2, width=32, heads=2, mlp_width=128)
 KEYS = {"policy": "collage_qlora", "lora__rank": 2, "lora__targets": "q_proj,down"}
@@ -38,7 +39,7 @@ def train(root, name, **changes):
 
 
 def trainer_of(root, **changes):
-    values = runs.overrides(root / "text.txt", init_from=root / "base", **KEYS | changes)
+    values = runs.overrides(root / "text.txt", **{"init_from": root / "base"} | KEYS | changes)
     return loop.set_up(config.resolve("gpt_collage", values))[0]
 
 
@@ -120,6 +121,59 @@ def test_a_resume_is_exact_and_a_changed_base_is_refused(root, tuned, capsys):
     shutil.rmtree(copy / "checkpoints/frozen")
     with pytest.raises(UserError, match=r"frozen weights .* are missing or have changed"):
         zoo.from_pretrained(copy)
+    assert main(["export", f"--model={copy}", f"--output={root}/x", "--adapter"]) == 0
+
+
+@pytest.mark.slow
+def test_init_from_goes_on_with_the_adapters_and_their_base(root, tuned):
+    trainer = trainer_of(root, init_from=tuned, lora__alpha=4)
+    found = trainer.held_weights(trainer.start(0, init_from.first_weights(trainer)))
+    spec, state = origins.load(str(tuned))
+    expected = {n: 4 * w if n.endswith("/b") else w for n, w in spec.held_weights(state).items()}
+    assert bits(found) == bits(expected)
+    assert frozen.base_of(trainer.run) == bases.of(str(root / "base"))
+
+
+@pytest.mark.slow
+def test_init_from_says_when_it_rounds_merged_adapters(root, tuned):
+    trainer, said = trainer_of(root, init_from=tuned, policy="bf16", lora__rank=3), []
+    found = init_from.first_weights(trainer, said.append)
+    assert relative_error(found, origins.saved_weights(str(tuned))) < 1e-6
+    assert "may undo a small fine-tune" in said[-1] and "lora.rank=2" in said[-1]
+    assert frozen.base_of(trainer.run).name == str(tuned)
+
+
+def test_a_base_is_found_from_any_folder(root, tmp_path, monkeypatch):
+    monkeypatch.chdir(root)
+    base = bases.of("base")
+    publish(tmp_path / "base", seed=1)
+    monkeypatch.chdir(tmp_path)
+    assert base.name == str(root / "base") and not base.has_changed()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"lora": {"targets": "query"}}, "set lora.rank"),
+        ({"policy": {"overrides": {"mlp": {"frozen": "int8"}}}}, "no weight is held in int8"),
+        ({"lora": {"rank": 2}, "optimizer": {"name": "muon"}}, "Adam trains them"),
+    ],
+)
+def test_a_setting_without_effect_gets_a_warning(changes, message):
+    (warning,) = frozen.warnings(config.Run(init_from="base").updated(changes))
+    assert message in warning
+
+
+@pytest.mark.slow
+def test_a_fine_tune_under_half_a_place_of_bfloat16_survives_loading(root):
+    trainer = trainer_of(root, policy="collage_plus")
+    state = trainer.start(0, init_from.first_weights(trainer))
+    state["model/blocks/mlp/down/lora/b"] += 1e-4
+    writer, run = store.Writer(workdir.absolute(root / "small"), keep=0), trainer.run
+    writer.save(state, step=1, policy=run.policy.to_dict(), config=run.to_dict(), data={})
+    writer.close()
+    loaded = zoo.from_pretrained(root / "small", run.policy)
+    assert bits(logits(loaded)) == bits(logits(trainer.objects(state)[0]))
 
 
 @pytest.mark.slow
