@@ -17,9 +17,12 @@ def bfloat16_weights(name: str) -> Weights:
     spec, state = origins.load(name, weights_only=True)
     run = spec.run
     weights: Weights = {}
-    for key, weight in lora.merged(spec.held_weights(state), run.lora):
+    held = spec.held_weights(state)
+    for key, weight in lora.merged(held, run.lora):
         high = state.get(f"model/{key}")
-        is_tuned = run.init_from or key in spec.frozen  # by an adapter, if at all
+        # The run has computed with such a weight's nearest bfloat16 throughout.
+        is_fixed = key in spec.frozen and run.policy.at(key).compute_dtype == "bfloat16"
+        is_tuned = lora.factors(held, key) or (run.init_from and not is_fixed)
         if is_tuned and not (run.dithers(key) and _looks_dithered(weight)):
             # These may have barely moved from their bfloat16 start, so rounding to nearest would
             # undo the fine-tune.

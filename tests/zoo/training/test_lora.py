@@ -185,6 +185,8 @@ def test_an_export_merges_the_adapters_into_the_weights_that_they_saw(root, tune
         flags = [f"--model={tuned}", f"--output={root / dtype}", f"--dtype={dtype}"]
         assert main(["export", *flags]) == 0
         assert relative_error(logits(zoo.from_pretrained(root / dtype)), expected) < limit
+    plain = huggingface.Published(str(root / "bfloat16")).weights()["blocks/mlp/up/kernel"]
+    np.testing.assert_array_equal(plain, held.blocks.mlp.up.kernel[...].astype("bfloat16"))
 
 
 @exhaustive
