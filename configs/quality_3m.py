@@ -1,4 +1,4 @@
-"""The quality benchmark on a GPT of 3.3M parameters and Python's standard library, for `compare`."""
+"""The quality benchmark on a GPT of 3M parameters and the standard library, for `compare`."""
 
 from ml_collections import ConfigDict
 

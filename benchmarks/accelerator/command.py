@@ -12,7 +12,18 @@ import jax
 import optax
 
 import policies
-from benchmarks.accelerator import attention, fp8, kernel, parts, rounding, runner, step, update
+from benchmarks.accelerator import (
+    attention,
+    fp8,
+    kernel,
+    matmuls,
+    options,
+    parts,
+    rounding,
+    runner,
+    step,
+    update,
+)
 from benchmarks.accelerator.results import Results, Status
 from benchmarks.accelerator.worker import Worker
 
@@ -21,8 +32,10 @@ PARTS = {
     "kernel": kernel.PART,
     "attention": attention.PART,
     "fp8": fp8.PART,
+    "matmuls": matmuls.PART,
     "update": update.PART,
     "step": step.PART,
+    "options": options.PART,
 }
 SECONDS = 510  # of 9 minutes, the rest is for importing and for ending the last process
 SECONDS_TO_OPEN = 120

@@ -14,8 +14,8 @@ from zoo.runtime import meshes
 Figures = dict[str, Any]  # by column. A check gives "passed" too, and any row may give a "note"
 Earlier = Mapping[str, Figures]  # of the part's rows so far, by label
 
-FIRST = ("collage_plus", "collage_6byte", "mixed_bf16", "collage_fp8", "collage_8bit")
-PRESETS = tuple(dict.fromkeys([*FIRST, *policies.names()]))
+FIRST = ("collage_plus", "collage_6byte", "mixed_bf16", "collage_int8", "collage_fp8")
+PRESETS = tuple(dict.fromkeys([*FIRST, "collage_8bit", *policies.names()]))
 BLOCK_PRESETS = ("collage_6byte", "collage_8bit", "collage_5byte")
 
 
@@ -32,9 +32,11 @@ class Row(NamedTuple):
 class Sizes:
     presets: tuple[str, ...]  # the most important first
     step_presets: tuple[str, ...]
+    options: tuple[str, ...]  # rows of that part; all if empty
     kernel_matrices: tuple[tuple[int, int], ...]
     attention: tuple[int, int, int, int]  # batch, length, heads, head width
     fp8_width: int
+    mlp: tuple[int, int, int]  # tokens, width, hidden width
     update_matrices: tuple[int, int, int]  # their count, rows and columns
     model: ModelConfig
     batch_size: int
@@ -53,9 +55,11 @@ class Part(NamedTuple):
 FULL = Sizes(
     presets=PRESETS,
     step_presets=PRESETS,
+    options=(),
     kernel_matrices=((2048, 2048), (288, 384)),  # the second fills no large tile
     attention=(2, 2048, 8, 128),
     fp8_width=2048,
+    mlp=(16_384, 4096, 16_384),
     update_matrices=(2, 8192, 8192),
     # configs/gpt_1b3.py with its head tied, as the stock model's is.
     model=ModelConfig(layers=24, width=2048, heads=16, remat="full").completed(50_304, 2048),
@@ -66,9 +70,11 @@ FULL = Sizes(
 TOY = Sizes(
     presets=("collage_6byte",),
     step_presets=("collage_plus",),  # it compiles sooner
+    options=("collage_qlora, rank 16",),
     kernel_matrices=((256, 128),),
     attention=(1, 128, 2, 64),
     fp8_width=32,
+    mlp=(64, 32, 128),
     update_matrices=(1, 256, 128),
     model=ModelConfig(layers=1, width=32, heads=2, remat="full").completed(64, 16),
     batch_size=2,

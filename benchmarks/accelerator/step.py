@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,7 +14,7 @@ from benchmarks import stock, timing, updates
 from benchmarks.accelerator import parts
 from benchmarks.accelerator.parts import Earlier, Figures, Part, Row, Sizes
 from zoo import models
-from zoo.models import losses, placement, weights
+from zoo.models import lora, losses, placement, weights
 from zoo.training import utilization
 
 STOCK = "stock Flax and Optax"
@@ -24,23 +24,33 @@ GIB = 2**30
 Step = Callable[[list, dict], tuple[list, jax.Array]]  # from state and batch to state and loss
 
 
+class Setup(NamedTuple):
+    policy: policies.Policy
+    release: bool = False
+    offload: str = "none"
+    rank: int = 0  # of LoRA's adapters
+    remat: str = "full"
+
+
 def rows(sizes: Sizes) -> list[Row]:
-    names = (STOCK, *sizes.step_presets)
-    return [Row(name, functools.partial(measure, sizes, name)) for name in names]
+    setups = {STOCK: None, **{name: Setup(policies.get(name)) for name in sizes.step_presets}}
+    ratio = ("speed over stock", STOCK)
+    return [Row(name, functools.partial(measure, sizes, s, ratio)) for name, s in setups.items()]
 
 
-def measure(sizes: Sizes, name: str, earlier: Earlier) -> Figures:
+def measure(sizes: Sizes, setup: Setup | None, ratio: tuple[str, str], earlier: Earlier) -> Figures:
+    """No `setup` means stock Flax. `ratio` is a column, and the row whose speed it divides by."""
     tx = updates.adamw(RATE, clip=True)
-    step, start = stock.make_step(sizes.model, tx) if name == STOCK else _make_step(sizes, name, tx)
+    step, start = _make_step(sizes, setup, tx) if setup else stock.make_step(sizes.model, tx)
     start = jax.jit(start)
-    shapes = start.eval_shape()
-    _require_room(shapes)
+    _require_room(start.eval_shape())
+    state, (column, reference) = start(), ratio
     tokens = np.random.default_rng(0).integers(
         sizes.model.vocabulary, size=(sizes.batch_size, sizes.seq_len + 1), dtype=np.int32
     )
     batch = {"inputs": tokens[:, :-1], "targets": tokens[:, 1:]}
     batch["weights"] = np.ones(batch["targets"].shape, np.float32)
-    entry = timing.compiled(step, shapes, batch)
+    entry = timing.compiled(step, state, batch)
     seen = []
 
     def advance(state: list) -> list:
@@ -48,7 +58,7 @@ def measure(sizes: Sizes, name: str, earlier: Earlier) -> Figures:
         seen.append(loss)
         return state
 
-    seconds = timing.seconds_per_step({name: (advance, start())}, sizes.rounds, 2)[name]
+    seconds = timing.seconds_per_step({"": (advance, state)}, sizes.rounds, 2)[""]
     speed, first, last = batch["inputs"].size / seconds, float(seen[0]), float(seen[-1])
     at_peak = utilization.peak_tokens_per_second(
         sizes.model, sizes.seq_len, parts.one_device().mesh
@@ -58,7 +68,7 @@ def measure(sizes: Sizes, name: str, earlier: Earlier) -> Figures:
     return {
         "passed": math.isfinite(last),
         "tokens/s": speed,
-        "speed over stock": speed / earlier[STOCK]["tokens/s"] if STOCK in earlier else None,
+        column: speed / earlier[reference]["tokens/s"] if reference in earlier else None,
         "MFU": speed / at_peak if at_peak else None,
         "peak GiB, compiler": entry.peak / GIB,
         "peak GiB, allocator": allocated and allocated / GIB,
@@ -68,12 +78,14 @@ def measure(sizes: Sizes, name: str, earlier: Earlier) -> Figures:
     }
 
 
-def _make_step(sizes: Sizes, preset: str, tx: Any) -> tuple[Step, Callable[[], list]]:
+def _make_step(sizes: Sizes, setup: Setup, tx: Any) -> tuple[Step, Callable[[], list]]:
     """As `stock.make_step`, with the zoo's model and loss. The trainer needs other packages."""
-    policy = policies.get(preset)
+    policy, adapters = setup.policy, lora.LoraConfig(rank=setup.rank)
+    trained = nnx.All(nnx.Param, nnx.PathContains("lora")) if setup.rank else nnx.Param
 
     def prepare() -> tuple[nnx.Module, policies.Optimizer]:
-        return policy.prepare(models.build(sizes.model, nnx.Rngs(0)), tx)
+        model = lora.adapt(models.build(sizes.model, nnx.Rngs(0)), adapters, jax.random.key(0))
+        return policy.prepare(model, tx, wrt=trained, offload=setup.offload)
 
     def loss_fn(model: Any, batch: dict) -> jax.Array:
         features = model.features(batch["inputs"])
@@ -86,8 +98,11 @@ def _make_step(sizes: Sizes, preset: str, tx: Any) -> tuple[Step, Callable[[], l
     def step(leaves: list, batch: dict) -> tuple[list, jax.Array]:
         model, optimizer = nnx.merge(graphdef, structure.unflatten(leaves))
         with placement.current(parts.one_device()):
-            loss, grads = policy.value_and_grad(loss_fn)(model, optimizer, batch)
-            optimizer.update(model, grads)
+            if setup.release:
+                loss = policy.release(loss_fn)(model, optimizer, batch)
+            else:
+                loss, grads = policy.value_and_grad(loss_fn)(model, optimizer, batch)
+                optimizer.update(model, grads)
         return jax.tree.leaves(nnx.state((model, optimizer))), loss
 
     return step, lambda: jax.tree.leaves(nnx.state(prepare()))
@@ -105,4 +120,4 @@ def _memory(name: str) -> int | None:
 
 
 # An allocator's peak can't be reset, so each row has a process of its own.
-PART = Part("A whole step of the GPT", rows, share=0.52, isolated=True)
+PART = Part("A whole step of the GPT", rows, share=0.36, isolated=True)

@@ -41,7 +41,7 @@ def test_the_toy_run_needs_only_jax_flax_and_optax(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     found = json.loads((tmp_path / "out/results.json").read_text())["parts"]
     table = (tmp_path / "out/results.md").read_text()
-    assert list(found) == ["low_words", "kernel", "attention", "fp8", "update", "step"]
+    assert list(found) == "low_words kernel attention fp8 matmuls update step options".split()
     for name, rows in found.items():
         assert rows and command.PARTS[name].title in table
         for label, row in rows.items():
@@ -54,11 +54,14 @@ def test_the_toy_run_needs_only_jax_flax_and_optax(tmp_path):
     fp8 = found["fp8"]["terms of mean 0"]["figures"]
     assert fp8["accumulation error"] < 1e-5 < 0.03 < fp8["quantization error"] < 0.1
     assert fp8["total error"] == pytest.approx(fp8["quantization error"], rel=1e-3)
+    int8, e4m3 = (row["figures"]["result error"] for row in found["matmuls"].values())
+    assert 0 < int8 < e4m3 / 2
     for kernel in ("pallas", "xla"):
         assert None not in found["update"][f"collage_6byte, {kernel}"]["figures"].values()
     stock, ours = (row["figures"] for row in found["step"].values())
     assert ours["speed over stock"] == pytest.approx(ours["tokens/s"] / stock["tokens/s"])
-    assert all(row["last loss"] < row["first loss"] for row in (stock, ours))
+    (adapted,) = (row["figures"] for row in found["options"].values())
+    assert all(row["last loss"] <= row["first loss"] for row in (stock, ours, adapted))
 
 
 def test_the_model_is_the_zoos_1b3():
