@@ -1,7 +1,7 @@
 """Parts of a jaxpr, which `interpreter.evaluate` runs as it runs a whole one."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from jax.extend import core
@@ -38,6 +38,27 @@ def whole(closed: Jaxpr) -> tuple[Part, list[Any]]:
     jaxpr = interpreter.opened(closed)
     part = Part([*jaxpr.constvars, *jaxpr.invars], jaxpr.eqns, jaxpr.outvars)
     return part, list(getattr(closed, "consts", ()))
+
+
+def rewritten(part: Part, name: str, change: Callable[[Equation], Equation]) -> Part:
+    """`part`, with `change` made to each equation of the primitive `name`, at any depth."""
+
+    def visit(eqn: Equation) -> Equation:
+        if eqn.primitive.name == name:
+            return change(eqn)
+        if any(interpreter.inside(eqn, {name})):
+            return eqn.replace(params={key: inside(param) for key, param in eqn.params.items()})
+        return eqn
+
+    def inside(param: Any) -> Any:
+        if type(param) is tuple:
+            return tuple(map(inside, param))
+        if not hasattr(jaxpr := interpreter.opened(param), "eqns"):
+            return param
+        new = jaxpr.replace(eqns=[*map(visit, jaxpr.eqns)])
+        return new if jaxpr is param else param.replace(jaxpr=new)
+
+    return dataclasses.replace(part, eqns=[*map(visit, part.eqns)])
 
 
 def variables(atoms: Iterable[Any]) -> list[Any]:

@@ -13,11 +13,13 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from policies.compute.saved import schedule
+from policies.compute.saved import backward_rules, schedule
 from policies.tracing import Function, interpreter, parts, paths
 
 PRIMITIVE = Primitive("deferred")
 PRIMITIVE.multiple_results = True
+# `vmap` puts JAX's own before a branch that a row doesn't take. On a tangent, it needs a transpose.
+_STOP = Primitive("stop_gradient")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,6 +38,8 @@ def call(fn: Function, arrays: Sequence[Any], sources: Sequence[int]) -> list[An
     """
     closed = jax.make_jaxpr(fn)(*arrays)
     part, consts = parts.whole(closed)
+    part = dataclasses.replace(part, eqns=parts.upstream(part.eqns, part.outvars))
+    part = parts.rewritten(part, _STOP.name, lambda eqn: eqn.replace(primitive=_STOP))
     effects = frozenset(interpreter.opened(closed).effects)
     work = Work(part, effects, [len(consts) + i for i in sources])
     return list(PRIMITIVE.bind(*consts, *arrays, work=work))
@@ -79,9 +83,36 @@ def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, work: Work) -> Any:
 
 
 def _batched(axis: Any, arrays: Sequence[Any], dims: Any, *, work: Work) -> Any:
-    options = {"axis_name": axis.name, "axis_size": axis.size, "spmd_axis_name": axis.spmd_name}
-    results = call(jax.vmap(work.part.__call__, tuple(dims), **options), arrays, work.sources)
-    return results, [0] * len(results)
+    is_batched: list[bool] = []
+
+    def apart(*arrays: Any) -> tuple[list[Any], list[Any]]:
+        """The results that vary along the axis, and the others, which `out_axes=None` may ask for."""
+        results = backward_rules.batchable(work.part)(*arrays)
+        is_batched[:] = _which_are_batched(results)
+        pairs = list(zip(results, is_batched, strict=True))
+        return [x if flag else None for x, flag in pairs], [
+            None if flag else x for x, flag in pairs
+        ]
+
+    def together(*arrays: Any) -> list[Any]:
+        halves = backward_rules.vmapped(apart, axis, tuple(dims), (0, None))(*arrays)
+        return [shared if x is None else x for x, shared in zip(*halves, strict=True)]
+
+    return call(together, arrays, work.sources), [0 if flag else None for flag in is_batched]
+
+
+def _which_are_batched(arrays: list[Any]) -> list[bool]:
+    """Along the innermost `vmap`. JAX tells that only to a batching rule."""
+    found = [False] * len(arrays)
+    probe = jax.custom_batching.custom_vmap(lambda arrays: ())
+
+    @probe.def_vmap
+    def _(_size: int, flags: list[list[bool]], _arrays: list[Any]) -> Any:
+        (found[:],) = flags
+        return (), ()
+
+    probe(arrays)
+    return found
 
 
 def replaced(items: Sequence[Any], places: Sequence[int], new: Sequence[Any]) -> list[Any]:
@@ -96,3 +127,10 @@ mlir.register_lowering(PRIMITIVE, mlir.lower_fun(_run, multiple_results=True))
 ad.primitive_transposes[PRIMITIVE] = _transpose
 ad.primitive_jvps[PRIMITIVE] = _jvp
 batching.fancy_primitive_batchers[PRIMITIVE] = _batched
+
+_STOP.def_impl(lambda x: x)
+_STOP.def_abstract_eval(lambda aval: aval)
+mlir.register_lowering(_STOP, lambda _, x: [x])
+ad.primitive_transposes[_STOP] = lambda *_: [None]
+ad.defjvp(_STOP, None)
+batching.defvectorized(_STOP)

@@ -16,11 +16,16 @@ DTYPE = "float8_e4m3fn"
 _SHORTEST_ROW = 16  # shorter rows share one scale, which would otherwise be much of their size
 
 
+def _nominal(length: Any) -> int:
+    """`length`, or a likely one in place of a symbol of `jax.export`."""
+    return 128 if jax.export.is_symbolic_dim(length) else int(length)
+
+
 def size(aval: Any, *, is_packed: bool) -> int:
     """The bytes to keep. Only one scale counts, since counting all would favour long rows."""
     if not hasattr(aval, "dtype"):
         return 0
-    count = math.prod(aval.shape)
+    count = math.prod(map(_nominal, aval.shape))
     return int(count + 4 if is_packed else count * aval.dtype.itemsize)
 
 
@@ -68,4 +73,4 @@ def unpack(packed: Quantized, aval: Aval) -> jax.Array:
 
 
 def _quantizer(shape: tuple[int, ...]) -> Quantizer:
-    return Quantizer(DTYPE, "row" if shape[-1] >= _SHORTEST_ROW else "tensor")
+    return Quantizer(DTYPE, "row" if _nominal(shape[-1]) >= _SHORTEST_ROW else "tensor")

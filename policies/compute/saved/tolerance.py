@@ -13,7 +13,7 @@ import jax
 from jax.extend import core
 
 from policies.compute import operations, scopes
-from policies.compute.saved import deferred
+from policies.compute.saved import backward_rules, deferred
 from policies.spec import Spec
 from policies.tracing import Equation, dataflow, interpreter, parts, paths
 
@@ -40,6 +40,7 @@ def needs(
     outputs: Sequence[Need] = (),
     *,
     is_recomputed: bool = False,
+    in_shards: bool = False,
 ) -> dict[Any, Need]:
     """Why each variable of a `jaxpr` that is linear in `tangents` must be exact, if it must."""
     linear = parts.downstream(jaxpr.eqns, tangents)
@@ -56,13 +57,14 @@ def needs(
         here = f"{stack}/{eqn.source_info.name_stack}"
         results = [found.get(var, Need.NONE) for var in eqn.outvars]
         moves = [not isinstance(atom, core.Literal) and atom in linear for atom in eqn.invars]
-        bodies = _bodies(eqn)
+        bodies = _bodies(eqn, in_shards)
         for body, first in bodies:
             # A custom rule has further inputs, which are its cotangents.
             flags = itertools.chain(moves[first:], itertools.repeat(True))
             inner = list(itertools.compress(body.invars, flags))
             again = is_recomputed or eqn.primitive.name == "remat2"
-            inside = needs(policy, body, inner, here, results, is_recomputed=again)
+            apart = in_shards or eqn.primitive.name == "shard_map"
+            inside = needs(policy, body, inner, here, results, is_recomputed=again, in_shards=apart)
             mark(eqn.invars[first:], [inside.get(var, Need.NONE) for var in body.invars])
         if bodies:
             continue
@@ -115,12 +117,13 @@ def _averages(eqn: Equation, is_recomputed: bool) -> bool:
     return name == "reduce_sum" or (is_recomputed and name in interpreter.MATMULS)
 
 
-def _bodies(eqn: Equation) -> list[tuple[Any, int]]:
+def _bodies(eqn: Equation, in_shards: bool) -> list[tuple[Any, int]]:
     """Each body of `eqn`, and where its inputs start among the equation's."""
     if eqn.primitive is deferred.PRIMITIVE:
         return [(eqn.params["work"].part, 0)]
-    if eqn.primitive.name == "custom_lin":
-        return [(_custom_backward(eqn), 0)]
+    if eqn.primitive.name in backward_rules.NAMES:
+        # A rule can't be traced from outside its `shard_map`, so there it counts as a kernel.
+        return [] if in_shards else [(_custom_backward(eqn), 0)]
     return [(interpreter.opened(body), first) for body, first in dataflow.bodies(eqn)]
 
 
@@ -128,13 +131,9 @@ def _custom_backward(eqn: Equation) -> parts.Part:
     """The backward rule of a `custom_vjp`, on the equation's operands and the cotangents."""
     count = eqn.params["num_res"]
 
-    def backward(residuals: list[Any], tangents: list[Any], cotangents: list[Any]) -> Any:
-        def push(*tangents: Any) -> list[Any]:
-            return list(filter(paths.is_float, interpreter.bind(eqn, [*residuals, *tangents])))
+    def backward(operands: list[Any], cotangents: list[Any]) -> Any:
+        return backward_rules.pull(eqn, operands[:count], cotangents)
 
-        return jax.linear_transpose(push, *tangents)(cotangents)
-
-    avals = [atom.aval for atom in eqn.invars]
-    results = [var.aval for var in eqn.outvars if paths.is_float(var.aval)]
-    jaxpr = interpreter.opened(jax.make_jaxpr(backward)(avals[:count], avals[count:], results))
+    avals = [atom.aval for atom in eqn.invars], [var.aval for var in eqn.outvars]
+    jaxpr = interpreter.opened(jax.make_jaxpr(backward)(*avals))
     return parts.Part(jaxpr.invars, jaxpr.eqns, [])

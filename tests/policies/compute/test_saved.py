@@ -33,10 +33,10 @@ def scanned(w, x, block=block):
     return lax.scan(lambda x, w: (block(w, x), None), x, w)[0]
 
 
-def sharded(w, x):
+def sharded(w, x, program=scanned):
     mesh = jax.make_mesh((2,), ("data",), axis_types=(jax.sharding.AxisType.Auto,))
     rows = jax.P("data")
-    return jax.shard_map(scanned, mesh=mesh, in_specs=(jax.P(), rows), out_specs=rows)(w, x)
+    return jax.shard_map(program, mesh=mesh, in_specs=(jax.P(), rows), out_specs=rows)(w, x)
 
 
 def unrolled(w, x):
@@ -192,6 +192,40 @@ def _(xs, ts):
     return both[0], both[1]
 
 
+@jax.custom_vjp
+def clipped(x):
+    return jnp.sin(x)
+
+
+clipped.defvjp(lambda x: (clipped(x), x), lambda x, g: (jnp.clip(g * jnp.cos(x), -0.01, 0.01),))
+
+
+def with_a_rule(w, x):
+    return jax.checkpoint(clipped)(x @ w["up"]) @ clipped(w["down"])
+
+
+def with_a_branch(w, x):
+    """The branch that a row doesn't take has a derivative of NaN."""
+    y = x @ w["up"]
+    return lax.cond(y[0] > 0, lambda y: y * jnp.sqrt(y[0]), lambda y: y * jnp.sqrt(-y[0]), y)
+
+
+def over_rows(f):
+    return jax.grad(lambda w, x: jax.vmap(f, (None, 0))(w, x).sum())
+
+
+def with_a_shared_result(f):
+    return jax.grad(lambda w, x: jax.vmap(f, (None, 0), None, axis_name="rows")(w, x))
+
+
+def for_any_batch(f):
+    def run(w, x):
+        rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"rows, {WIDTH}"), x.dtype)
+        return jax.export.export(jax.jit(jax.grad(f)))(w, rows).call(w, x)
+
+    return run
+
+
 def jvp(f):
     return lambda w, x: jax.jvp(f, (w, x), (w, x))
 
@@ -208,16 +242,29 @@ TRANSFORMS = {
     "gradient_of_gradient": (squared_gradient, block),
     "ref": (jax.grad, with_a_ref),
     "per_example": (lambda f: jax.vmap(jax.grad(f), (None, 0)), block),
+    "vmap_of_a_rule": (over_rows, with_a_rule),
+    "vmap_of_a_branch": (over_rows, with_a_branch),
+    "vmap_to_one_result": (with_a_shared_result, lambda w, x: lax.pmean(x @ w["up"], "rows")),
+    "export": (for_any_batch, block),
     "checkpoint": (lambda f: jax.grad(jax.checkpoint(f)), block),
 }
 
 
-@pytest.mark.parametrize("name", mostly_slow(TRANSFORMS, "jvp", "gradient_of_gradient"))
+@pytest.mark.parametrize(
+    "name", mostly_slow(TRANSFORMS, "jvp", "gradient_of_gradient", "vmap_of_a_rule")
+)
 def test_other_transforms_give_what_stock_jax_gives(name):
     transform, program = TRANSFORMS[name]
     loss = loss_of(program)
     found, expected = (jax.jit(transform(f))(weights(), X) for f in (FP32.transform(loss), loss))
     assert relative_error(found, expected) < 1e-5
+
+
+def test_fp8_takes_a_custom_rule_inside_shard_map():
+    loss = loss_of(lambda w, x: sharded(w, x, lambda w, x: clipped(x @ w["up"])))
+    policy = FP32.replace(saved_activations="float8")
+    found, expected = (jax.jit(jax.grad(f))(weights(), X) for f in (policy.transform(loss), loss))
+    assert relative_error(found, expected) < 0.06
 
 
 def test_fp8_is_refused_for_second_derivatives_refs_and_propagated_scales():
