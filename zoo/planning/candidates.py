@@ -103,7 +103,7 @@ def _saved_streams(run: Run, tensor_ways: int) -> float:
         heads = model.heads + 2 * model.resolved("kv_heads")
         inner = heads * model.head_width + model.mlp_width * (1 + model.traits.gated_mlp)
         kept = 1 + inner / model.width / tensor_ways
-    return kept / 2 if run.policy.saved_activations else kept
+    return kept / jnp.dtype(run.policy.compute_dtype).itemsize if run.policy.saves_in_fp8 else kept
 
 
 def _largest_part(trainer: Trainer) -> int:

@@ -58,9 +58,15 @@ def narrower(run: Run) -> list[policies.Policy]:
         formats = tuple(name for name in formats if name != "int8" or not own.propagates)
         qlora = policies.get("collage_qlora").replace(saved_activations=own.saved_activations)
         return [qlora if name == "nf4" else own.replace(frozen=name) for name in formats]
-    names = LADDER[LADDER.index(own.name) + 1 :] if own.name in LADDER else LADDER[2:]
-    kept = {"frozen": own.frozen, "saved_activations": own.saved_activations}
-    return [policies.get(name).replace(**kept) for name in names]
+    name, extras = _preset_and_extras(own)
+    names = LADDER[LADDER.index(name) + 1 :] if name in LADDER else LADDER[2:]
+    return [policies.get(name).replace(**extras) for name in names]
+
+
+def _preset_and_extras(policy: policies.Policy) -> tuple[str, dict[str, str | None]]:
+    """The name of `policy` without the fields that any preset may be given, and those fields."""
+    extras = {"frozen": policy.frozen, "saved_activations": policy.saved_activations}
+    return policy.replace(**dict.fromkeys(extras)).name, extras
 
 
 def fit(
@@ -102,7 +108,7 @@ def search(
     """The first candidate that fits in `limit` bytes of a device, and `host_limit` of the host."""
     trials: list[Trial] = []
     passed_over: list[Candidate] = []
-    refused: set[tuple[bool, str]] = set()
+    refused: set[tuple[int, bool, str]] = set()
 
     def expected(candidate: Candidate) -> int:
         working = (trial.working_bytes_of(candidate) for trial in trials)
@@ -113,16 +119,16 @@ def search(
 
     def fits(candidate: Candidate) -> bool:
         run = candidate.run
-        if (run.gradient_release, run.offload) in refused:
+        if (kind := (candidate.rank, run.gradient_release, run.offload)) in refused:
             return False
         say(f"Compiling {describe(run)}")
         try:
             found = compiled(run)
-        except policies.PolicyError as error:  # such as release, where no layer is trained
+        except (policies.PolicyError, UserError) as error:  # such as offload with no effect
             if not run.gradient_release and run.offload == "none":
                 raise
             say(f"  refused: {error}")
-            refused.add((run.gradient_release, run.offload))
+            refused.add(kind)
             return False
         trials.append(Trial(candidate, found))
         is_held = bool(found.fits) and host_holds(found.host_bytes_per_device)
@@ -139,18 +145,24 @@ def search(
     if len(trials) + 1 >= MOST_COMPILED:
         say(f"None of {len(trials)} fits, so only the smallest is left to try")
     # What a trial says of other candidates is no proof, so the smallest gets its own.
-    smallest = min(passed_over, key=lambda c: (c.device_bytes, c.stream_bytes), default=None)
-    if smallest and smallest.device_bytes <= limit and fits(smallest):
-        return trials[-1]
-    peaks = [peak for trial in trials if (peak := trial.plan.peak_bytes_per_device)]
-    least = min(peaks, default=smallest.device_bytes if smallest else limit)
+    passed_over.sort(key=lambda c: (c.device_bytes, c.stream_bytes))
+    count = len(trials)
+    for candidate in passed_over:
+        if candidate.device_bytes > limit or len(trials) > count:  # a refusal is no trial
+            break
+        if fits(candidate):
+            return trials[-1]
+
+    held = (trial.plan for trial in trials if host_holds(trial.plan.host_bytes_per_device))
+    peaks = [peak for found in held if (peak := found.peak_bytes_per_device)]
+    tried = [*passed_over, *(trial.candidate for trial in trials)]
+    least = min(peaks or [candidate.device_bytes for candidate in tried])
     raise UserError(
         f"nothing fits in the {terminal.size(limit)} that a run has on each device"
         + ("" if host_limit is None else f" and {terminal.size(host_limit)} on the host")
         + f": the smallest step takes {'' if peaks else 'at least '}{terminal.size(least)}; "
         "use more devices with mesh.fsdp, or lower batch_size or seq_len"
-        + "; or train only adapters, with lora.rank"
-        * bool(smallest and not smallest.run.lora.rank)
+        + ("" if tried[0].run.lora.rank else "; or train only adapters, with lora.rank")
     )
 
 
@@ -161,11 +173,10 @@ def describe(run: Run) -> str:
 
 def label(policy: policies.Policy) -> str:
     """A short name for people, such as `collage_plus(frozen=int8)`."""
-    extras = {"frozen": policy.frozen, "saved_activations": policy.saved_activations}
-    plain = policy.replace(**dict.fromkeys(extras))
-    if policy.name in policies.names() or plain.name not in policies.names():
+    name, extras = _preset_and_extras(policy)
+    if policy.name in policies.names() or name not in policies.names():
         return policy.name
-    return f"{plain.name}({', '.join(f'{k}={v}' for k, v in extras.items() if v)})"
+    return f"{name}({', '.join(f'{k}={v}' for k, v in extras.items() if v)})"
 
 
 def _sizes(found: Plan) -> str:

@@ -47,7 +47,7 @@ class Need(NamedTuple):
         if (asked.optimizer and not self.host_state) or (asked.activations and not self.host_saved):
             raise UserError(
                 f"offload={offload} has no effect, since this chip's compiler kept the arrays on "
-                "the device; upgrade JAX, or set offload=none"
+                "the device, as it may with a single layer; upgrade JAX, or set offload=none"
             )
 
 

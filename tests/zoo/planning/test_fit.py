@@ -7,6 +7,7 @@ import shlex
 import jax
 import pytest
 
+import policies
 from zoo import config
 from zoo.commands import main
 from zoo.errors import UserError
@@ -27,10 +28,11 @@ def ordered():
         patch.setattr(topology, "_cuda_plugins", list)
         chip, names = Topology.parse("h100:1"), ("collage_plus", "collage_5byte")
         trainers = [plan.trainer_on(run.variant(name), chip) for name in names]
-    return [each for trainer in trainers for each in candidates.of(trainer)]
+    ranked = enumerate(map(candidates.of, trainers))
+    return [dataclasses.replace(each, rank=rank) for rank, found in ranked for each in found]
 
 
-def search(ordered, limit, host_limit=None):
+def search(ordered, limit, host_limit=None, refuses=lambda _: False):
     """The search's choice, the first candidate that fits, and how many were compiled."""
     by_run, compiled = {id(each.run): each for each in ordered}, []
 
@@ -39,12 +41,14 @@ def search(ordered, limit, host_limit=None):
         return each.device_bytes + GIB // 2 + streams * each.stream_bytes
 
     def compile_(run):
+        if refuses(run):
+            raise UserError("no effect")
         compiled.append(each := by_run[id(run)])
         sizes = {"peak_bytes_per_device": peak(each), "host_bytes_per_device": each.host_bytes}
         return plan.Plan("", "", 1, {}, 0, 0, {}, limit, fits=peak(each) <= limit, **sizes)
 
     allowed = [each for each in ordered if host_limit is None or each.host_bytes <= host_limit]
-    best = next((each for each in allowed if peak(each) <= limit), None)
+    best = next((each for each in allowed if peak(each) <= limit and not refuses(each.run)), None)
     found = fit.search(ordered, compile_, limit, host_limit, lambda _: None)
     return found.candidate, best, len(compiled)
 
@@ -72,6 +76,25 @@ def test_it_gives_up_speed_before_precision(ordered):
     assert settings(12, host_limit=0) == ("collage_5byte", "none")
 
 
+@pytest.mark.parametrize(
+    "refuses",
+    [
+        lambda run: run.offload != "none",
+        lambda run: run.gradient_release and run.policy.name == "collage_plus",
+    ],
+    ids=["offload", "release_under_one_policy"],
+)
+def test_a_refused_setting_rules_out_nothing_else(ordered, refuses):
+    found, best, _ = search(ordered, 10 * GIB, refuses=refuses)
+    assert found is best
+
+
+def test_the_last_trial_goes_to_the_smallest_that_is_not_refused(ordered, monkeypatch):
+    monkeypatch.setattr(fit, "MOST_COMPILED", 1)
+    found, _, count = search(ordered, 20 * GIB, refuses=lambda run: run.gradient_release)
+    assert count == 1 and not found.run.gradient_release
+
+
 def test_when_nothing_fits_it_says_how_much_is_needed(ordered):
     with pytest.raises(UserError, match=r"nothing fits in the 1.00 GiB.* at least [23]\.\d\d GiB"):
         search(ordered, GIB)
@@ -82,6 +105,8 @@ def test_only_a_lora_run_has_its_frozen_weights_narrowed():
         return fit.narrower(config.resolve("llama_collage", keys))
 
     assert [p.name for p in tried(policy="collage_8bit")] == ["collage_6byte", "collage_5byte"]
+    in_fp8 = policies.get("collage_6byte").replace(saved_activations="float8").to_json()
+    assert [*map(fit.label, tried(policy=in_fp8))] == ["collage_5byte(saved_activations=float8)"]
     adapted = tried(**{"policy": "collage_plus", "lora.rank": "4"})
     names = ["collage_plus(frozen=bfloat16)", "collage_plus(frozen=int8)", "collage_qlora"]
     assert list(map(fit.label, adapted)) == names
