@@ -4,6 +4,7 @@ JAX leaves a `custom_lin` there, which can only be transposed: it batches before
 `vmap` may come afterwards, so this primitive takes its place, and batches the rule as JAX would.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,12 +22,13 @@ NAMES = frozenset({"custom_lin", PRIMITIVE.name})
 
 def pull(eqn: Equation, residuals: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
     """Runs the rule of `eqn`, whose operands are its `num_res` residuals and then tangents."""
+    moves = [var.aval.dtype != jax.dtypes.float0 for var in eqn.outvars]
 
     def push(*tangents: Any) -> list[Any]:
-        return interpreter.bind(eqn, [*residuals, *tangents])
+        return [*itertools.compress(interpreter.bind(eqn, [*residuals, *tangents]), moves)]
 
     avals = [atom.aval for atom in eqn.invars[len(residuals) :]]
-    return list(jax.linear_transpose(push, *avals)(list(cotangents)))
+    return list(jax.linear_transpose(push, *avals)([*itertools.compress(cotangents, moves)]))
 
 
 def batchable(part: parts.Part) -> parts.Part:
