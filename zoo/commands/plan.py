@@ -80,7 +80,7 @@ def _fit(
 ) -> None:
     say = functools.partial(print, file=sys.stderr, flush=True)
     # The search sets these, so they must not make a variant invalid.
-    plain = dataclasses.replace(base, gradient_release=False)
+    plain = dataclasses.replace(base, gradient_release=False, microbatches=1)
     if values.policies:
         runs = [plain.variant(name) for name in values.policies]
     else:
@@ -95,7 +95,7 @@ def _fit(
     variant = runs[best.candidate.rank].by_key()
     changed = {key: value for key, value in variant.items() if value != before[key]}
     keys = {**overrides, **changed, **{key: chosen[key] for key in fit.KEYS}}
-    flags = [f"--config.{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in keys.items()]
+    flags = [f"--config.{key}={_as_text(value)}" for key, value in keys.items()]
     flags += [f"--update_kernel={values.update_kernel}"] * (values.update_kernel != "auto")
     if values.json:
         print(json.dumps({**dataclasses.asdict(best.plan), "flags": flags}))
@@ -103,6 +103,13 @@ def _fit(
     _show([dataclasses.replace(best.plan, policy=fit.label(best.candidate.run.policy))])
     command = shlex.join(["python", "-m", "zoo", "train", f"--config={values.config}", *flags])
     terminal.say(terminal.console(), f"Train with:\n{command}")
+
+
+def _as_text(value: object) -> str:
+    """A key's value, as `--config.KEY=` takes it."""
+    if isinstance(value, list):
+        return ",".join(value)
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def _size(values: flag.Values, name: str) -> int | None:

@@ -86,7 +86,7 @@ def _batched(axis: Any, arrays: Sequence[Any], dims: Any, *, work: Work) -> Any:
     is_batched: list[bool] = []
 
     def apart(*arrays: Any) -> tuple[list[Any], list[Any]]:
-        """The results that vary along the axis, and the others, which `out_axes=None` may ask for."""
+        """The results that vary along the axis, and the others, as `out_axes=None` needs."""
         results = backward_rules.batchable(work.part)(*arrays)
         is_batched[:] = _which_are_batched(results)
         pairs = list(zip(results, is_batched, strict=True))

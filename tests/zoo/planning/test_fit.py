@@ -122,6 +122,9 @@ def on_a_cpu(monkeypatch):
 @pytest.mark.usefixtures("on_a_cpu")
 def test_the_printed_command_has_the_settings_that_were_compiled(capsys):
     flags = [*FLAGS, "--config.data.source=a text.txt", "--config.offload=both"]
+    variant = {"freeze": ["embed", "final_norm"], "gradient_release": True}
+    flags += ["--config.microbatches=2", f"--config.variants={json.dumps({'v': variant})}"]
+    flags += ["--policies=v"]
     assert main(["plan", *flags, "--topology=h100:2", "--fit", "--memory=1GiB"]) == 0
     said = capsys.readouterr()
     assert said.err.count("Compiling") == 1 and "a run has 0.90 GiB" in said.out
@@ -131,6 +134,7 @@ def test_the_printed_command_has_the_settings_that_were_compiled(capsys):
     run = config.resolve(command[4].removeprefix("--config="), keys)
     assert f"Compiling {fit.describe(run)}\n" in said.err
     assert (run.offload, run.data.source, run.model.width) == ("none", "a text.txt", 32)
+    assert run.freeze == ("embed", "final_norm")
 
 
 def test_plan_counts_the_offloaded_state_without_a_compiler(capsys, monkeypatch):
