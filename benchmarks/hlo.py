@@ -20,14 +20,17 @@ class Instruction(NamedTuple):
     attributes: str
 
     @property
+    def arrays(self) -> list[tuple[str, int]]:
+        """The dtype and the bytes of each result."""
+        found = [
+            (dtype, math.prod(map(int, filter(None, dims.split(",")))) * int(bits or 8) // 8)
+            for dtype, bits, dims in _ARRAY.findall(self.shape)
+        ]
+        return found[:-1] or found if "__cublas" in self.attributes else found  # less its workspace
+
+    @property
     def size(self) -> int:
-        arrays = _ARRAY.findall(self.shape)
-        if "__cublas" in self.attributes:  # the last result is a workspace
-            arrays = arrays[:-1] or arrays
-        return sum(
-            math.prod(map(int, filter(None, dims.split(",")))) * int(bits or 8) // 8
-            for _, bits, dims in arrays
-        )
+        return sum(size for _, size in self.arrays)
 
     def attribute(self, key: str) -> str:
         return re.search(rf'\b{key}="?%?([^", ]*)', self.attributes + f" {key}=").group(1)

@@ -9,7 +9,6 @@ rematerialised. `benchmarks/hlo.py` says how bytes are counted.
 import argparse
 import collections
 import dataclasses
-import re
 
 from benchmarks import hlo
 from zoo import config
@@ -26,6 +25,15 @@ def compiled_step(preset: str, microbatches: int, fsdp: int) -> str:
     return lowered.compile({"xla_gpu_disable_gpuasm_optimizations": True}).as_text()
 
 
+def gathered(kernels: list[hlo.Kernel]) -> collections.Counter[str]:
+    sizes: collections.Counter[str] = collections.Counter()
+    for instruction, runs, _ in kernels:
+        if instruction.opcode == "all-gather":
+            for dtype, size in instruction.arrays:
+                sizes[dtype] += runs * size
+    return sizes
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("presets", nargs="*", default=["mixed_bf16", "collage_fp8"])
@@ -34,14 +42,10 @@ def main() -> None:
     given = parser.parse_args()
     for preset in given.presets:
         kernels = hlo.kernels(compiled_step(preset, given.microbatches, given.fsdp))
-        gathered: collections.Counter[str] = collections.Counter()
-        for kernel in (k for k in kernels if k.instruction.opcode.startswith("all-gather")):
-            gathered[re.findall(r"\w+", kernel.instruction.shape)[0]] += (
-                kernel.runs * kernel.instruction.size
-            )
         moved = sum(kernel.runs * kernel.bytes for kernel in kernels)
-        parts = [f"gathers {size / 1e9:.2f} GB of {dtype}" for dtype, size in gathered.items()]
-        print(f"{preset:16}" + "; ".join([f"moves {moved / 1e9:.1f} GB", *parts]), flush=True)
+        print(f"{preset:16}moves {moved / 1e9:.1f} GB", flush=True)
+        for dtype, size in gathered(kernels).items():
+            print(f"{'':16}gathers {size / 1e9:.3f} GB of {dtype}")
 
 
 if __name__ == "__main__":
