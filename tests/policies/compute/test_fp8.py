@@ -94,8 +94,8 @@ def test_a_bare_recipe_reaches_every_matmul_of_a_transformer(name, transformer):
     )
     report = policies.report(models.token_loss, model, optimizer, models.TOKENS)
     found = collections.Counter((m.direction, *m.operands, m.result) for m in report.matmuls)
-    assert found["forward", "float8_e4m3fn", "float8_e4m3fn", "float32"] == 10
-    assert found["backward", "float8_e5m2", "float8_e4m3fn", "float32"] == 20
+    assert found["forward", "float8_e4m3fn", "float8_e4m3fn", "bfloat16"] == 10
+    assert found["backward", "float8_e5m2", "float8_e4m3fn", "bfloat16"] == 20
     assert (
         all("float8" in dtype for m in report.matmuls for dtype in m.operands)
         and not report.escaped
@@ -349,3 +349,13 @@ def test_a_mesh_with_explicit_axes(name):
     with jax.set_mesh(jax.make_mesh((2,), ("data",))):
         found = gradients(Policy(fp8=RECIPES[name]), loss_fn, x.T, jax.device_put(x, jax.P("data")))
     assert relative_error(found, expected) < 1e-5
+
+
+@pytest.mark.parametrize("granularity", ["tensor", "row"])
+def test_a_bfloat16_result_is_the_exact_sum_rounded_once(granularity):
+    rng = np.random.default_rng(0)  # e4m3 holds these exactly, and float32 their sums
+    x, kernel = rng.integers(1, 8, (4, 512)) * 2.0**-40, rng.integers(1, 8, (512, 8)) * 2.0**9
+    policy = policies.get("bf16").replace(fp8=Fp8(granularity=granularity))
+    layer = jax.jit(policy.transform(lambda params, x: x @ params["kernel"]))
+    found = layer({"kernel": jnp.asarray(kernel, "f")}, jnp.asarray(x, "f"))
+    assert np.asarray(found).tobytes() == (x @ kernel).astype(jnp.bfloat16).tobytes()
