@@ -31,7 +31,7 @@ class Policy(Spec):
     Attributes:
       param_dtype: the dtype of the weights that the model holds.
       compute_dtype: the dtype of activations, and of the operands of every matmul.
-      fp8: a recipe that puts matmuls in fp8, or None.
+      fp8: a recipe that puts matmuls in fp8 or int8, or None.
       optimizer: a variant's name, or `Formats` with a storage format for each tensor.
       scaling: how float16 is kept in range. `"loss"` is dynamic loss scaling, and
         `"propagate"` is Scalify, which `Fp8(scaling="propagate")` turns on too.
