@@ -14,7 +14,7 @@ import pytest
 from flax import nnx
 
 import policies
-from tests.helpers import bits, equations, flat, relative_error, sampled
+from tests.helpers import bits, equations, exhaustive, flat, relative_error, sampled
 from tests.zoo import runs
 from zoo import config
 from zoo.checkpoints import checksums, store, workdir
@@ -124,7 +124,8 @@ def test_a_checksum_takes_words_under_a_byte(dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("release", sampled([False, True], True))
+@exhaustive
+@pytest.mark.parametrize("release", [False, True])
 def test_the_pallas_kernel_gives_the_same_losses(release, text, tmp_path):
     keys = {"policy": "collage_6byte", "gradient_release": release, "log_edq": False}
     keys.update(mesh__fsdp=2, model__family="llama", model__width=64, model__layers=1)
