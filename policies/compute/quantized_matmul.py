@@ -1,6 +1,7 @@
 """Matmuls and convolutions on quantized operands, in both passes. A `Recipe` scales them."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Collection
 from typing import Any, ClassVar
 
@@ -41,7 +42,8 @@ def matmul(
         )
     left, right, *groups = inputs  # a ragged matmul has the sizes of its groups too
     recipe.dtype = left.dtype
-    product = _PRODUCTS[name](recipe, eqn, left.dtype, weights)
+    specs = [jax.typeof(x).sharding.spec for x in (left, right)]
+    product = _PRODUCTS[name](recipe, eqn, left.dtype, weights, specs)
     if row is not None:
         row = manual.varying_like(row, left, right)
 
@@ -83,6 +85,7 @@ class _Product:
     eqn: Equation
     dtype: Any  # of the operands before they are quantized, and of all results
     weights: Collection[int]
+    specs: list[jax.P]  # of the operands, which may not lie as they were traced
     forward: ClassVar[Callable[..., jax.Array]]
     backward: ClassVar[Callable[..., list[jax.Array]]]
 
@@ -117,7 +120,9 @@ class _Dot(_Product):
     def backward(self, saved: Any, gradient: jax.Array, past: jax.Array) -> list[jax.Array]:
         contracted, batch = self.eqn.params["dimension_numbers"]
         anew = self.recipe.depends_on_axes
-        shared = None if anew else self.quantize(GRADIENT, gradient, past)
+        # One gradient serves both sums, so integers must leave room for the longer.
+        longer = max(map(self._result_axes, (0, 1)), key=lambda axes: _count(gradient, axes))
+        shared = None if anew else self.quantize(GRADIENT, gradient, past, longer)
         grads = []
         for side, other in ((0, 1), (1, 0)):
             axes = (self._result_axes(other), self._free(other))
@@ -159,7 +164,7 @@ class _Dot(_Product):
     def _placement(self, side: int, order: list[int]) -> Any:
         if not jax.sharding.get_abstract_mesh().explicit_axes:
             return None
-        return jax.P(*(self.eqn.invars[side].aval.sharding.spec[axis] for axis in order))
+        return jax.P(*(self.specs[side][axis] for axis in order))
 
     def _free(self, side: int) -> tuple[int, ...]:
         contracted, batch = self.eqn.params["dimension_numbers"]
@@ -224,6 +229,10 @@ class _Ragged(_Product):
     ) -> jax.Array:
         options = {"precision": precision, "preferred_element_type": jnp.dtype("float32")}
         return interpreter.bind(self.eqn, [left, right, sizes], **options)[0]
+
+
+def _count(x: jax.Array, axes: Axes) -> int:
+    return math.prod(x.shape[axis] for axis in axes)
 
 
 _PRODUCTS: dict[str, type[_Product]] = {

@@ -72,7 +72,8 @@ class FrozenArray(struct.PyTreeNode):
             padded = (codes * scale).reshape(*shape[:axis], -1, *shape[axis + 1 :])
             return jax.lax.slice_in_dim(padded, 0, self.length, axis=axis)
 
-        return _blockwise(value, self.data, axis)(self.data, self.scale)
+        block = BLOCK // 2 if self.format == nf4.NAME else BLOCK  # in bytes
+        return _blockwise(value, self.data, axis, block)(self.data, self.scale)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         raise PolicyError("a frozen weight can't be assigned in place; use policies.set_weights")
@@ -91,7 +92,7 @@ def quantize(weight: jax.Array, format: str) -> FrozenArray:
             data = (halves[..., 0, :] | halves[..., 1, :] << 4).reshape(*scale.shape[:-1], -1)
         return jnp.moveaxis(data, -1, axis), jnp.moveaxis(scale, -1, axis)
 
-    data, scale = _blockwise(arrays, weight, axis)(weight)
+    data, scale = _blockwise(arrays, weight, axis, BLOCK)(weight)
     return FrozenArray(data, scale, format, axis, length)
 
 
@@ -123,10 +124,10 @@ def _block_axis(shape: tuple[int, ...]) -> int:
     return min(axes, key=cost)
 
 
-def _blockwise(fn: Any, like: jax.Array, axis: int) -> Any:
+def _blockwise(fn: Any, like: jax.Array, axis: int, block: int) -> Any:
     """`fn`, for a mesh of Explicit axes: its results are sharded as `like` is, if that fits."""
     sharding = jax.typeof(like).sharding
     spec = list(sharding.spec)
-    if spec[axis] and sharding.shard_shape(like.shape)[axis] % BLOCK:
+    if spec[axis] and sharding.shard_shape(like.shape)[axis] % block:
         spec[axis] = None  # a block would lie on two devices
     return resharding(fn, sharding, spec)

@@ -1,6 +1,7 @@
 """`Quantizer`: turns a tensor into narrow elements and their scales."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -86,7 +87,12 @@ class Quantizer:
         return float(jnp.iinfo(self.dtype).max if self.is_integer else jnp.finfo(self.dtype).max)
 
     def quantize(
-        self, x: jax.Array, axes: Axes, peak: jax.Array | None = None, bits: jax.Array | None = None
+        self,
+        x: jax.Array,
+        axes: Axes,
+        peak: jax.Array | None = None,
+        bits: jax.Array | None = None,
+        largest: float | None = None,
     ) -> Quantized:
         """Quantizes `x`. A non-finite element gives NaN when it is dequantized.
 
@@ -95,20 +101,24 @@ class Quantizer:
           axes: the axes that a row runs along; for a matmul, the contracted ones.
           peak: the magnitude to scale for, in place of the measured one. Larger values saturate.
           bits: for stochastic rounding, a random uint32 for each element.
+          largest: for integers, the largest code to use; by default, the dtype's.
 
         Returns:
           The elements and their scales.
         """
-        units, scale = self.normalize(x, axes, peak)
-        if self.is_integer or self.dtype == nf4.NAME or not has_nan(self.dtype):
-            # The elements can't hold a NaN, so the scale does.
-            scale = jnp.where(jnp.isfinite(self._peak(units, axes)), scale, jnp.nan)
+        largest = largest or self.largest
+        if self._holds_nan:
+            units, scale = self.normalize(x, axes, peak, largest)
+        else:  # so the scale must
+            measured = self._peak(self._grouped(x.astype(jnp.float32), axes), axes)
+            units, scale = self.normalize(x, axes, measured if peak is None else peak, largest)
+            scale = jnp.where(jnp.isfinite(measured), scale, jnp.nan)
         if self.rounding == "stochastic":
             if bits is None:
                 raise PolicyError("rounding='stochastic' needs random bits; pass bits=")
             units = jnp.floor(units + self._grouped(noise.uniform(bits), axes))
         if self.is_integer:
-            data = jnp.clip(jnp.round(units), -self.largest, self.largest).astype(self.dtype)
+            data = jnp.clip(jnp.round(units), -largest, largest).astype(self.dtype)
         else:
             data = nf4.encode(units) if self.dtype == nf4.NAME else saturate(units, self.dtype)
         if isinstance(self.block, int):
@@ -134,20 +144,30 @@ class Quantizer:
         rows = (data * scale.repeat(self.block, -1))[..., : math.prod(shape[a] for a in axes)]
         return rows.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
 
-    def normalize(self, x: jax.Array, axes: Axes, peak: jax.Array | None = None) -> Quantized:
+    def normalize(
+        self, x: jax.Array, axes: Axes, peak: jax.Array | None = None, largest: float | None = None
+    ) -> Quantized:
         """`x` divided by its scales, unrounded. With blocks, the data is [..., blocks, block]."""
-        x = self._grouped(x.astype(jnp.float32), axes)
+        x, largest = self._grouped(x.astype(jnp.float32), axes), largest or self.largest
         peak = self._peak(x, axes) if peak is None else peak
         if self.scale in ("float32", "bfloat16"):
-            scale = round_to(jnp.maximum(peak / self.largest, 2.0**exponents.LOWEST), self.scale)
+            scale = round_to(jnp.maximum(peak / largest, 2.0**exponents.LOWEST), self.scale)
         else:  # the smallest power of two under which the peak doesn't saturate
-            below = peak * ((1 - 2.0**-23) / self.largest)
+            below = peak * ((1 - 2.0**-23) / largest)
             scale = exponents.power_of_two(exponents.exponent_of(below) + 1)
         return Quantized(x * (1 / scale), scale)
 
+    @property
+    def _holds_nan(self) -> bool:
+        return not self.is_integer and self.dtype != nf4.NAME and has_nan(self.dtype)
+
     def _peak(self, grouped: jax.Array, axes: Axes) -> jax.Array:
         over = {"tensor": None, "row": tuple(axes)}.get(str(self.block), -1)
-        return jnp.max(jnp.abs(grouped), over, keepdims=over is not None, initial=0)
+        maximum = functools.partial(jnp.max, axis=over, keepdims=over is not None, initial=0)
+        if self._holds_nan:
+            return maximum(jnp.abs(grouped))
+        # Of the bits, since a maximum of floats across devices may drop a NaN.
+        return maximum(jnp.abs(grouped).view(jnp.int32)).view(jnp.float32)
 
     def _grouped(self, x: jax.Array, axes: Axes) -> jax.Array:
         """With blocks, moves `axes` last and reshapes to [..., blocks, block], zero-padded."""

@@ -66,7 +66,8 @@ def _hoist(closed: Any, inputs: Sequence[Any], stack: str) -> tuple[list[Any], H
         elif name == "optimization_barrier":
             results = values
         elif all(values) and not eqn.effects and (is_quantizing or _may_run_early(eqn)):
-            arrays = interpreter.bind(eqn, [value.array for value in values])
+            with eqn.ctx.manager:
+                arrays = interpreter.bind(eqn, [value.array for value in values])
             of_weights = any(value.of_weights for value in values)
             results = [_Invariant(array, of_weights) for array in arrays]
             if of_weights and is_quantizing and _is_worth_keeping(eqn):
@@ -96,7 +97,10 @@ def _multiplies(eqn: Equation) -> bool:
 
 
 def _may_run_early(eqn: Equation) -> bool:
-    return eqn.primitive.name in _FOR_SCALES or cut.is_cheap(eqn)
+    name = eqn.primitive.name
+    if name in ("sharding_constraint", "reshard"):  # it would gather all the layers at once
+        return False
+    return name in _FOR_SCALES or cut.is_cheap(eqn)
 
 
 def _is_worth_keeping(eqn: Equation) -> bool:

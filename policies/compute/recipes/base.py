@@ -9,7 +9,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from policies.errors import PolicyError
-from policies.numerics import Axes, Quantized, Quantizer, round_to
+from policies.numerics import Axes, Quantized, Quantizer, noise, round_to
 from policies.spec import Fp8
 
 LEFT, RIGHT, GRADIENT = range(3)  # a matmul's tensors: its operands, and its result's gradient
@@ -71,7 +71,9 @@ class Recipe:
 
     def quantize(self, tensor: int, x: jax.Array, contracted: Axes, past: jax.Array) -> Quantized:
         """Quantizes `x` for a matmul that contracts the axes `contracted`."""
-        return self.quantizer(tensor).quantize(x, contracted, self.peak(x, past))
+        quantizer, largest = self.quantizer(tensor), self._largest(tensor, x, contracted)
+        bits = noise.from_rows(x, contracted) if quantizer.rounding == "stochastic" else None
+        return quantizer.quantize(x, contracted, self.peak(x, past), bits, largest)
 
     def rates(self, tensor: int, x: jax.Array, contracted: Axes, past: jax.Array) -> list[Any]:
         """The shares of the non-zero elements of `x` that round to zero, and that saturate."""
@@ -79,7 +81,9 @@ class Recipe:
         rounded = jnp.round(size) if quantizer.is_integer else round_to(size, quantizer.dtype)
         count = jnp.maximum(jnp.sum(x != 0), 1)
         lost = jnp.sum(x != 0) - jnp.sum(rounded != 0)
-        return [lost / count, jnp.sum(size > quantizer.largest) / count]
+        # An integer's scale is no power of two, so the peak itself may land a hair too high.
+        over = (rounded if quantizer.is_integer else size) > self._largest(tensor, x, contracted)
+        return [lost / count, jnp.sum(over) / count]
 
     def dot(
         self,
@@ -107,7 +111,23 @@ class Recipe:
         return scaled(scaled(total, left.scale, LEFT, numbers), right.scale, RIGHT, numbers)
 
     def _units(self, tensor: int, x: jax.Array, contracted: Axes, past: jax.Array) -> jax.Array:
-        return self.quantizer(tensor).normalize(x, contracted, self.peak(x, past)).data
+        largest = self._largest(tensor, x, contracted)
+        return self.quantizer(tensor).normalize(x, contracted, self.peak(x, past), largest).data
+
+    def _largest(self, tensor: int, x: jax.Array, contracted: Axes) -> float:
+        """The largest element. A very long row of integers gets less, so that int32 sums fit."""
+        quantizer, terms = self.quantizer(tensor), math.prod(x.shape[axis] for axis in contracted)
+        if self._in_blocks or not quantizer.is_integer:
+            return quantizer.largest
+        product = (2**31 - 1) // max(terms, 1)
+        if product < quantizer.largest:
+            raise PolicyError(
+                f"a sum of {terms:,} {quantizer.dtype} products could overflow; "
+                "override with fp8=None"
+            )
+        # A gradient's partner may have been quantized for another sum, with all its levels.
+        safe = product // quantizer.largest if tensor == GRADIENT else math.isqrt(product)
+        return min(safe, quantizer.largest)
 
 
 def scaled(result: jax.Array, scale: jax.Array, side: int, numbers: Any) -> jax.Array:
@@ -118,9 +138,9 @@ def scaled(result: jax.Array, scale: jax.Array, side: int, numbers: Any) -> jax.
         first = result.ndim - len(kept) if side == RIGHT else len(batch)
         places = [*range(len(batch)), *range(first, first + len(kept))]
         scale = jnp.transpose(scale, [*batch, *kept, *contracted])
-        scale = lax.broadcast_in_dim(
-            scale.reshape(scale.shape[: len(places)]), result.shape, places
-        )
+        scale, sharding = scale.reshape(scale.shape[: len(places)]), jax.typeof(result).sharding
+        place = sharding if any(sharding.spec) else None  # or it would keep the operand's
+        scale = lax.broadcast_in_dim(scale, result.shape, places, out_sharding=place)
     return result.astype(jnp.float32) * scale
 
 

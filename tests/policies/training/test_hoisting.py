@@ -68,3 +68,31 @@ def test_microbatches_quantize_only_activations_and_give_each_parts_gradient(rec
     halves = zip(whole(params, x[:1]), whole(params, x[1:]), strict=True)
     for found, (first, second) in zip(gradients(2)(params, x), halves, strict=True):
         np.testing.assert_allclose(found, (first + second) / 2, rtol=1e-5, atol=1e-7)
+
+
+def traced_on_a_mesh(loss_fn, kind):
+    policy, mesh = policies.Policy(fp8=Fp8()), jax.make_mesh((2,), ("d",), (kind,))
+    with jax.set_mesh(mesh):
+        stack = jax.device_put(jnp.ones((LAYERS, WIDTH, WIDTH)), jax.P(None, "d"))
+        state = jax.eval_shape(policy.wrap(optax.sgd(1.0)).init, stack)
+        run = jax.jit(policy.value_and_grad(loss_fn, microbatches=2))
+        return interpreter.opened(run.trace(stack, state, jnp.ones((10, WIDTH))).jaxpr)
+
+
+def test_a_model_that_gathers_each_layer_in_turn_still_does():
+    def loss_fn(stack, x):
+        def layer(x, kernel):
+            return x @ jax.lax.with_sharding_constraint(kernel, jax.P()), None
+
+        return jax.lax.scan(layer, x, stack)[0].sum()
+
+    jaxpr = traced_on_a_mesh(loss_fn, jax.sharding.AxisType.Auto)
+    assert (WIDTH, WIDTH) in narrowed_in_loops(jaxpr.eqns, jaxpr.outvars)
+
+
+def test_a_matmul_inside_auto_axes_keeps_its_mesh():
+    def loss_fn(stack, x):
+        return jax.sharding.auto_axes(jnp.matmul, out_sharding=jax.P())(x, stack[0]).sum()
+
+    jaxpr = traced_on_a_mesh(loss_fn, jax.sharding.AxisType.Explicit)
+    assert jaxpr.outvars[1].aval.sharding.spec == jax.P(None, "d", None)
