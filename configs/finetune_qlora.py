@@ -2,6 +2,7 @@
 
 from ml_collections import ConfigDict
 
+import policies
 from zoo.config import load
 
 
@@ -10,8 +11,8 @@ def get_config() -> ConfigDict:
     config.policy = "collage_qlora"
     config.lora.update(rank=16, alpha=32.0)
     config.optimizer.learning_rate = 2e-4
-    halves = {"param_dtype": "bfloat16", "compute_dtype": "bfloat16", "optimizer": "plus"}
+    fields = policies.get(config.policy).to_dict()
     config.variants = {
-        f"lora_{x}": {"policy": halves | {"frozen": x}} for x in ("bfloat16", "int8")
+        f"lora_{x}": {"policy": fields | {"frozen": x}} for x in ("bfloat16", "int8")
     }
     return config

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 import policies
+from policies.optimizers.kernels.target import Target
 from zoo.models import ModelConfig, placement
 from zoo.runtime import meshes
 
@@ -61,7 +62,7 @@ FULL = Sizes(
     fp8_width=2048,
     mlp=(16_384, 4096, 16_384),
     update_matrices=(2, 8192, 8192),
-    # configs/gpt_1b3.py with its head tied, as the stock model's is.
+    # configs/gpt_1b3.py with its head tied.
     model=ModelConfig(layers=24, width=2048, heads=16, remat="full").completed(50_304, 2048),
     batch_size=4,
     seq_len=2048,
@@ -92,9 +93,8 @@ def one_device() -> placement.Placement:
 
 
 def require_update_kernel() -> None:
-    is_hopper = "NVIDIA" in device().device_kind and float(device().compute_capability) >= 9
-    if device().platform == "gpu" and not is_hopper:
-        raise UnsupportedError("the kernel needs Hopper or later")
+    if missing := Target.of(jax.numpy.zeros(()), None, None).missing:
+        raise UnsupportedError(f"the kernel needs {missing}")
 
 
 def relative_error(found: Any, expected: Any) -> float:

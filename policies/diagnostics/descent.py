@@ -26,6 +26,7 @@ from policies.training.release import Propose
 _LARGE = 2**26  # elements
 _SUMS = 6  # how many terms `_sums` adds up
 Sums = dict[str, jax.Array]  # by weight
+Chooser = Callable[[Parameter], bool]
 
 
 class Descent(struct.PyTreeNode):
@@ -103,26 +104,13 @@ def descent(
     def at_once() -> Sums:
         return {weight.name: sums(weight, weight.name in found) for weight in weights}
 
-    def in_turn() -> Sums:
-        """One weight at a time, or a GPU would hold all the large float32 updates at once."""
+    def in_turn(waits: Chooser, goes_by_layer: Chooser) -> Sums:
         measured: Sums = {}
-        for weight in sorted(weights, key=_is_large):
-            name = weight.name
-            if _is_large(weight):  # the barrier keeps it from being worked out any earlier
-                measured, weight = jax.lax.optimization_barrier((measured, weight))
-            if _is_large(weight) and name in found and has_layers(weight.tensors):
-                by_layer = functools.partial(sums, weight, True)
-                measured[name] = jax.lax.map(by_layer, jnp.arange(weight.shape[0]))[:, 0]
-            else:
-                measured[name] = sums(weight, name in found)
-        return measured
-
-    def from_host() -> Sums:
-        """One weight at a time on any chip, and a stack by layers, as the update fetches them."""
-        measured: Sums = {}
-        for whole in weights:
-            measured, weight = jax.lax.optimization_barrier((measured, whole))
-            if offload.goes_by_layer(tx.kernels, weight):
+        for whole in sorted(weights, key=waits):
+            weight = whole
+            if waits(whole):  # the barrier keeps it from being worked out any earlier
+                measured, weight = jax.lax.optimization_barrier((measured, whole))
+            if goes_by_layer(weight):
                 by_layer = functools.partial(sums, weight, True)
                 rows = jax.lax.map(by_layer, jnp.arange(weight.shape[0]))[:, 0]
                 measured[weight.name] = rows if weight.name in found else rows.sum(0)
@@ -130,10 +118,14 @@ def descent(
                 measured[weight.name] = sums(weight, weight.name in found)
         return measured
 
-    if host.holds(state):
-        measured = from_host()
-    elif any(map(_is_large, weights)):
-        measured = jax.lax.platform_dependent(cuda=in_turn, default=at_once)
+    def is_large_stack(weight: Parameter) -> bool:
+        return _is_large(weight) and weight.name in found and has_layers(weight.tensors)
+
+    if host.holds(state):  # as the update fetches them
+        measured = in_turn(lambda _: True, functools.partial(offload.goes_by_layer, tx.kernels))
+    elif any(map(_is_large, weights)):  # a GPU would hold all the large float32 updates at once
+        on_gpu = functools.partial(in_turn, _is_large, is_large_stack)
+        measured = jax.lax.platform_dependent(cuda=on_gpu, default=at_once)
     else:
         measured = at_once()
     measured = _unless_skipped(measured, xla.is_finite(by_name))

@@ -10,9 +10,9 @@ from flax import nnx
 
 from policies.numerics import is_frozen
 from policies.optimizers import moments
-from policies.optimizers.gradients import Gradients
 from policies.optimizers.state import OptimizerOrState, params_of, state_of
 from policies.tracing import ModelOrParams, PyTree, paths, stacks
+from policies.training.microbatches import sums_by_layer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,8 +85,7 @@ def memory(
     take("frozen", frozen)
     take("weights", trained)
     take("low_words", state.weights)
-    sums_narrow = microbatches > 1 and state.policy.accumulation_dtype != "float32"
-    by_layer = gradient_release or (sums_narrow and not Gradients.needed_by(state.policy))
+    by_layer = gradient_release or (microbatches > 1 and sums_by_layer(state.policy))
     stacked = stacks.find(model, list(trained)) if by_layer else {}
     for name, weight in trained.items():
         dtype = state.policy.at(name).gradient_dtype or weight.dtype

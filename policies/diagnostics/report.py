@@ -12,7 +12,7 @@ from flax import nnx
 from policies.compute import scopes
 from policies.diagnostics.memory import Memory, memory
 from policies.diagnostics.saved import Saved, saved_in
-from policies.errors import EscapedMatmulWarning
+from policies.errors import EscapedMatmulWarning, PolicyError
 from policies.optimizers import step
 from policies.optimizers.gradients import Gradients
 from policies.optimizers.kernels import Update
@@ -57,7 +57,8 @@ class Report:
       matmuls: every matmul and convolution of both passes.
       memory: the bytes that training holds.
       fallbacks: each primitive that has no scale rule, with the line of the user's code.
-      updates: which kernel updates each weight.
+      updates: which kernel updates each weight; empty if the optimizer needs extra arguments,
+        or isn't known.
       saved: the activations that one microbatch keeps for its backward pass, largest first.
     """
 
@@ -195,6 +196,8 @@ def _updates(
 
     try:
         jax.eval_shape(describe)  # a trace of its own, so that its matmuls aren't listed
+    except PolicyError:
+        raise
     except (TypeError, ValueError, KeyError):  # the optimizer needs extra arguments
         return []
     return found

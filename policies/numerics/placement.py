@@ -1,4 +1,4 @@
-"""Shardings that a mesh of Explicit axes must be told."""
+"""Where arrays go: the default device, and shardings that Explicit axes must be told."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -8,6 +8,11 @@ from jax.sharding import NamedSharding
 
 Tree = TypeVar("Tree")
 Unary = Callable[[jax.Array], jax.Array]
+
+
+def default_device() -> Any:
+    device = jax.config.values["jax_default_device"] or jax.local_devices()[0]
+    return jax.local_devices(backend=device)[0] if isinstance(device, str) else device
 
 
 def placed_like(new: Tree, old: Tree) -> Tree:

@@ -13,6 +13,7 @@ import jax
 from jax.sharding import Mesh, NamedSharding
 
 from policies.errors import OffloadWarning, PolicyError, unknown
+from policies.numerics.placement import default_device
 from policies.tracing import stacks
 
 NAMES = ("none", "optimizer", "activations", "both")
@@ -43,8 +44,7 @@ def check(shardings: Collection[NamedSharding] = ()) -> None:
     meshes = [sharding.mesh for sharding in shardings]
     if meshes and not isinstance(meshes[0], Mesh):
         return
-    device: Any = jax.config.values["jax_default_device"] or jax.local_devices()[0]
-    device = jax.local_devices(backend=device)[0] if isinstance(device, str) else device
+    device = default_device()
     if meshes:  # this host's part of the mesh, unless the mesh is only compiled for
         devices = list(cast(Mesh, meshes[0]).devices.flat)
         device = next((d for d in devices if d.process_index == jax.process_index()), devices[0])

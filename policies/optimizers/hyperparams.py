@@ -2,7 +2,9 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import tree
 from jax.typing import ArrayLike
@@ -41,7 +43,7 @@ def set_hyperparams(optimizer: OptimizerOrState, **values: ArrayLike) -> PolicyS
                 "give optax.inject_hyperparams a number for it"
             )
         known.update(node.hyperparams)
-        new = {k: jnp.full_like(old, values.get(k, old)) for k, old in node.hyperparams.items()}
+        new = {k: _like(old, k, values.get(k, old)) for k, old in node.hyperparams.items()}
         inner = tree.map(visit, node.inner_state, is_leaf=_is_injected)
         return node._replace(hyperparams=new, inner_state=inner)
 
@@ -58,6 +60,17 @@ def set_hyperparams(optimizer: OptimizerOrState, **values: ArrayLike) -> PolicyS
         return state
     write_state(optimizer, state)
     return None
+
+
+def _like(old: jax.Array, name: str, value: ArrayLike) -> jax.Array:
+    """`value` in the dtype of `old`, since a new dtype would recompile the step."""
+    cuts = jnp.issubdtype(old.dtype, jnp.integer) and jnp.result_type(value).kind not in "iub"
+    if cuts and (isinstance(value, jax.core.Tracer) or np.any(np.asarray(value) % 1)):
+        raise PolicyError(
+            f"{name} began as an integer, and can't hold a fraction; "
+            f"give optax.inject_hyperparams a float for it, as in {name}=0.0"
+        )
+    return jnp.full_like(old, value)
 
 
 def _is_injected(node: object) -> bool:

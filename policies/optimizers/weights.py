@@ -152,4 +152,4 @@ def optax_state(optimizer: OptimizerOrState) -> PyTree:
       'float32'
     """
     groups = Groups({}, state_of(optimizer).inner)
-    return groups.inner_with([group.read() for group in groups])
+    return jax.tree.map(jnp.copy, groups.inner_with([group.read() for group in groups]))

@@ -15,6 +15,7 @@ from policies.numerics.noise import drop_bits, random_bits
 from policies.numerics.placement import resharding
 from policies.optimizers.sharding import devices_along
 from policies.optimizers.state import PolicyState
+from policies.spec import Spec
 from policies.tracing import PyTree, paths
 from policies.tracing.stacks import layer_of, with_layer
 from policies.training.layerwise import stream
@@ -56,7 +57,6 @@ def accumulate(
     shares = weights / jnp.where(weights.sum() == 0, 1, weights.sum())
 
     policy, shaped = optimizer.policy, unscale(params)
-    is_narrow = policy.accumulation_dtype == "bfloat16"
 
     def step(carry: Any, inputs: Any) -> Any:
         (totals, state), (index, share, part) = carry, inputs
@@ -79,7 +79,7 @@ def accumulate(
             return totals | {n: with_layer(totals[n], layer, total) for n, total in new.items()}
 
         backward = functools.partial(part_fn, state=state, batch=fill(part))
-        if is_narrow and not policy.propagates:  # add each layer at once, and never stack them
+        if sums_by_layer(policy):
             totals, grads, (loss, aux, state) = stream(backward, params, totals, add_layer)
         else:
             grads, (loss, aux, state) = backward(params)
@@ -97,6 +97,12 @@ def accumulate(
     )
     grads = jax.tree.unflatten(jax.tree.structure(shaped), [totals[name] for name in start])
     return losses.sum(), aux, grads, state
+
+
+def sums_by_layer(policy: Spec) -> bool:
+    """Whether each scanned layer's gradient goes straight into the sum, and is never stacked."""
+    is_scaled = policy.scaling == "loss" or policy.propagates  # unscaling needs the whole stack
+    return policy.accumulation_dtype == "bfloat16" and not is_scaled
 
 
 def _in_parts(array: jax.Array, count: int) -> jax.Array:

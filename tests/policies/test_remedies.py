@@ -287,6 +287,10 @@ REMEDIES = {
         lambda: prepare_again(SCALIFY, True),
     ),
     "make it as optax.inject_hyperparams": (lambda: set_rate(SGD), lambda: set_rate(INJECTED(1.0))),
+    "give optax.inject_hyperparams a float for it": (
+        lambda: set_rate(INJECTED(0)),
+        lambda: set_rate(INJECTED(0.0)),
+    ),
     "give optax.inject_hyperparams a number for it": (
         lambda: set_rate(INJECTED(optax.constant_schedule(1.0))),
         lambda: set_rate(INJECTED(1.0)),

@@ -73,12 +73,10 @@ class Kernels:
             if target.missing:
                 raise PolicyError(f"kernel='pallas' needs {target.missing}; use 'auto'")
             return None
-        if target.is_interpreted or target.missing:
-            return (
-                f"the kernel needs {target.missing}"
-                if target.missing
-                else "this chip has no kernel"
-            )
+        if target.missing:
+            return f"the kernel needs {target.missing}"
+        if target.is_interpreted:
+            return "this chip has no kernel"
         if target.may_be_split:
             return pallas.UNKNOWN_SHARDING
         if target.device is None:

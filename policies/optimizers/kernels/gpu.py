@@ -6,7 +6,6 @@ new values in shared memory, and once more to write them.
 
 import dataclasses
 import functools
-import inspect
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -30,10 +29,6 @@ _THREADS = 128
 COLUMNS_A_THREAD = 2
 _ROWS_AT_ONCE = 8  # few threads fit beside their shared memory, so each keeps many loads in flight
 TURNS = BLOCK // _ROWS_AT_ONCE
-# Before JAX 0.11, a load takes an index too.
-_load: Any = plgpu.load
-if "idx" in inspect.signature(_load).parameters:
-    _load = functools.partial(_load, idx=())
 
 
 def update(
@@ -88,7 +83,7 @@ def _kernel(
     columns = pl.ds(column * width, width)
 
     def load(ref: jax.Ref) -> jax.Array:
-        return _load(ref, layout=layout, optimized=False)
+        return plgpu.load(ref, layout=layout, optimized=False)
 
     @pl.when(integers[Tiles.SKIP] == 0)
     def _() -> None:
@@ -125,7 +120,7 @@ def _kernel(
         @pl.loop(0, TURNS)
         def _(turn: jax.Array) -> None:
             for index, row, refs in rows_from(turn * _ROWS_AT_ONCE):
-                values = [_load(ref.at[index], layout=layout) for ref in kept]
+                values = [plgpu.load(ref.at[index], layout=layout) for ref in kept]
                 new, _ = tiles.written(row, values, new_scales, False)
                 for ref, word in zip(refs, new, strict=True):
                     ref[...] = word.astype(ref.dtype)

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import AxisType, NamedSharding
 
+from policies.numerics.placement import default_device
+
 _HOPPER = 9.0
 
 
@@ -39,8 +41,7 @@ class Target(NamedTuple):
             sharding = None
         devices = 0 if mesh.empty else mesh.size
 
-        device: Any = jax.config.values["jax_default_device"] or jax.local_devices()[0]
-        device = jax.local_devices(backend=device)[0] if isinstance(device, str) else device
+        device = default_device()
         chip = mesh.abstract_device or device
         return cls(
             "cuda" if chip.device_kind.startswith(("NVIDIA", "Tesla")) else chip.platform,

@@ -98,3 +98,12 @@ def test_a_new_learning_rate_takes_effect():
     assert model.w[...].tolist() == [-1.25]
     with pytest.raises(PolicyError, match=r"'rate'.*learning_rate"):
         policies.set_hyperparams(optimizer, rate=0.1)
+
+
+def test_optax_state_outlives_a_step_that_donates_the_state():
+    policy, params = policies.get("mixed_bf16"), {"w": jnp.ones(2)}
+    tx = policy.wrap(optax.adam(1e-3))
+    state = tx.init(params)
+    (copy, _) = policies.optax_state(state)
+    jax.jit(lambda state: policy.update(tx, params, state, params), donate_argnums=0)(state)
+    assert (copy.count, copy.mu["w"].tolist()) == (0, [0, 0])

@@ -172,6 +172,17 @@ def test_a_narrow_sum_gives_the_whole_batchs_gradient():
     assert by_role["accumulator"] == by_role["weights"]
 
 
+@pytest.mark.parametrize(
+    ("change", "is_stacked"),
+    [({"fp8": policies.Fp8(scaling="delayed")}, False), ({"scaling": "loss"}, True)],
+)
+def test_memory_counts_a_narrow_sums_whole_gradient_only_if_it_is_scaled(change, is_stacked):
+    policy = policies.get("collage_6byte").replace(**change)
+    model, optimizer = nnx.eval_shape(lambda: policy.prepare(Stack(), optax.adamw(1e-2)))
+    by_role = policies.memory(model, optimizer, microbatches=8).bytes
+    assert (by_role["gradients"] == by_role["weights"]) == is_stacked
+
+
 @pytest.mark.parametrize("compile", COMPILERS.values(), ids=COMPILERS)
 def test_a_narrow_sum_of_many_parts_does_not_stall(compile):
     """To nearest, a bfloat16 sum of 1,024 equal parts stops at a quarter."""
