@@ -12,11 +12,11 @@ import sys
 from collections.abc import Sequence
 
 from zoo.checkpoints import workdir
-from zoo.commands import flag, options
+from zoo.commands import flag, options, usage
 from zoo.config import Run
 from zoo.data import tokenizers
 from zoo.errors import UserError
-from zoo.planning import fit, topology
+from zoo.planning import fit, ladder, topology
 from zoo.planning.plan import Plan, make_plan
 from zoo.runtime import terminal
 from zoo.training import init_from
@@ -84,8 +84,10 @@ def _fit(
     if values.policies:
         runs = [plain.variant(name) for name in values.policies]
     else:
-        narrower = fit.narrower(base)
-        runs = [plain, *(dataclasses.replace(plain, policy=p, log_fp8=False) for p in narrower)]
+        runs = [plain]
+        for policy in ladder.narrower(base):
+            log_fp8 = plain.log_fp8 and bool(policy.recipes)
+            runs.append(dataclasses.replace(plain, policy=policy, log_fp8=log_fp8))
     completed = [_completed(each) for each in runs]
     host_limit = _size(values, "host_memory")
     best = fit.fit(completed, hardware, host_limit, values.update_kernel, say)
@@ -95,21 +97,14 @@ def _fit(
     variant = runs[best.candidate.rank].by_key()
     changed = {key: value for key, value in variant.items() if value != before[key]}
     keys = {**overrides, **changed, **{key: chosen[key] for key in fit.KEYS}}
-    flags = [f"--config.{key}={_as_text(value)}" for key, value in keys.items()]
+    flags = [f"--config.{key}={usage.as_typed(value)}" for key, value in keys.items()]
     flags += [f"--update_kernel={values.update_kernel}"] * (values.update_kernel != "auto")
     if values.json:
         print(json.dumps({**dataclasses.asdict(best.plan), "flags": flags}))
         return
-    _show([dataclasses.replace(best.plan, policy=fit.label(best.candidate.run.policy))])
+    _show([dataclasses.replace(best.plan, policy=ladder.label(best.candidate.run.policy))])
     command = shlex.join(["python", "-m", "zoo", "train", f"--config={values.config}", *flags])
     terminal.say(terminal.console(), f"Train with:\n{command}")
-
-
-def _as_text(value: object) -> str:
-    """A key's value, as `--config.KEY=` takes it."""
-    if isinstance(value, list):
-        return ",".join(value)
-    return value if isinstance(value, str) else json.dumps(value)
 
 
 def _size(values: flag.Values, name: str) -> int | None:

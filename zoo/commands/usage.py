@@ -18,7 +18,7 @@ def of(command: ModuleType, values: flag.Values) -> str:
     parts = [str(command.__doc__).strip(), f"Flags:\n{flags}"]
     if defaults := _defaults(command, values):
         owner = "config" if "config" in values else "model's run"
-        lines = "".join(f"\n  --config.{key}={_shown(value)}" for key, value in defaults.items())
+        lines = "".join(f"\n  --config.{key}={as_typed(value)}" for key, value in defaults.items())
         parts.append(f"Config keys, with their defaults where the {owner} sets none:{lines}")
     if "config" in values:
         names = textwrap.fill(", ".join(config.bundled()), _WIDTH - 2)
@@ -39,7 +39,7 @@ def _defaults(command: ModuleType, values: flag.Values) -> dict[str, object]:
     return every if "config" in values else {}
 
 
-def _shown(value: object) -> str:
+def as_typed(value: object) -> str:
     """A value as it is typed on the command line."""
     if isinstance(value, list):
         return ",".join(value)

@@ -13,15 +13,13 @@ from zoo.config import Run
 from zoo.errors import UserError
 from zoo.planning import candidates, plan
 from zoo.planning.candidates import REMATS, Candidate
+from zoo.planning.ladder import label
 from zoo.planning.plan import Plan
 from zoo.planning.topology import Topology
 from zoo.runtime import terminal
 
 # The settings that are chosen.
 KEYS = ("policy", "microbatches", "model.remat", "gradient_release", "offload")
-# Each holds fewer bits than the one before.
-LADDER = ("fp32", "mixed_bf16", "collage_plus", "collage_8bit", "collage_6byte", "collage_5byte")
-_FROZEN = (None, "bfloat16", "int8", "nf4")
 MOST_COMPILED = 8
 
 Say = Callable[[str], None]
@@ -48,25 +46,6 @@ class Trial(NamedTuple):
         peak = self.plan.peak_bytes_per_device or self.plan.capacity_bytes_per_device + 1
         share = min(other.stream_bytes / tried.stream_bytes, 1)
         return int(max(peak - tried.device_bytes, 0) * share)
-
-
-def narrower(run: Run) -> list[policies.Policy]:
-    """The policies to try, in order, if nothing fits under the run's own."""
-    own = run.policy
-    if run.lora.rank:  # the frozen weights are nearly all of its state
-        formats = _FROZEN[_FROZEN.index(own.frozen) + 1 :]
-        formats = tuple(name for name in formats if name != "int8" or not own.propagates)
-        qlora = policies.get("collage_qlora").replace(saved_activations=own.saved_activations)
-        return [qlora if name == "nf4" else own.replace(frozen=name) for name in formats]
-    name, extras = _preset_and_extras(own)
-    names = LADDER[LADDER.index(name) + 1 :] if name in LADDER else LADDER[2:]
-    return [policies.get(name).replace(**extras) for name in names]
-
-
-def _preset_and_extras(policy: policies.Policy) -> tuple[str, dict[str, str | None]]:
-    """The name of `policy` without the fields that any preset may be given, and those fields."""
-    extras = {"frozen": policy.frozen, "saved_activations": policy.saved_activations}
-    return policy.replace(**dict.fromkeys(extras)).name, extras
 
 
 def fit(
@@ -169,14 +148,6 @@ def search(
 def describe(run: Run) -> str:
     values = {**run.by_key(), "policy": label(run.policy)}
     return " ".join(f"{key}={str(values[key]).lower()}" for key in KEYS)
-
-
-def label(policy: policies.Policy) -> str:
-    """A short name for people, such as `collage_plus(frozen=int8)`."""
-    name, extras = _preset_and_extras(policy)
-    if policy.name in policies.names() or name not in policies.names():
-        return policy.name
-    return f"{name}({', '.join(f'{k}={v}' for k, v in extras.items() if v)})"
 
 
 def _sizes(found: Plan) -> str:

@@ -82,7 +82,7 @@ def _kernel(
     stacked = [outer[0] + integers[Tiles.LAYER], *outer[1:]] if outer else []
     columns = pl.ds(column * width, width)
 
-    def load(ref: jax.Ref) -> jax.Array:
+    def load(ref: Any) -> jax.Array:
         return plgpu.load(ref, layout=layout, optimized=False)
 
     @pl.when(integers[Tiles.SKIP] == 0)

@@ -7,7 +7,6 @@ import shlex
 import jax
 import pytest
 
-import policies
 from zoo import config
 from zoo.commands import main
 from zoo.errors import UserError
@@ -98,18 +97,6 @@ def test_the_last_trial_goes_to_the_smallest_that_is_not_refused(ordered, monkey
 def test_when_nothing_fits_it_says_how_much_is_needed(ordered):
     with pytest.raises(UserError, match=r"nothing fits in the 1.00 GiB.* at least [23]\.\d\d GiB"):
         search(ordered, GIB)
-
-
-def test_only_a_lora_run_has_its_frozen_weights_narrowed():
-    def tried(**keys):
-        return fit.narrower(config.resolve("llama_collage", keys))
-
-    assert [p.name for p in tried(policy="collage_8bit")] == ["collage_6byte", "collage_5byte"]
-    in_fp8 = policies.get("collage_6byte").replace(saved_activations="float8").to_json()
-    assert [*map(fit.label, tried(policy=in_fp8))] == ["collage_5byte(saved_activations=float8)"]
-    adapted = tried(**{"policy": "collage_plus", "lora.rank": "4"})
-    names = ["collage_plus(frozen=bfloat16)", "collage_plus(frozen=int8)", "collage_qlora"]
-    assert list(map(fit.label, adapted)) == names
 
 
 @pytest.fixture
