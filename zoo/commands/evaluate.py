@@ -36,7 +36,6 @@ FLAGS = [
     flag.boolean("json", False, "Print one JSON object."),
 ]
 KEYS = ("data", "seq_len", "batch_size", "policy")
-_OF_ONE_SOURCE = ("held_out_source", "held_out_split", "columns", "weights")  # not of other data
 _CHAT_LENGTH = 2048  # a published model has no seq_len, and the default would cut most chats
 
 
@@ -84,7 +83,9 @@ def _asked(own: Run, overrides: flag.Overrides) -> tuple[Run, bool]:
     named = {key: getattr(own.data, key) for key in ("source", "split")}
     if all(overrides.get(f"data.{key}", value) == value for key, value in named.items()):
         return config.override(values, overrides), False
-    values["data"] |= dict.fromkeys(_OF_ONE_SOURCE, "")
+    values["data"] |= {"held_out_source": "", "held_out_split": ""}
+    if overrides.get("data.source", own.data.source) != own.data.source:
+        values["data"] |= {"columns": "", "weights": ""}
     asked = config.override(values, overrides)
     # A run that was told to read conversations may be given plain text now.
     if own.data.task and own.task is chat.CHAT and "data.task" not in overrides:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from zoo.config.run import ALTERNATIVES, Run
+from zoo.config.run import ALTERNATIVES, Run, with_old_defaults
 from zoo.errors import UserError
 from zoo.runtime import jsons
 from zoo.runtime.settings import key_types, unknown_key
@@ -67,10 +67,9 @@ def load(name: str) -> ConfigDict:
         raise UserError(f"no config file {name}; give a path, or one of {', '.join(bundled())}")
     try:
         if path.suffix == ".json":
-            saved = ConfigDict(jsons.loads(path.read_bytes()), type_safe=False)
-            if path.name == "config.json" and (path.parent / "checkpoints").is_dir():
-                saved.data = {"legacy": True, **saved.get("data", {})}  # as in `Run.from_saved`
-            return saved
+            values = jsons.loads(path.read_bytes())
+            is_saved = path.name == "config.json" and (path.parent / "checkpoints").is_dir()
+            return ConfigDict(with_old_defaults(values) if is_saved else values, type_safe=False)
         if path.suffix != ".py":
             raise UserError("a config must be a .py or a .json file")
         names = runpy.run_path(str(path))

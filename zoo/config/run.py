@@ -168,12 +168,8 @@ class Run(Section):
 
     @classmethod
     def from_saved(cls, values: Mapping[str, Any]) -> "Run":
-        """The run saved in a checkpoint or a workdir, by this release or an earlier one.
-
-        One from before `init_dither` wasn't dithered, and one from before `data.legacy` is legacy.
-        """
-        data = {"legacy": True, **values.get("data", {})}
-        return cls.from_dict({"init_dither": False, **values, "data": data})
+        """The run saved in a checkpoint or a workdir, by this release or an earlier one."""
+        return cls.from_dict(with_old_defaults(values))
 
     def to_dict(self) -> dict[str, Any]:
         """The config as nested JSON values, which `from_dict` takes back."""
@@ -217,3 +213,8 @@ def as_policy(policy: Any) -> policies.Policy:
         is_json = policy.lstrip().startswith("{")
         return policies.Policy.from_json(policy) if is_json else policies.get(policy)
     return policies.Policy.from_dict(policy)
+
+
+def with_old_defaults(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """A saved run's values, with each key that it predates set to how it ran."""
+    return {"init_dither": False, **saved, "data": {"legacy": True, **saved.get("data", {})}}

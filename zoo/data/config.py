@@ -136,6 +136,11 @@ class DataConfig(Section):
         return parts
 
     @property
+    def holds_out(self) -> bool:
+        """Whether any data is to be held out."""
+        return bool(self.held_out or self.held_out_config)
+
+    @property
     def held_out_config(self) -> "DataConfig | None":
         """The config that reads a separate held-out source or split; None if there is none."""
         if not (self.held_out_source or self.held_out_split):

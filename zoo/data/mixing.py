@@ -7,16 +7,18 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
-from zoo.data import prepared, tokenizers
+from zoo.data import prepared, tasks, tokenizers
 from zoo.data.batches import Batch, Data, Examples, Numbers
 from zoo.data.config import DataConfig
 from zoo.errors import UserError
 from zoo.models import ModelConfig
 
 Loader = Callable[[DataConfig, ModelConfig], Data]
+_NONE_HELD_OUT: dict[str, Any] = {"held_out": 0.0, "held_out_source": "", "held_out_split": ""}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,13 +99,15 @@ def load(config: DataConfig, model: ModelConfig, load_one: Loader, *, whole: boo
     """The mix that `data.weights` describes. `load_one` loads a single source."""
     configs, weights = zip(*config.parts, strict=True)
     names = [each.source for each in configs]
+    configs = _held_out_by_kind(configs, model)
     parts = _load_alike(configs, model, load_one)
     _check_alike(dict(zip(names, parts, strict=True)))
     exact = [Fraction(str(weight)) for weight in weights]  # so that 0.3,0.1 is 3,1
     shares = [weight / sum(exact) for weight in exact]
     train = Mixed([part.train for part in parts], shares)
-    # Each part has all of a separate held-out source.
-    held_out = [part.held_out for part in parts[: 1 if config.held_out_source else None]]
+    held_out = [part.held_out for part in parts]
+    if config.held_out_source:  # a part has all of it or none
+        held_out = [max(held_out, key=len)]
     held_out.sort(key=len)  # a short evaluation could miss the smallest, unless it is first
     notes = []
     for name, part, share in zip(names, parts, shares, strict=True):
@@ -114,6 +118,18 @@ def load(config: DataConfig, model: ModelConfig, load_one: Loader, *, whole: boo
             )
         notes += (f"{name}: {note}" for note in part.notes)
     return dataclasses.replace(parts[0], train=train, held_out=Joined(held_out), notes=tuple(notes))
+
+
+def _held_out_by_kind(configs: Sequence[DataConfig], model: ModelConfig) -> tuple[DataConfig, ...]:
+    """Leaves a held-out source to the sources that are text if it is, or else conversations."""
+    if not (other := configs[0].held_out_source and configs[0].held_out_config):
+        return tuple(configs)
+    task = tasks.for_source(other, model)
+    alike = [tasks.for_source(each, model) is task for each in configs]
+    return tuple(
+        each if fits or not any(alike) else dataclasses.replace(each, **_NONE_HELD_OUT)
+        for each, fits in zip(configs, alike, strict=True)
+    )
 
 
 def _load_alike(configs: Sequence[DataConfig], model: ModelConfig, load_one: Loader) -> list[Data]:

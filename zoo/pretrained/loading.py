@@ -47,7 +47,13 @@ def from_pretrained(
     run = origins.read(name).run
     # Rounding a merged weight would undo a small fine-tune.
     rounds_adapters = run.lora.rank and policy != policies.get("fp32")
-    if (run.quantized or rounds_adapters) and not labels:
+    is_same = tuple(labels) in ((), run.model.labels)
+    if rounds_adapters and not is_same:
+        raise UserError(
+            f"a new head needs the adapters of {name} merged, which would round them away; "
+            "load it under fp32, and give that model to policy.prepare"
+        )
+    if (run.quantized or rounds_adapters) and is_same:
         spec, state = origins.load(name, weights_only=True)
         return policy.apply(weights.filled(spec.fresh, spec.held_weights(state)))
     source = run.model

@@ -113,6 +113,10 @@ def test_an_answer_of_weight_0_is_no_target(read):
         ({"prompt": "Q\n\nR", "completion": "A"}, {}),
         ({"prompt": turns("Q\n\nR"), "completion": turns("", "A")[1:]}, {}),
         ({"instruction": "Q", "input": "R", "output": "A"}, {}),
+        (
+            {"instruction": "Q", "input": "R", "output": "A"},
+            {"prompt_field": "instruction", "completion_field": "output"},
+        ),
         ({"instruction": "Q\n\nR", "input": "", "output": "A", "text": "x"}, {"task": "chat"}),
         ({"text": "Q\n\nR", "a": "A"}, {"prompt_field": "text", "completion_field": "a"}),
     ],

@@ -123,3 +123,17 @@ def test_commas_part_sources_only_with_weights(folder):
 def test_wrong_weights_are_named(source, weights, message):
     with pytest.raises(UserError, match=message):
         data.DataConfig(source=source, weights=weights)
+
+
+@pytest.mark.parametrize("held_out", ["valid.jsonl", "valid.txt"])
+def test_text_beside_conversations_may_hold_out_either(held_out, folder):
+    write(folder / "chat.jsonl", [{"prompt": "Hi", "completion": f"Hello {n}"} for n in range(9)])
+    write(folder / "valid.jsonl", [{"prompt": "Bye", "completion": "So long"}])
+    (folder / "plain.txt").write_text("z" * 1000)
+    (folder / "valid.txt").write_text("y" * 300)
+    mix = load("plain.txt,chat.jsonl", 200, weights="1,1", held_out_source=held_out)
+    all_trained = load("plain.txt,chat.jsonl", 200, weights="1,1", held_out=0)
+    assert mix.train.fingerprint() == all_trained.train.fingerprint()
+    alone = data.load(data.DataConfig(source=held_out, held_out=0), 200, whole=True)
+    (found,), (expected,) = (each.eval_batches(1, 5) for each in (mix, alone))
+    np.testing.assert_array_equal(found["inputs"], expected["inputs"])

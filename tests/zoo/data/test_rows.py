@@ -117,3 +117,12 @@ def test_a_readme_is_data_among_texts_and_for_a_released_run(tmp_path):
     write(tmp_path / "b.jsonl", [{"text": "b"}])
     assert read_folder(tmp_path)[0] == ["a", "b"]
     assert read_folder(tmp_path, legacy=True)[0] == ["card", "a", "b"]
+
+
+def test_a_test_file_that_is_trained_on_is_pointed_out(tmp_path):
+    for split in ("train", "test"):
+        write(tmp_path / f"{split}.jsonl", [{"text": split}])
+    found, (note,) = read_folder(tmp_path)
+    assert found == ["test", "train"] and "test.jsonl is read too" in note
+    notes = read_folder(tmp_path, held_out_source=str(tmp_path / "test.jsonl"))[1]
+    assert not any("read too" in note for note in notes)

@@ -102,3 +102,16 @@ def test_a_quoted_tsv_that_was_cut_is_refused(tmp_path):
 def test_a_title_is_not_taken_for_a_column_of_conversations(tmp_path):
     (record,) = read(saved(tmp_path, "a.csv", "Messages\n\nprompt;completion\nHi;Hello\n"))
     assert record.text == "user: Hi\nassistant: Hello"
+
+
+def test_an_empty_row_keeps_its_place_unless_it_is_at_the_end(tmp_path):
+    path = saved(tmp_path, "a.csv", "text,id\na,1\n,\n\nb,2\n,\n,\n")
+    assert texts(path) == ["a", "", "b"]
+    path = saved(tmp_path, "a.csv", "prompt,completion\nQ,A\n,\nR,B\n")
+    assert [bool(text.strip()) for text in texts(path)] == [True, False, True]
+
+
+def test_a_fault_in_a_quoted_tsv_is_not_read_as_text(tmp_path):
+    path = saved(tmp_path, "a.tsv", 'text\tlabel\n"a ""b"" c"\t0\n"d" e\t1\n')
+    with pytest.raises(UserError, match="line 3: a quotation mark is out of place"):
+        read(path)

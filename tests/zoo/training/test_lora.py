@@ -174,6 +174,8 @@ def test_a_fine_tune_under_half_a_place_of_bfloat16_survives_loading(root):
     writer.close()
     loaded = zoo.from_pretrained(root / "small", run.policy)
     assert bits(logits(loaded)) == bits(logits(trainer.objects(state)[0]))
+    with pytest.raises(UserError, match="would round them away; load it under fp32"):
+        zoo.from_pretrained(root / "small", run.policy, labels=["no", "yes"])
 
 
 @pytest.mark.slow

@@ -64,7 +64,9 @@ def _wanted(config: DataConfig, present: Sequence[str]) -> dict[str, str]:
     if config.prompt_field:
         named = {"prompt": config.prompt_field, "completion": config.completion_field}
         others = names - set(map(records.normalized, named.values()))
-        return named | {name: name for name in conversations.CONTEXT if name in others}
+        layouts = (extra for needed, extra in conversations.LAYOUTS if needed == named)
+        optional = next(layouts, conversations.CONTEXT)
+        return named | {name: name for name in optional if name in others}
     must_be_chat = config.task == conversations.ONLY
     if must_be_chat or (_may_be_chat(config) and not has_text(config, present)):
         for needed, optional in conversations.LAYOUTS:

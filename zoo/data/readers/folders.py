@@ -26,6 +26,15 @@ def data_files(config: DataConfig, tally: Tally) -> list[pathlib.Path]:
     if not any(map(formats.has_rows, kept)):  # among plain texts, a README is one more
         return paths
     splits = {path: _split(path.relative_to(root)) for path in kept}
+    # JSON and tables are all read, since a folder of them has always meant every file.
+    unsplit = [path for path in kept if files.suffix(path) not in parquet.SUFFIXES]
+    tests = [path for path in unsplit if splits[path][:5] not in ("", "train")]
+    if tests and any(splits[path] == "train" for path in unsplit) and not config.held_out_source:
+        tally.remark(
+            f"{tests[0]} is read too, though it is named for another split; to hold it out, "
+            "name it in data.held_out_source"
+        )
+    splits |= dict.fromkeys(unsplit, "")
     named = set(splits.values()) - {""}
     wanted = {name for name in named if f"{name}_".startswith(f"{config.split}_")}
     if wanted:
@@ -42,7 +51,5 @@ def data_files(config: DataConfig, tally: Tally) -> list[pathlib.Path]:
 
 
 def _split(path: pathlib.Path) -> str:
-    """The split that a Parquet file or its folder is named for, if any."""
-    if files.suffix(path) not in parquet.SUFFIXES:
-        return ""
+    """The split that a file or its folder is named for, if any."""
     return next((found[0] for name in path.parts[::-1] if (found := _SPLIT.match(name))), "")

@@ -27,9 +27,10 @@ def read(path: pathlib.Path, config: DataConfig, tally: Tally) -> Iterator[Recor
     is_guessed = quoted != config.quoted or not header.line
     least = len(header.names) if is_guessed else max(columns.values()) + 1
     try:
-        for cells in rows:
-            place, row = f"{path}, line {rows.line}", [cell.strip() for cell in cells]
-            if row == header.names or not (any(row) or '"' in rows.lines[0]):  # "" is a text
+        for line, cells in _records(rows, header):
+            place, row = f"{path}, line {line}", [cell.strip() for cell in cells]
+            if not row:
+                yield Record("", place)
                 continue
             if any(row[len(header.names) :]) or (any(row) and len(row) < least):
                 raise _ragged(place, row, header, config)
@@ -64,6 +65,19 @@ class _Rows:
     def _keep(self, line: str) -> str:
         self.lines.append(line)
         return line
+
+
+def _records(rows: _Rows, header: Header) -> Iterator[tuple[int, list[str]]]:
+    """Each row and its line, but for blank lines, repeated headers, and empty rows at the end."""
+    empty: list[int] = []  # a spreadsheet ends with these, and has them for missing values too
+    for cells in rows:
+        row = [cell.strip() for cell in cells]
+        if not (any(row) or '"' in rows.lines[0]):  # "" is a text
+            empty += [rows.line] * (len(row) > 1)
+        elif row != header.names:
+            yield from ((line, []) for line in empty)
+            empty.clear()
+            yield rows.line, cells
 
 
 def _columns(header: Header, path: pathlib.Path, config: DataConfig) -> dict[str, int]:
@@ -104,6 +118,8 @@ def _has_bare_quotes(path: pathlib.Path, header: Header, config: DataConfig, tal
         if escapes and "end of data" in str(error):  # a quoted file that was cut short
             return False
         broken = broken or rows.line
+    if broken and escapes:  # a quoted file with a fault, which the reader will name
+        return False
     if broken:
         tally.remark(f"Quotation marks in {path} are read as text, since line {broken} needs that")
     elif spanning and not escapes:

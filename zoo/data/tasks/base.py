@@ -79,11 +79,7 @@ class Task:
 
     def sums(self, model: Any, batch: Batch) -> dict[str, jax.Array]:
         """Metrics summed over the batch: `loss`, each head's accuracy, and the `targets` count."""
-
-        def score(logits: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
-            return losses.cross_entropy(logits, targets), logits.argmax(-1) == targets
-
-        heads = self.scores(score, model, batch, None)
+        heads = self.scores(loss_and_hit, model, batch, None)
         figures = {f"{head}_accuracy".lstrip("_"): right for head, (_, right) in heads.items()}
         figures["loss"] = heads[""][0]
         totals = {name: jnp.sum(values * batch["weights"]) for name, values in figures.items()}
@@ -92,6 +88,11 @@ class Task:
     def figures(self, means: dict[str, float]) -> dict[str, float]:
         """The metrics that `evaluate` shows, given `sums` averaged over all targets."""
         return {"loss": means["loss"], "perplexity": losses.perplexity(means["loss"]), **means}
+
+
+def loss_and_hit(logits: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each target's cross-entropy, and whether it has the largest logit."""
+    return losses.cross_entropy(logits, targets), logits.argmax(-1) == targets
 
 
 def masks(batch: Batch) -> Batch:

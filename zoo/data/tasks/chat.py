@@ -1,6 +1,7 @@
 """Supervised fine-tuning: next-token prediction of the assistant's turns in conversations."""
 
 import contextlib
+import dataclasses
 import tempfile
 
 import numpy as np
@@ -42,8 +43,7 @@ class Chat(Task):
                 f"Conversations left out, whose first answer starts past seq_len={length}: "
                 f"{len(lost):,} (line {lines})"
             )
-        needs_held_out = whole or config.held_out or config.held_out_config
-        if (needs_held_out and not len(held_out)) or not (whole or len(train)):
+        if ((whole or config.holds_out) and not len(held_out)) or not (whole or len(train)):
             remedy = f"{notes[-1]}; raise seq_len" if len(lost) else "Use more, or data.held_out=0"
             raise UserError(
                 f"data.source={config.source} gives {len(numbers[0])} conversations to train on "
@@ -73,7 +73,8 @@ def holds_conversations(config: DataConfig) -> bool:
         return False
     if sources.is_local(config.source) and not all(p.is_file() for p in files.find(config.source)):
         return False  # a pipe can be read only once
-    return next(corpus.read(config, Tally())).conversation is not None
+    alone = dataclasses.replace(config, held_out_source="")  # or its records would come first
+    return next(corpus.read(alone, Tally())).conversation is not None
 
 
 def _read(config: DataConfig) -> tuple[Tokenizer, list[str], Corpus]:

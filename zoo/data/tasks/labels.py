@@ -16,7 +16,7 @@ from zoo.data.classes import Classes
 from zoo.data.config import DataConfig
 from zoo.data.readers import sources
 from zoo.data.readers.records import Record, Tally
-from zoo.data.tasks.base import Score, Task, masks
+from zoo.data.tasks.base import Score, Task, loss_and_hit, masks
 from zoo.data.tasks.masked import SpecialTokens
 from zoo.data.tokenizers import Ids, Tokenizer
 from zoo.errors import UserError
@@ -109,8 +109,7 @@ class Labels(Task):
         if whole:
             every_row = np.concatenate([train.table, held_out.table])
             held_out = dataclasses.replace(train, table=every_row)
-        needs_held_out = whole or config.held_out or config.held_out_config
-        if (needs_held_out and not len(held_out)) or not (whole or len(train)):
+        if ((whole or config.holds_out) and not len(held_out)) or not (whole or len(train)):
             raise UserError(
                 f"data.source={config.source} gives {len(train)} examples to train on and "
                 f"{len(held_out)} held out; use more, or set data.held_out or data.held_out_source"
@@ -132,12 +131,9 @@ class Labels(Task):
         return {"": score(model(batch["inputs"], key=key, **masks(batch)), batch["targets"])}
 
     def evaluation(self, model: Any, batch: Batch) -> tuple[jax.Array, dict[str, jax.Array]]:
-        def score(logits: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
-            return losses.cross_entropy(logits, targets), logits.argmax(-1) == targets
-
         if type(self).loss is not Task.loss or type(self).scores is not Labels.scores:
             return super().evaluation(model, batch)  # a subclass's loss is its own
-        each, is_right = self.scores(score, model, batch, None)[""]
+        each, is_right = self.scores(loss_and_hit, model, batch, None)[""]
         weights = batch["weights"]
         return losses.mean(each, weights), {"accuracy": (is_right * weights).sum()}
 

@@ -81,8 +81,9 @@ class Text(Task):
         data = Data(
             tokenizer, splits[0], splits[1], length, train.vocabulary, (), (*tally.notes(),)
         )
-        needs_held_out = whole or config.held_out or config.held_out_config
-        if (needs_held_out and not len(data.held_out)) or not (whole or len(data.train)):
+        if ((whole or config.holds_out) and not len(data.held_out)) or not (
+            whole or len(data.train)
+        ):
             sizes = f"{len(train)} tokens to train on and {len(held_out)} held out, and each needs"
             sizes = f"{len(held_out)} tokens, and needs" if whole else sizes
             raise UserError(
