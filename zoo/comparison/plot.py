@@ -42,7 +42,7 @@ def draw(
         ratio.set_ylim(min(-0.03, ratio.get_ylim()[0]), max(1.08, ratio.get_ylim()[1]))
         lost.set_ylim(-0.03, 1.03)
         lost.yaxis.set_major_formatter(PercentFormatter(1))
-        loss.legend(loss.lines, list(curves), frameon=False, ncols=1 + len(curves) // 9)
+        ratio.legend(loss.lines, list(curves), frameon=False, ncols=1 + len(curves) // 9)
         _draw_memory(held, memory)
         picture = io.BytesIO()
         figure.savefig(picture, format="png", dpi=110)
