@@ -52,6 +52,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def handle(self):
         with contextlib.suppress(ConnectionError):  # a client may exit with its connection open
             super().handle()
+
     disable_nagle_algorithm = True
 
     def do_GET(self):
