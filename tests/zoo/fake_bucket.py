@@ -48,12 +48,11 @@ def serving():
 
 class _Handler(http.server.BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
 
     def handle(self):
         with contextlib.suppress(ConnectionError):  # a client may exit with its connection open
             super().handle()
-
-    disable_nagle_algorithm = True
 
     def do_GET(self):
         url = urllib.parse.urlsplit(self.path)
