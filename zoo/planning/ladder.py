@@ -52,8 +52,9 @@ def _steps(run: Run) -> Iterator[Mapping[str, object]]:
         # These formats are bfloat16's, so what kept float16 in range goes.
         unscaled = {"compute_dtype": "bfloat16", "scaling": "none", "gradient_dtype": None}
         fp8 = None if own.fp8 and own.fp8.kind.propagates else own.fp8
+        held = _bytes(own)
         for preset in map(policies.get, _STORAGE):
-            if _bytes(preset) < _bytes(own):
+            if _bytes(preset) < held:
                 keys = ("param_dtype", "optimizer", "accumulation_dtype")
                 yield {key: getattr(preset, key) for key in keys} | unscaled | {"fp8": fp8}
     if run.freezes:

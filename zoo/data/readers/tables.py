@@ -114,11 +114,9 @@ def _has_bare_quotes(path: pathlib.Path, header: Header, config: DataConfig, tal
                 spanning = spanning or rows.line
             else:
                 broken = broken or rows.line
-    except csv.Error as error:
-        if escapes and "end of data" in str(error):  # a quoted file that was cut short
-            return False
+    except csv.Error:
         broken = broken or rows.line
-    if broken and escapes:  # a quoted file with a fault, which the reader will name
+    if broken and escapes:  # a quoted file that is faulty or cut short, as the reader will say
         return False
     if broken:
         tally.remark(f"Quotation marks in {path} are read as text, since line {broken} needs that")
