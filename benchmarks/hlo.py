@@ -79,7 +79,10 @@ def _run(computations: dict[str, Computation], name: str, runs: int) -> Iterator
             yield from _run(computations, called, runs)
         elif step.opcode in ("fusion", "fusion-start"):
             yield Kernel(step, runs, _moved_by(computations[step.attribute("calls")]))
-        elif step.opcode not in _FREE and not step.opcode.endswith("-done"):
+        elif step.opcode == "all-gather-done":  # its start's shape repeats the operands
+            read = sum(body[x].size for x in body[step.operands[0]].operands)
+            yield Kernel(step._replace(opcode="all-gather"), runs, step.size + read)
+        elif step.opcode not in _FREE and not step.opcode.endswith(("-done", "all-gather-start")):
             yield Kernel(step, runs, step.size + sum(body[x].size for x in step.operands))
 
 
