@@ -14,7 +14,7 @@ from tests.zoo.data.helpers import write_tokenizer
 from tests.zoo.models.make_reference import FOLDER, inputs
 from zoo import config
 from zoo.checkpoints import workdir
-from zoo.commands import main
+from zoo.commands import evaluate, main
 from zoo.errors import UserError
 from zoo.training import init_from, loop, metrics
 
@@ -65,6 +65,16 @@ def test_evaluate_repeats_a_runs_last_figure(tuned, capsys):
     figures = json.loads(output_of(capsys, "evaluate", f"--workdir={tuned}", "--json"))
     expected = metrics.read(workdir.absolute(tuned))[-1]["eval_loss"]
     assert figures["loss"] == pytest.approx(expected, abs=0.01) and figures["targets"] == 24
+
+
+@pytest.mark.parametrize(
+    ("other", "kept"),
+    [({"data.split": "test"}, ("3,1", "text,id")), ({"data.source": "c.csv"}, ("", ""))],
+)
+def test_evaluate_keeps_a_runs_weights_and_columns_only_for_its_own_sources(other, kept):
+    keys = {"data.source": "a.csv,b.csv", "data.weights": "3,1", "data.columns": "text,id"}
+    asked, is_other = evaluate._asked(config.resolve("gpt_collage", keys), other)
+    assert is_other and (asked.data.weights, asked.data.columns) == kept
 
 
 def test_evaluate_and_sample_agree_with_transformers(tmp_path, capsys):

@@ -1,7 +1,7 @@
 """The interface of a task."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any, ClassVar
 
 import jax
@@ -88,6 +88,12 @@ class Task:
     def figures(self, means: dict[str, float]) -> dict[str, float]:
         """The metrics that `evaluate` shows, given `sums` averaged over all targets."""
         return {"loss": means["loss"], "perplexity": losses.perplexity(means["loss"]), **means}
+
+
+def is_too_little(config: DataConfig, train: Sized, held_out: Sized, whole: bool) -> bool:
+    """Whether a split that will be read has no examples."""
+    needed = [held_out] if whole else [train, held_out] if config.holds_out else [train]
+    return not all(map(len, needed))
 
 
 def loss_and_hit(logits: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:

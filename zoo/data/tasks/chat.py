@@ -15,7 +15,7 @@ from zoo.data.chat.rows import PackedRows
 from zoo.data.config import DataConfig
 from zoo.data.readers import files, sources, token_files
 from zoo.data.readers.records import Tally
-from zoo.data.tasks.base import Task
+from zoo.data.tasks.base import Task, is_too_little
 from zoo.data.tokenizers import Tokenizer
 from zoo.errors import UserError
 from zoo.models import ModelConfig
@@ -43,7 +43,7 @@ class Chat(Task):
                 f"Conversations left out, whose first answer starts past seq_len={length}: "
                 f"{len(lost):,} (line {lines})"
             )
-        if ((whole or config.holds_out) and not len(held_out)) or not (whole or len(train)):
+        if is_too_little(config, train, held_out, whole):
             remedy = f"{notes[-1]}; raise seq_len" if len(lost) else "Use more, or data.held_out=0"
             raise UserError(
                 f"data.source={config.source} gives {len(numbers[0])} conversations to train on "

@@ -16,7 +16,7 @@ from zoo.data.classes import Classes
 from zoo.data.config import DataConfig
 from zoo.data.readers import sources
 from zoo.data.readers.records import Record, Tally
-from zoo.data.tasks.base import Score, Task, loss_and_hit, masks
+from zoo.data.tasks.base import Score, Task, is_too_little, loss_and_hit, masks
 from zoo.data.tasks.masked import SpecialTokens
 from zoo.data.tokenizers import Ids, Tokenizer
 from zoo.errors import UserError
@@ -109,7 +109,7 @@ class Labels(Task):
         if whole:
             every_row = np.concatenate([train.table, held_out.table])
             held_out = dataclasses.replace(train, table=every_row)
-        if ((whole or config.holds_out) and not len(held_out)) or not (whole or len(train)):
+        if is_too_little(config, train, held_out, whole):
             raise UserError(
                 f"data.source={config.source} gives {len(train)} examples to train on and "
                 f"{len(held_out)} held out; use more, or set data.held_out or data.held_out_source"

@@ -11,7 +11,7 @@ from zoo.data.config import DataConfig
 from zoo.data.readers import token_files
 from zoo.data.readers.records import Tally
 from zoo.data.streams import Stream
-from zoo.data.tasks.base import Task
+from zoo.data.tasks.base import Task, is_too_little
 from zoo.data.tokenizers import Tokenizer
 from zoo.errors import UserError
 from zoo.models import ModelConfig
@@ -81,9 +81,7 @@ class Text(Task):
         data = Data(
             tokenizer, splits[0], splits[1], length, train.vocabulary, (), (*tally.notes(),)
         )
-        if ((whole or config.holds_out) and not len(data.held_out)) or not (
-            whole or len(data.train)
-        ):
+        if is_too_little(config, data.train, data.held_out, whole):
             sizes = f"{len(train)} tokens to train on and {len(held_out)} held out, and each needs"
             sizes = f"{len(held_out)} tokens, and needs" if whole else sizes
             raise UserError(
