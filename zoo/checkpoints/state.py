@@ -14,6 +14,7 @@ from jax.interpreters import partial_eval
 from jax.sharding import Mesh
 
 import policies
+from policies.scaling import unscale
 from policies.tracing import paths
 from zoo.config import Run, optimizers
 from zoo.models import lora, sharding, weights
@@ -51,7 +52,7 @@ class StateSpec:
             for name, leaf in flattened(model, optimizer).items()
         }
         # The weights that aren't trained, as they are held, and the names of their arrays.
-        self.frozen = self._frozen_in(self.shapes)
+        self.frozen = self._stored(self.shapes, nnx.Not(run.trained))
         self.frozen_arrays = tuple(by_name({"model": self.frozen}))
         self._trained = jax.jit(self._with_low_words)
 
@@ -78,12 +79,17 @@ class StateSpec:
         """The float32 weights by name, with their low words and their adapters merged in."""
         return dict(lora.merged(self.held_weights(state), self.run.lora))
 
-    def held_weights(self, state: State) -> dict[str, Any]:
+    def held_weights(self, state: State, policy: policies.Policy | None = None) -> dict[str, Any]:
         """The trained weights in float32, and the frozen ones as they are held.
 
-        `state` needs only `weight_arrays`.
+        `state` needs only `weight_arrays`. A weight that `policy` will round to the run's own dtype
+        is its high word alone: high + low may be a tie, which a cast could round the other way.
         """
-        return self.trained_weights(state) | self._frozen_in(state)
+        held = self.trained_weights(state)
+        for name, high in self._stored(state, self.run.trained).items():
+            if policy and policy.at(name).param_dtype == self.run.policy.at(name).param_dtype:
+                held[name] = unscale(high).astype(jnp.float32)
+        return held | self._stored(state, nnx.Not(self.run.trained))
 
     def trained_weights(self, state: State) -> dict[str, jax.Array]:
         """The trained weights in float32. `state` needs only `trained_arrays`."""
@@ -104,9 +110,10 @@ class StateSpec:
         _, used = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
         return tuple(itertools.compress(sorted(self.shapes), used))  # JAX sorts a dict's keys
 
-    def _frozen_in(self, state: Mapping[str, Any]) -> dict[str, Any]:
-        others = paths.by_name(nnx.state(self._model, nnx.Not(self.run.trained)))
-        return jax.tree.map_with_path(lambda path, _: state[f"model/{paths.name_of(path)}"], others)
+    def _stored(self, state: Mapping[str, Any], which: nnx.filterlib.Filter) -> dict[str, Any]:
+        """The weights that `which` selects, by name, as the model holds them."""
+        chosen = paths.by_name(nnx.state(self._model, which))
+        return jax.tree.map_with_path(lambda path, _: state[f"model/{paths.name_of(path)}"], chosen)
 
     def _with_low_words(self, arrays: State) -> dict[str, jax.Array]:
         # The zeros only complete the tree: nothing reads them, so `jit` never makes them.

@@ -28,8 +28,9 @@ def from_pretrained(
       seed: seeds that new head.
 
     Returns:
-      The model, with `policy` applied. Quantized frozen weights stay so, since the model may not
-        fit otherwise. A run's adapters are merged only under `fp32`, into unquantized weights.
+      The model, with `policy` applied. Under a run's own policy, it has the weights that the run
+        computed with. Quantized frozen weights stay so, since the model may not fit otherwise. A
+        run's adapters are merged only under `fp32`, into unquantized weights.
 
     Examples:
       >>> import zoo
@@ -55,10 +56,10 @@ def from_pretrained(
         )
     if (run.quantized or rounds_adapters) and is_same:
         spec, state = origins.load(name, weights_only=True)
-        return policy.apply(weights.filled(spec.fresh, spec.held_weights(state)))
+        return policy.apply(weights.filled(spec.fresh, spec.held_weights(state, policy)))
     source = run.model
     target = dataclasses.replace(source, labels=labels) if labels else source
-    found, fresh = weights.transfer(origins.saved_weights(name), source, target, seed)
+    found, fresh = weights.transfer(origins.saved_weights(name, policy), source, target, seed)
     if fresh and not labels:
         raise UserError(
             f"{name} has no weights for its {' or '.join(fresh)}; train them with init_from, "

@@ -42,15 +42,17 @@ def read(name: str) -> Origin:
     return Origin(run, str(copy) if copy.is_dir() else run.data.tokenizer)
 
 
-def saved_weights(name: str) -> weights.Weights:
-    """The float32 weights of the model called `name`, with low words and adapters merged in."""
+def saved_weights(name: str, policy: policies.Policy | None = None) -> weights.Weights:
+    """The float32 weights of the model called `name`, with low words and adapters merged in.
+
+    `policy` is the one that they will run under, as for `StateSpec.held_weights`.
+    """
     if huggingface.is_published(name):
         return huggingface.Published(name).weights()
     spec, state = load(name, weights_only=True)
-    if not spec.frozen:
-        return spec.weights(state)
-    # In float32 they may be many times what the device has room for.
-    return {n: np.asarray(w) for n, w in lora.merged(spec.held_weights(state), spec.run.lora)}
+    merged = lora.merged(spec.held_weights(state, policy), spec.run.lora)
+    # In float32, frozen weights may be many times what the device has room for.
+    return {key: np.asarray(weight) if spec.frozen else weight for key, weight in merged}
 
 
 def trained_weights(name: str) -> weights.Weights:

@@ -5,9 +5,11 @@ import json
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 import policies
 import zoo
+from policies.scaling import unscale
 from tests.helpers import bits, mostly_slow
 from tests.zoo import runs
 from zoo.checkpoints import store, workdir
@@ -20,6 +22,7 @@ from zoo.pretrained import origins
 from zoo.runtime import meshes
 
 FROZEN = runs.ROOT / "tests/zoo/checkpoint_formats"
+SAVED = {folder.name: folder for folder in sorted(FROZEN.glob("version*/*/"))}
 # By policy and optimizer: where the low words lie, and the bytes read for each parameter.
 CASES = {
     "fp32 adamw": (None, 4),
@@ -78,9 +81,17 @@ def test_the_weights_are_the_same_bits_from_fewer_arrays(case, read, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("folder", sorted(FROZEN.glob("version*/*/")), ids=lambda path: path.name)
 def test_so_are_those_of_every_format_version(folder, read):
-    weights = origins.saved_weights(str(folder))
+    found = origins.saved_weights(str(folder))
     assert read and not [name for name in read if "/nu/" in name]
-    assert bits(weights) == bits(from_all_arrays(*origins.load(str(folder))))
+    assert bits(found) == bits(from_all_arrays(*origins.load(str(folder))))
+
+
+@pytest.mark.parametrize("name", mostly_slow(SAVED, "collage_6byte"))
+def test_under_its_own_policy_a_model_has_the_weights_that_its_run_computed_with(name):
+    spec, state = origins.load(str(SAVED[name]))
+    models = zoo.from_pretrained(SAVED[name], spec.run.policy), spec.objects(state)[0]
+    loaded, trained = (bits(unscale(nnx.state(model))) for model in models)
+    assert loaded == trained
 
 
 def test_what_is_read_is_verified(tmp_path):
