@@ -7,7 +7,7 @@ UV ?= uv
 # Packages are installed without bytecode, which is written as they are first imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-all test-reference tpu-compiler lint docs pins
+.PHONY: train test test-all test-reference test-install tpu-compiler lint docs pins
 
 train: $(VENV)/base.installed
 	$(BIN)/python train.py --config=configs/gpt_collage.py $(ARGS)
@@ -24,6 +24,13 @@ test-all: $(VENV)/dev.installed
 test-reference: $(VENV)/dev.installed
 	$(BIN)/python -m pip install --quiet --constraint requirements/dev.txt torch==2.13.0 'transformers>=5,<6' peft
 	$(BIN)/python -m pytest tests/zoo/pretrained/test_transformers*.py -m 'not download' $(ARGS)
+
+# As a user installs it: without the pins, so pip takes the newest versions that pyproject.toml allows.
+test-install:
+	$(PYTHON) -m venv --clear .venv-install
+	rm -rf build
+	.venv-install/bin/python -m pip install --quiet --no-compile .
+	cd .venv-install && bin/python -m zoo train --config=gpt_collage --config.steps=2 --config.optimizer.warmup_steps=0
 
 # The tests that compile for a TPU skip without this. Not every platform or package index has it.
 tpu-compiler: $(VENV)/dev.installed
