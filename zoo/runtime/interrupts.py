@@ -1,5 +1,7 @@
 """Turns SIGTERM and Ctrl-C into a request to save and stop, at one step on all hosts."""
 
+import contextlib
+import os
 import signal
 import threading
 from typing import Any
@@ -30,6 +32,10 @@ class Interrupts:
     def _note(self, number: int, _: Any) -> None:
         self.signal = number
         self.__exit__()
+        if number == signal.SIGINT:
+            # The signal may have come in the middle of a `print`, or ended the reader of a pipe.
+            with contextlib.suppress(OSError):
+                os.write(2, b"\nSaving after the next step. Ctrl-C again quits without saving\n")
 
 
 class Vote:

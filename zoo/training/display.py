@@ -80,8 +80,10 @@ def show_memory(out: Console, policy: policies.Policy, memory: policies.Memory) 
 class Progress:
     """Shows a run's records. On a terminal, enter `bar` to draw it."""
 
-    def __init__(self, out: Console, start: int, steps: int, tokens_per_step: int) -> None:
-        self._out, self._steps, self._tokens_per_step = out, steps, tokens_per_step
+    def __init__(self, out: Console, start: int, run: Run) -> None:
+        self._out, self._steps, self._tokens_per_step = out, run.steps, run.batch_size * run.seq_len
+        # Stochastic rounding leaves most weights unchanged in any one step, and loses nothing.
+        self._shows_lost = not policies.storage.get(run.policy.formats.weights).is_random
         self.bar = progress.Progress(
             progress.BarColumn(),
             progress.MofNCompleteColumn(),
@@ -89,7 +91,7 @@ class Progress:
             console=out,
             auto_refresh=False,
         )
-        self._task = self.bar.add_task("", total=steps, completed=start)
+        self._task = self.bar.add_task("", total=run.steps, completed=start)
         self._running: collections.deque[Any] = collections.deque()
 
     def follow(self, loss: jax.Array, wait: bool) -> None:
@@ -119,7 +121,7 @@ class Progress:
             else:
                 if "edq_ratio" in record:
                     status += f"  EDQ ratio {record['edq_ratio']:.3f}"
-                    status += f"  lost {record['lost_updates']:.1%}"
+                    status += f"  lost {record['lost_updates']:.1%}" * self._shows_lost
                 terminal.say(self._out, f"step {step}/{self._steps}  {status}")
         if "eval_loss" in record:
             status = f"loss {record['eval_loss']:.4f}  "

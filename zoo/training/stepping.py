@@ -75,7 +75,7 @@ class Steps:
             self.log = stack.enter_context(metrics.Log(root, start.step))
         saver = Saver(run, dataset, root, trainer.frozen_arrays, start.base)
         self.saver = stack.enter_context(contextlib.closing(saver))
-        self.progress = display.Progress(out, start.step, run.steps, self.tokens_per_step)
+        self.progress = display.Progress(out, start.step, run)
         if out.is_terminal:
             stack.enter_context(self.progress.bar)
 
@@ -139,7 +139,8 @@ class Steps:
             self.first_loss = health.first_loss(records)
         if self.log:
             self.log.write(records)
-        self.progress.show(records[-1])
+        if not self.interrupts.signal:  # it ends a `tee` too, and a broken pipe would cost the save
+            self.progress.show(records[-1])
 
     def _figures(self, state: State, descent: Any) -> metrics.Record:
         taken = int(state["optimizer/count"])

@@ -1,5 +1,6 @@
 """`train.py`, as a user runs it."""
 
+import io
 import json
 import math
 import re
@@ -113,13 +114,45 @@ def test_the_bar_waits_for_no_step_between_logs():
     def loss(is_ready):
         return mock.Mock(**{"is_ready.return_value": is_ready})
 
-    progress = display.Progress(Console(force_terminal=True), 0, 3, 1)
+    progress = display.Progress(Console(force_terminal=True), 0, config.Run(steps=3))
     done, running, queued = loss(True), loss(False), loss(False)
     for each in (done, running):
         progress.follow(each, wait=False)
     assert progress.bar.tasks[0].completed == 1 and not running.block_until_ready.called
     progress.follow(queued, wait=True)
     assert progress.bar.tasks[0].completed == 3 and running.block_until_ready.called
+
+
+@pytest.mark.parametrize(("policy", "end"), [("bf16", "lost 91.0%"), ("collage_6byte", "1.000")])
+def test_updates_are_called_lost_only_where_they_are_rounded_to_nearest(policy, end):
+    out = terminal.console()
+    record = {"step": 1, "loss": 2, "tokens_per_second": 1, "skipped": 0}
+    with out.capture() as shown:
+        progress = display.Progress(out, 0, config.Run(policy=policy))
+        progress.show({**record, "edq_ratio": 1, "lost_updates": 0.91})
+    assert shown.get().rstrip().endswith(end)
+
+
+@pytest.mark.slow
+def test_ctrl_c_is_answered_and_saves_though_it_ends_the_reader_of_the_output(
+    copy, text, monkeypatch, capfd
+):
+    class Tee(io.StringIO):
+        is_ended = False
+
+        def write(self, line):
+            if self.is_ended:
+                raise BrokenPipeError
+            if line.startswith(f"step {STEPS + 1}/"):
+                self.is_ended = True
+                signal.raise_signal(signal.SIGINT)
+
+    run = config.resolve("gpt_collage", runs.overrides(text, steps=STEPS + 9, log_every=1))
+    monkeypatch.setattr(Console, "on_broken_pipe", mock.Mock(side_effect=SystemExit))
+    with pytest.raises(SystemExit):  # at the closing message
+        loop.train(run, str(copy), Console(file=Tee()))
+    assert (copy / "checkpoints" / str(STEPS + 2)).is_dir()
+    assert "Ctrl-C again quits without saving" in capfd.readouterr().err
 
 
 def test_users_text_stays_text():

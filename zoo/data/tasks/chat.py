@@ -41,7 +41,7 @@ class Chat(Task):
             lines = ", ".join(map(str, lost[:10])) + ", ..." * (len(lost) > 10)
             notes.append(
                 f"Conversations left out, whose first answer starts past seq_len={length}: "
-                f"{len(lost):,} (line {lines})"
+                f"{len(lost):,} (line{'s' * (len(lost) > 1)} {lines})"
             )
         if is_too_little(config, train, held_out, whole):
             remedy = f"{notes[-1]}; raise seq_len" if len(lost) else "Use more, or data.held_out=0"
