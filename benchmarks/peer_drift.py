@@ -106,6 +106,7 @@ def main() -> None:
     trainer, dataset = loop.set_up(config.resolve("quality_finetune", keys))
     run, found = trainer.run, {}
     torch.compiler.set_stance("force_eager")  # torchao would need a C++ compiler
+    torch.set_num_threads(1)  # on so small a model, more only wait for each other
     for peer in PEERS:
         if not (path := folder / f"{peer}.safetensors").exists():
             batches = dataset.train_batches(run.batch_size, run.seed, 0)
