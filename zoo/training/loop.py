@@ -132,7 +132,8 @@ def train_with(
 
     if outcome.signal:
         how = "and saved" if outcome.is_saved else "without saving"
-        say(f"Stopped {how} at step {int(outcome.state['step'])}; the same command resumes")
+        with contextlib.suppress(SystemExit):  # Ctrl-C ends a pipe's reader too, and Rich exits
+            say(f"Stopped {how} at step {int(outcome.state['step'])}; the same command resumes")
         return outcome
     say(f"Step {run.steps} is saved in {folder}")
     if run.checkpoint.keep_best and (best := saving.best_of(run, dataset, root)):

@@ -149,8 +149,7 @@ def test_ctrl_c_is_answered_and_saves_though_it_ends_the_reader_of_the_output(
 
     run = config.resolve("gpt_collage", runs.overrides(text, steps=STEPS + 9, log_every=1))
     monkeypatch.setattr(Console, "on_broken_pipe", mock.Mock(side_effect=SystemExit))
-    with pytest.raises(SystemExit):  # at the closing message
-        loop.train(run, str(copy), Console(file=Tee()))
+    assert loop.train(run, str(copy), Console(file=Tee())).exit_status == 130
     assert (copy / "checkpoints" / str(STEPS + 2)).is_dir()
     assert "Ctrl-C again quits without saving" in capfd.readouterr().err
 
