@@ -7,7 +7,7 @@ from typing import Any
 
 from policies.compute import operations
 from policies.compute.saved.kinds import Kind, Kinds
-from policies.tracing import Equation, interpreter, parts
+from policies.tracing import Equation, interpreter, parts, paths
 
 # These fuse into whatever reads their results. A reduction's small result is kept instead, and so
 # are sines and random bits, which are slow.
@@ -34,12 +34,18 @@ def recomputable(eqns: Iterable[Equation], kinds: Kinds) -> list[Equation]:
     sources: dict[Any, frozenset[Any]] = {}
     found = []
     for eqn in filter(is_cheap, eqns):
+        if any(kinds[var] == Kind.ACTIVATION and _is_fp8(var.aval) for var in eqn.outvars):
+            continue  # a matmul's operand: keeping it moves fewer bytes than casting it again
         read = [var for var in parts.variables(eqn.invars) if kinds[var] == Kind.ACTIVATION]
         origins = frozenset().union(*(sources.get(var, {var}) for var in read))
         if len(origins) <= _MOST_SOURCES:
             sources.update(dict.fromkeys(eqn.outvars, origins))
             found.append(eqn)
     return found
+
+
+def _is_fp8(aval: Any) -> bool:
+    return paths.is_float(aval) and aval.dtype.itemsize == 1
 
 
 def cheapest(

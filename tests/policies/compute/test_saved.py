@@ -82,6 +82,11 @@ def test_a_layer_keeps_its_input_and_one_hidden_array(name):
     assert 5 <= bytes_a_layer(FP8, PROGRAMS[name]) <= 6
 
 
+@pytest.mark.parametrize("preset, operands", [("collage_fp8", 5), ("collage_int8", 0)])
+def test_fp8_operands_are_kept_and_int8_ones_are_cast_again(preset, operands):
+    assert 10 <= bytes_a_layer(policies.get(preset), scanned) - operands <= 11
+
+
 def test_a_checkpoint_keeps_its_input_in_fp8():
     assert bytes_a_layer(BF16, PROGRAMS["remat"]) == 2
     assert bytes_a_layer(FP8, PROGRAMS["remat"]) == 1 + 4 / WIDTH

@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 
+from benchmarks import hlo, step_traffic
 from zoo import config
 from zoo.planning import plan
 from zoo.planning.topology import Topology
@@ -24,6 +25,16 @@ def test_an_fp8_step_compiles_and_keeps_its_rounding():
     text = plan.lower_step(trainer("collage_fp8")).compile().as_text()
     assert "f8e4m3fn" in text and "f8e5m2" in text
     assert "reduce-precision" in text and "all-gather" in text
+
+
+@pytest.mark.slow
+def test_fsdp_gathers_the_layers_weights_in_8_bits():
+    wide, fp8, int8 = (
+        step_traffic.gathered(hlo.kernels(plan.lower_step(trainer(policy)).compile().as_text()))
+        for policy in ("collage_plus", "collage_fp8", "collage_int8")
+    )
+    assert fp8["bf16"] == int8["bf16"] < 0.1 * wide["bf16"]
+    assert 2 * fp8["f8e4m3fn"] == 2 * int8["s8"] == wide["bf16"] - fp8["bf16"]
 
 
 def test_the_step_lowers_with_cudnn_in_both_passes():
