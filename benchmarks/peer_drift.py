@@ -1,6 +1,6 @@
 """The quality benchmark's fine-tune under PyTorch's narrow optimizers and under ours.
 
-python -m benchmarks.peer_drift TEXT [--workdir=DIR]
+python -m benchmarks.peer_drift TEXT [--workdir=DIR] [--b2=0.999]
 
 All start from the same bfloat16 weights, pretrained on TEXT, and see the same batches. Each drifts
 from its own framework's float32 AdamW. The same command again goes on from the finished runs.
@@ -31,6 +31,8 @@ _STOCHASTIC = {"bf16_stochastic_round": True}
 PEERS: dict[str, tuple[Callable[..., Any], torch.dtype]] = {
     REFERENCE: (torch.optim.AdamW, torch.float32),
     "optimi Kahan": (functools.partial(optimi.AdamW, kahan_sum=True), torch.bfloat16),
+    # The control. It quantizes only tensors that its blocks divide.
+    "torchao unquantized": (functools.partial(AdamW8bit, block_size=2**30), torch.float32),
     "torchao 8-bit, float32 weights": (AdamW8bit, torch.float32),
     "torchao 4-bit, float32 weights": (AdamW4bit, torch.float32),
     "torchao 8-bit, bfloat16 weights": (
@@ -88,6 +90,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("text")
     parser.add_argument("--workdir", type=pathlib.Path, default="runs/peer_drift")
+    parser.add_argument("--b2", default="0.999", help="each value needs its own workdir")
     given = parser.parse_args()
     folder = given.workdir.expanduser().resolve()
     if not (base := folder / "base").exists():
@@ -96,7 +99,7 @@ def main() -> None:
         zoo("train", "--config=quality_pretrain", *flags)
         zoo("export", f"--model={folder}/pretraining", f"--output={base}", "--dtype=bfloat16")
 
-    keys = {"init_from": str(base), "init_dither": "false"}
+    keys = {"init_from": str(base), "init_dither": "false", "optimizer.b2": given.b2}
     flags = [f"--config.{key}={value}" for key, value in keys.items()]
     flags += [f"--policies={OURS}", f"--workdir={folder}/ours"]
     zoo("compare", "--config=quality_finetune", *flags)
