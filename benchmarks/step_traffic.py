@@ -25,6 +25,10 @@ def compiled_step(preset: str, microbatches: int, fsdp: int) -> str:
     return lowered.compile({"xla_gpu_disable_gpuasm_optimizations": True}).as_text()
 
 
+def moved(kernels: list[hlo.Kernel]) -> int:
+    return sum(kernel.runs * kernel.bytes for kernel in kernels)
+
+
 def gathered(kernels: list[hlo.Kernel]) -> collections.Counter[str]:
     sizes: collections.Counter[str] = collections.Counter()
     for instruction, runs, _ in kernels:
@@ -42,8 +46,7 @@ def main() -> None:
     given = parser.parse_args()
     for preset in given.presets:
         kernels = hlo.kernels(compiled_step(preset, given.microbatches, given.fsdp))
-        moved = sum(kernel.runs * kernel.bytes for kernel in kernels)
-        print(f"{preset:16}moves {moved / 1e9:.1f} GB", flush=True)
+        print(f"{preset:16}moves {moved(kernels) / 1e9:.1f} GB", flush=True)
         for dtype, size in gathered(kernels).items():
             print(f"{'':16}gathers {size / 1e9:.3f} GB of {dtype}")
 

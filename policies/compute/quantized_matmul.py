@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.typing import DTypeLike
 
 from policies.compute.recipes.base import GRADIENT, LEFT, RIGHT, Recipe, scaled
@@ -123,6 +124,8 @@ class _Dot(_Product):
         # One gradient serves both sums, so integers must leave room for the longer.
         longer = max(map(self._result_axes, (0, 1)), key=lambda axes: _count(gradient, axes))
         shared = None if anew else self.quantize(GRADIENT, gradient, past, longer)
+        if shared and not self.recipe.propagates:
+            shared = shared._replace(data=_row_major(shared.data))
         grads = []
         for side, other in ((0, 1), (1, 0)):
             axes = (self._result_axes(other), self._free(other))
@@ -229,6 +232,20 @@ class _Ragged(_Product):
     ) -> jax.Array:
         options = {"precision": precision, "preferred_element_type": jnp.dtype("float32")}
         return interpreter.bind(self.eqn, [left, right, sizes], **options)[0]
+
+
+def _row_major(x: jax.Array) -> jax.Array:
+    """Pins a quantized gradient's layout on a GPU.
+
+    Its two matmuls sum different axes, so one needs it transposed. Left free, XLA may give that
+    layout to the wide arrays that it is made from, and then transposes all of those.
+    """
+    if jax.__version_info__ < (0, 11):  # there the constraint gathers a sharded array
+        return x
+    layout = Layout(tuple(range(x.ndim)))
+    return jax.lax.platform_dependent(
+        x, cuda=lambda x: with_layout_constraint(x, layout), default=lambda x: x
+    )
 
 
 def _count(x: jax.Array, axes: Axes) -> int:

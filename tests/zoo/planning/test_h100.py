@@ -37,6 +37,15 @@ def test_fsdp_gathers_the_layers_weights_in_8_bits():
     assert 2 * fp8["f8e4m3fn"] == 2 * int8["s8"] == wide["bf16"] - fp8["bf16"]
 
 
+@pytest.mark.slow
+def test_an_fp8_step_moves_fewer_bytes_than_mixed_precision():
+    fp8, mixed = (
+        step_traffic.moved(hlo.kernels(step_traffic.compiled_step(policy, microbatches=1, fsdp=1)))
+        for policy in ("collage_fp8", "mixed_bf16")
+    )
+    assert fp8 < mixed
+
+
 def test_the_step_lowers_with_cudnn_in_both_passes():
     """cuDNN compiles nothing without a driver, so `plan` leaves it out."""
     planned = trainer("collage_plus")
