@@ -1,6 +1,6 @@
 """The bytes that a step of `gpt_1b3` moves on an H100, and gathers from others. Compiled, not run.
 
-python -m benchmarks.step_traffic [PRESET ...] [--microbatches=4] [--fsdp=8]
+python -m benchmarks.step_traffic [PRESET ...] [--microbatches=4] [--fsdp=8] [--family=llama]
 
 It needs the cuda extra, and no GPU. Each device has 8 sequences of 1,024, and nothing is
 rematerialised. `benchmarks/hlo.py` says how bytes are counted.
@@ -16,9 +16,9 @@ from zoo.planning import plan
 from zoo.planning.topology import Topology
 
 
-def compiled_step(preset: str, microbatches: int, fsdp: int) -> str:
+def compiled_step(preset: str, microbatches: int, fsdp: int, family: str = "gpt") -> str:
     keys = {"policy": preset, "batch_size": 8 * fsdp, "seq_len": 1024, "model.remat": "none"}
-    keys |= {"microbatches": microbatches, "mesh.fsdp": fsdp}
+    keys |= {"microbatches": microbatches, "mesh.fsdp": fsdp, "model.family": family}
     run = config.resolve("gpt_1b3", {key: str(value) for key, value in keys.items()})
     run = dataclasses.replace(run, model=run.model.completed(run.model.vocabulary, run.seq_len))
     lowered = plan.lower_step(plan.trainer_on(run, Topology.parse(f"h100:{fsdp}")))
@@ -43,9 +43,10 @@ def main() -> None:
     parser.add_argument("presets", nargs="*", default=["mixed_bf16", "collage_fp8"])
     parser.add_argument("--microbatches", type=int, default=1)
     parser.add_argument("--fsdp", type=int, default=1)
+    parser.add_argument("--family", default="gpt")
     given = parser.parse_args()
     for preset in given.presets:
-        kernels = hlo.kernels(compiled_step(preset, given.microbatches, given.fsdp))
+        kernels = hlo.kernels(compiled_step(preset, given.microbatches, given.fsdp, given.family))
         print(f"{preset:16}moves {moved(kernels) / 1e9:.1f} GB", flush=True)
         for dtype, size in gathered(kernels).items():
             print(f"{'':16}gathers {size / 1e9:.3f} GB of {dtype}")
