@@ -22,7 +22,7 @@ def compiled_step(preset: str, microbatches: int, fsdp: int, family: str = "gpt"
     run = config.resolve("gpt_1b3", {key: str(value) for key, value in keys.items()})
     run = dataclasses.replace(run, model=run.model.completed(run.model.vocabulary, run.seq_len))
     lowered = plan.lower_step(plan.trainer_on(run, Topology.parse(f"h100:{fsdp}")))
-    return lowered.compile({"xla_gpu_disable_gpuasm_optimizations": True}).as_text()
+    return lowered.compile().as_text()
 
 
 def moved(kernels: list[hlo.Kernel]) -> int:

@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.layout import Layout, with_layout_constraint
 from jax.typing import DTypeLike
 
+from policies.compute import layout
 from policies.compute.recipes.base import GRADIENT, LEFT, RIGHT, Recipe, scaled
 from policies.errors import PolicyError
 from policies.numerics import Axes, Quantized, widen
@@ -121,11 +121,7 @@ class _Dot(_Product):
     def backward(self, saved: Any, gradient: jax.Array, past: jax.Array) -> list[jax.Array]:
         contracted, batch = self.eqn.params["dimension_numbers"]
         anew = self.recipe.depends_on_axes
-        # One gradient serves both sums, so integers must leave room for the longer.
-        longer = max(map(self._result_axes, (0, 1)), key=lambda axes: _count(gradient, axes))
-        shared = None if anew else self.quantize(GRADIENT, gradient, past, longer)
-        if shared and not self.recipe.propagates:
-            shared = shared._replace(data=_row_major(shared.data))
+        shared = None if anew else self._for_both_sums(gradient, past)
         grads = []
         for side, other in ((0, 1), (1, 0)):
             axes = (self._result_axes(other), self._free(other))
@@ -144,6 +140,13 @@ class _Dot(_Product):
                 grad = self.recipe.dot(narrow, partner, numbers, place, _FULL_ACCUMULATION)
             grads.append(jnp.transpose(grad.astype(self.dtype), np.argsort(order).tolist()))
         return grads
+
+    def _for_both_sums(self, gradient: jax.Array, past: jax.Array) -> Quantized:
+        axes = None
+        if self.recipe.quantizer(GRADIENT).is_integer:  # which must leave room for the longer sum
+            axes = max(map(self._result_axes, (0, 1)), key=lambda axes: _count(gradient, axes))
+        data, scale = self.quantize(GRADIENT, gradient, past, axes)
+        return Quantized(layout.keep_rows(data), scale)
 
     def _with_reused(
         self,
@@ -232,20 +235,6 @@ class _Ragged(_Product):
     ) -> jax.Array:
         options = {"precision": precision, "preferred_element_type": jnp.dtype("float32")}
         return interpreter.bind(self.eqn, [left, right, sizes], **options)[0]
-
-
-def _row_major(x: jax.Array) -> jax.Array:
-    """Pins a quantized gradient's layout on a GPU.
-
-    Its two matmuls sum different axes, so one needs it transposed. Left free, XLA may give that
-    layout to the wide arrays that it is made from, and then transposes all of those.
-    """
-    if jax.__version_info__ < (0, 11):  # there the constraint gathers a sharded array
-        return x
-    layout = Layout(tuple(range(x.ndim)))
-    return jax.lax.platform_dependent(
-        x, cuda=lambda x: with_layout_constraint(x, layout), default=lambda x: x
-    )
 
 
 def _count(x: jax.Array, axes: Axes) -> int:

@@ -124,7 +124,8 @@ def cast(
     return _cast.bind(x, forward=dtypes[0], backward=dtypes[1])
 
 
-def _identity(name: str) -> Primitive:
+def identity(name: str) -> Primitive:
+    """A primitive that returns its first operand."""
     primitive = Primitive(name)
     primitive.def_impl(lambda x, *_, **__: jnp.asarray(x))
     primitive.def_abstract_eval(lambda x, *_, **__: x)
@@ -134,7 +135,7 @@ def _identity(name: str) -> Primitive:
 
 def _on_each_pass(name: str) -> Primitive:
     """An identity primitive with a `forward` and a `backward` parameter, swapped on transposing."""
-    primitive = _identity(name)
+    primitive = identity(name)
 
     def transpose(
         cotangent: jax.Array, _: object, *, forward: object, backward: object
@@ -155,7 +156,7 @@ def _set_scale_batched(args: Any, axes: Any) -> Any:
 _rescale = _on_each_pass("rescale")
 _cast = _on_each_pass("cast_data")
 
-_set_scale = _identity("set_scale")
+_set_scale = identity("set_scale")
 ad.defjvp(_set_scale, lambda tangent, *_: tangent, None)
 batching.primitive_batchers[_set_scale] = _set_scale_batched
 

@@ -1,5 +1,4 @@
 import collections
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +8,6 @@ import optax
 import pytest
 from flax import nnx
 from jax import lax
-from jax.sharding import AxisType
 
 import policies
 from policies import Fp8, Override, Policy, PolicyError
@@ -351,26 +349,6 @@ def test_a_mesh_with_explicit_axes(name):
     with jax.set_mesh(jax.make_mesh((2,), ("data",))):
         found = gradients(Policy(fp8=RECIPES[name]), loss_fn, x.T, jax.device_put(x, jax.P("data")))
     assert relative_error(found, expected) < 1e-5
-
-
-@pytest.mark.parametrize("name", ["tensor", pytest.param("delayed", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-def test_a_gpus_layout_keeps_the_bits_and_gathers_nothing(name, axis_type, monkeypatch):
-    policy, x = Policy(fp8=RECIPES[name]), np.random.default_rng(0).normal(size=(4, 8)).astype("f")
-
-    def run():
-        step = jax.jit(policy.value_and_grad(lambda w, x: jnp.sum((x @ w) ** 2)))
-        arguments = *start(policy, x.T)[1:], jax.device_put(x, jax.P("data"))
-        compiled = step.lower(*arguments).compile()
-        return np.asarray(policies.gradient_tree(compiled(*arguments)[1])), compiled.as_text()
-
-    with jax.set_mesh(jax.make_mesh((2,), ("data",), (axis_type,))):
-        expected, _ = run()
-        as_gpu = mock.Mock(side_effect=lambda *operands, cuda, default: cuda(*operands))
-        monkeypatch.setattr(lax, "platform_dependent", as_gpu)
-        found, text = run()
-    assert as_gpu.called == (jax.__version_info__ >= (0, 11))
-    assert found.tobytes() == expected.tobytes() and "all-gather" not in text
 
 
 @pytest.mark.parametrize("granularity", ["tensor", "row"])

@@ -11,6 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from policies import PolicyError, scaling
+from policies.compute import layout
 from policies.scaling import ScaledArray, as_scaled, scalify, unscale
 from policies.scaling.rules import REGISTRY
 from tests.excess_precision import with_excess_precision
@@ -98,7 +99,7 @@ FUNCTIONS = {
     "convolution": lambda a, b: [lax.conv(a[None, None], b[None, None, :3, :3], (1, 1), "SAME")],
     "marks": lambda a, b: [
         jnp.copy(a),
-        a + lax.stop_gradient(b),
+        a + lax.stop_gradient(layout.keep_rows(b)),
         checkpoint_name(a, "a"),
         lax.optimization_barrier(a),
         lax.with_sharding_constraint(a, BY_ROW),
