@@ -94,8 +94,9 @@ def test_a_bare_recipe_reaches_every_matmul_of_a_transformer(name, transformer):
     )
     report = policies.report(models.token_loss, model, optimizer, models.TOKENS)
     found = collections.Counter((m.direction, *m.operands, m.result) for m in report.matmuls)
-    assert found["forward", "float8_e4m3fn", "float8_e4m3fn", "bfloat16"] == 10
-    assert found["backward", "float8_e5m2", "float8_e4m3fn", "bfloat16"] == 20
+    result = "float32" if name in ("block", "propagate") else "bfloat16"
+    assert found["forward", "float8_e4m3fn", "float8_e4m3fn", result] == 10
+    assert found["backward", "float8_e5m2", "float8_e4m3fn", result] == 20
     assert (
         all("float8" in dtype for m in report.matmuls for dtype in m.operands)
         and not report.escaped
