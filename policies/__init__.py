@@ -19,6 +19,7 @@ from jax.extend import source_info_util
 from policies import mcf, scaling, storage
 from policies.compute import recipes
 from policies.compute.fused import fused
+from policies.compute.grouped import grouped_matmul
 from policies.compute.scopes import in_float32
 from policies.diagnostics.descent import Descent, descent
 from policies.diagnostics.fp8_rates import Fp8Rates, fp8_rates
@@ -77,6 +78,7 @@ __all__ = [
     "fused",
     "get",
     "gradient_tree",
+    "grouped_matmul",
     "in_float32",
     "map_gradients",
     "mcf",
