@@ -18,6 +18,7 @@ _RESOLVED = {
     "head_dim": "head_width",
     "local_rotary_base": "local_base",
     "query_scalar": "query_divisor",
+    "attention_multiplier": "score_scale",
     "layer_pattern": "pattern",
     "pooling": "pooling_name",
 }
@@ -64,6 +65,10 @@ class ModelConfig(Section):
       layer_pattern: `L` for a local and `G` for a global layer, repeated; empty for the family's.
       local_rotary_base: the rotary base of local layers; 0 for `rotary_base`.
       query_scalar: attention's scores are divided by its square root; 0 for the head's size.
+      attention_multiplier: what attention's scores are multiplied by, in place of that; 0 if not.
+      embedding_multiplier: what the token embeddings are multiplied by, but not a tied head.
+      residual_multiplier: what each branch is multiplied by, before it joins the residual stream.
+      logits_scaling: what the logits are divided by.
       parallel_residual: whether attention and the MLP both read the block's input.
       pooling: what a classifier reads, `cls` for the first token or `mean`; empty for `cls`.
       depths: the depths that the stacks of layers are cut for, such as `0` or `-4:`. It is not a
@@ -110,6 +115,10 @@ class ModelConfig(Section):
     layer_pattern: str = ""
     local_rotary_base: float = 0.0
     query_scalar: int = 0
+    attention_multiplier: float = 0.0
+    embedding_multiplier: float = 1.0
+    residual_multiplier: float = 1.0
+    logits_scaling: float = 1.0
     parallel_residual: bool = False
     pooling: str = ""
     depths: tuple[str, ...] = dataclasses.field(default=(), metadata={"derived": True})
@@ -172,6 +181,11 @@ class ModelConfig(Section):
     def query_divisor(self) -> int:
         """`query_scalar`, or by default the head's size."""
         return self.query_scalar or self.head_width
+
+    @property
+    def score_scale(self) -> float:
+        """`attention_multiplier`, or by default what `query_scalar` comes to."""
+        return float(self.attention_multiplier or self.query_divisor**-0.5)
 
     @property
     def pattern(self) -> str:

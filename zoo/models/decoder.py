@@ -88,6 +88,7 @@ class Block(nnx.Module):
     def __init__(self, config: ModelConfig, parts: Parts, rngs: nnx.Rngs) -> None:
         out_std = layers.INIT_STD / (2 * config.layers) ** 0.5
         self.dropout, self.is_parallel = config.dropout, config.parallel_residual
+        self.multiplier = config.residual_multiplier
         self.attention_norm = parts.norm(config, rngs)
         attention = functools.partial(
             Attention, bias=parts.attention_bias, out_bias=parts.out_bias, norm=parts.query_key_norm
@@ -106,14 +107,18 @@ class Block(nnx.Module):
         attended, cache = self.attention(self.attention_norm(x), key, context, cache)
         if self.has_post_norms:
             attended = self.post_attention_norm(layers.stream(attended))
-        halfway = layers.stream(x + layers.dropout(attended, self.dropout, key, 0))
+        halfway = layers.stream(x + self._branch(attended, key, 0))
         normed = self.mlp_norm(x if self.is_parallel else halfway)
         fed, losses = (
             self.mlp(normed, context.is_token) if self.mlp_has_losses else (self.mlp(normed), {})
         )
         if self.has_post_norms:
             fed = self.post_mlp_norm(layers.stream(fed))
-        return halfway + layers.dropout(fed, self.dropout, key, 1), cache, losses
+        return halfway + self._branch(fed, key, 1), cache, losses
+
+    def _branch(self, y: jax.Array, key: jax.Array | None, site: int) -> jax.Array:
+        """What a branch's result adds to the residual stream."""
+        return layers.scaled(layers.dropout(y, self.dropout, key, site), self.multiplier)
 
 
 class Decoder(layers.Stacked):
@@ -144,7 +149,7 @@ class Decoder(layers.Stacked):
         if len(by_layer) != config.layers:
             raise config.error("layers", f"needs as many Parts, and there are {len(by_layer)}")
         self.config, width = config, config.width
-        self.embedding_scale = by_layer[0].embedding_scale
+        self.embedding_scale = by_layer[0].embedding_scale * config.embedding_multiplier
         self.embed = layers.embedding("vocabulary", config.vocabulary, width, rngs)
         if config.positions == "learned":
             self.position_embed = layers.embedding("position", config.max_length, width, rngs)
@@ -219,9 +224,7 @@ class Decoder(layers.Stacked):
         config = self.config
         layers.check_length(config, tokens.shape[1])
         context = _context(tokens, cache, segments, lengths)
-        x = self.embed(tokens)
-        if self.embedding_scale != 1:
-            x *= self.embedding_scale
+        x = layers.scaled(self.embed(tokens), self.embedding_scale)
         if config.positions == "learned":
             x += self.position_embed(context.positions)
         x = layers.dropout(x, config.dropout, key, config.layers)

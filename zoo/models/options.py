@@ -12,9 +12,15 @@ SCALING = (
     "rotary_original_length",
 )
 WINDOWS = ("window", "layer_pattern")
+MULTIPLIERS = (
+    "attention_multiplier",
+    "embedding_multiplier",
+    "residual_multiplier",
+    "logits_scaling",
+)
 ROTARY = ("rotary_fraction", "local_rotary_base", *SCALING)
 # A family lists those that it takes in `Family.options`.
-ALL = ("head_dim", "query_scalar", "parallel_residual", "pooling", *ROTARY, *WINDOWS)
+ALL = ("head_dim", "query_scalar", "parallel_residual", "pooling", *ROTARY, *WINDOWS, *MULTIPLIERS)
 
 
 def changed(config: Any) -> list[str]:
@@ -28,6 +34,8 @@ def check(config: Any) -> None:
         if key not in config.traits.options:
             takers = [name for name, family in FAMILIES.items() if key in family.options]
             raise config.error(key, f"needs model.family={' or '.join(takers)}")
+        if key in MULTIPLIERS and not getattr(config, key) > 0:
+            raise config.error(key, "must be positive")
         if key in ROTARY and config.positions != "rotary":
             raise config.error(key, "needs model.positions=rotary")
     config.require_at_least(0, "head_dim", "query_scalar", "window")

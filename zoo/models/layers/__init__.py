@@ -16,6 +16,7 @@ from zoo.models.layers.common import (
     linear,
     normed_axis,
     rms_norm,
+    scaled,
     stream,
 )
 from zoo.models.layers.loops import in_blocks

@@ -33,6 +33,19 @@ class Context(NamedTuple):
 
 
 class Attention(nnx.Module):
+    """Self-attention. With other options than `Parts` has, a partial of it is a `Parts.mixer`.
+
+    Args:
+      config: the layer's shape.
+      rngs: the random streams for the weights.
+      out_std: the standard deviation to initialize the output projection with.
+      bias: whether the projections have biases.
+      out_bias: false to leave out the output projection's bias alone.
+      norm: makes the norms of each head's query and key, as `norm(config, rngs, per_head=True)`.
+      gated: whether each head's query is followed, in the same projection, by a gate. The gate's
+        sigmoid multiplies that head's result.
+    """
+
     def __init__(
         self,
         config: ModelConfig,
@@ -42,11 +55,13 @@ class Attention(nnx.Module):
         bias: bool = True,
         out_bias: bool = True,
         norm: Callable[..., nnx.Module] | None = None,
+        gated: bool = False,
     ) -> None:
-        self.config = config
+        self.config, self.is_gated = config, gated
+        queries = 2 * config.heads if gated else config.heads
         self.query, self.key, self.value = (
             common.linear({"embed": config.width, "heads": n * config.head_width}, rngs, bias=bias)
-            for n in (config.heads, config.key_heads, config.key_heads)
+            for n in (queries, config.key_heads, config.key_heads)
         )
         outward = {"heads": config.heads * config.head_width, "embed": config.width}
         self.out = common.linear(outward, rngs, bias=bias and out_bias, std=out_std)
@@ -63,7 +78,8 @@ class Attention(nnx.Module):
     ) -> tuple[jax.Array, KeyValues | None]:
         config, sliding = self.config, _is_sliding(self.config, context.layer)
         project = functools.partial(self._project, sliding)
-        query, key, value = loops.in_tiles(project, config, x, jnp.atleast_2d(context.positions))
+        positions = jnp.atleast_2d(context.positions)
+        query, key, value, gate = loops.in_tiles(project, config, x, positions)
         if cache is not None:
             dtype = common.compute_dtype(self)
             key, value = key.astype(dtype), value.astype(dtype)
@@ -78,7 +94,7 @@ class Attention(nnx.Module):
         attend = dot_product.choose(
             config, query.shape, mask, context.indices, dropout_key, cached=cache is not None
         )
-        return loops.in_tiles(self._merge, config, attend(query, key, value, mask)), cache
+        return loops.in_tiles(self._merge, config, attend(query, key, value, mask), gate), cache
 
     def empty_cache(self, batch: int, capacity: int) -> KeyValues:
         """One layer's cache. Every mixer has this method, and its arrays start with the batch."""
@@ -87,22 +103,27 @@ class Attention(nnx.Module):
         dtype = common.compute_dtype(self)
         return KeyValues(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
 
-    def _project(self, sliding: Any, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, ...]:
-        """The scaled queries, the keys and the values."""
+    def _project(self, sliding: Any, x: jax.Array, positions: jax.Array) -> tuple[Any, ...]:
+        """The scaled queries, the keys, the values, and the gates or None."""
         config = self.config
         shape = (*x.shape[:-1], -1, config.head_width)
         query, key, value = (
             placement.constrain(layer(x), "batch", "length", "heads").reshape(shape)
             for layer in (self.query, self.key, self.value)
         )
+        gate = None
+        if self.is_gated:
+            query, gate = jnp.split(query.reshape(*shape[:-2], config.heads, -1), 2, axis=-1)
         if self.has_norms:
             query, key = self.query_norm(query), self.key_norm(key)
         if config.positions == "rotary":
             frequencies = rotary.frequencies(config, sliding)
             query, key = (rotate(y, positions, frequencies) for y in (query, key))
-        return query * config.query_divisor**-0.5, key, value
+        return query * config.score_scale, key, value, gate
 
-    def _merge(self, attended: jax.Array) -> jax.Array:
+    def _merge(self, attended: jax.Array, gate: jax.Array | None) -> jax.Array:
+        if gate is not None:
+            attended *= jax.nn.sigmoid(gate)
         attended = attended.reshape(*attended.shape[:2], -1)
         return self.out(placement.constrain(attended, "batch", "length", "heads"))
 

@@ -131,6 +131,11 @@ def dropout(x: jax.Array, rate: float, key: jax.Array | None, site: int) -> jax.
     return jnp.where(keep, x / (1 - rate), 0)
 
 
+def scaled(x: jax.Array, factor: float) -> jax.Array:
+    """`x * factor`, with no operation for a factor of 1."""
+    return x if factor == 1 else x * factor
+
+
 def stream(x: jax.Array) -> jax.Array:
     """Shards the residual stream: split along the batch, and replicated over the tensor axis."""
     return constrain(x, "batch", "length", "embed")
@@ -142,6 +147,7 @@ class Head(nnx.Module):
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         sizes = {"embed": config.width, "vocabulary": config.vocabulary}
         self.dense = None if config.tied_head else linear(sizes, rngs, bias=False)
+        self.divisor = config.logits_scaling
 
     def __call__(self, x: jax.Array, embed: Any) -> jax.Array:
         if self.dense is None:
@@ -149,7 +155,7 @@ class Head(nnx.Module):
             logits = _on_flat_tokens(attend, x)
         else:
             logits = self.dense(x)
-        return constrain(logits, "batch", "length", "vocabulary")
+        return constrain(scaled(logits, 1 / self.divisor), "batch", "length", "vocabulary")
 
 
 def _is_decoding_on_a_cpu(x: jax.Array) -> bool:
