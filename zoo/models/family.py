@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from policies.extend import Registry
 from zoo.errors import UserError
@@ -22,10 +22,49 @@ USUAL_KEYS: dict[str, tuple[str, Any]] = {
 }
 
 
-def fused_parts(module: str) -> list[str]:
+class Stored(NamedTuple):
+    """A name in `transformers`, for a tensor that isn't laid out in the usual way.
+
+    Attributes:
+      name: as in `Architecture.modules`.
+      transposed: whether it has our last two axes swapped. By default a kernel has, as in PyTorch.
+      interleaved: how the parts of a fused tensor take turns: by `heads`, or by `columns`. By
+        default each is whole, and they follow one another.
+      unit_axis: where it has an axis of size 1 that ours lacks, as a depthwise convolution does.
+    """
+
+    name: str
+    transposed: bool | None = None
+    interleaved: Literal["heads", "columns"] | None = None
+    unit_axis: int | None = None
+
+
+Names = Mapping[str, str | Stored]
+
+
+def stored(theirs: str | Stored) -> Stored:
+    """A value of `Architecture.modules`, as a `Stored`."""
+    return Stored(theirs) if isinstance(theirs, str) else theirs
+
+
+def fused_parts(path: str) -> list[str]:
     """The paths that a key of `Architecture.modules` stands for."""
-    parent, _, fused = module.partition("{")
-    return [parent + part for part in fused.removesuffix("}").split(",")]
+    before, _, rest = path.partition("{")
+    parts, _, after = rest.partition("}")
+    return [before + part + after for part in parts.split(",")]
+
+
+def fused_experts(module: str) -> Names:
+    """The names of experts that are two tensors of `module`, as `transformers` holds them."""
+    return {
+        "blocks/mlp/experts/{gate,up}/kernel": f"{module}.gate_up_proj",
+        "blocks/mlp/experts/down/kernel": f"{module}.down_proj",
+    }
+
+
+def separate_experts(module: str) -> Names:
+    """The names of experts that are a list `module`, in which each has three dense layers."""
+    return {f"blocks/mlp/experts/{x}": f"{module}.*.{x}_proj" for x in ("gate", "up", "down")}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -41,15 +80,23 @@ class Architecture:
       fixed: `{its config key: (the only value that we support, its default)}`.
       dropouts: `{its config key: our field}`, for the dropout rates that an export writes.
       prefix: the start of the base model's tensor names, such as `transformer`.
-      modules: `{our module's path: its module's name}`. In its names, `~` stands for the prefix
-        and a dot, and `#` for a layer's number, as in `{"blocks/mlp/up": "~h.#.mlp.c_fc"}`.
-        A path such as `blocks/mlp/{gate,up}` stands for modules that it fuses.
+      modules: `{our path: its name}`, for a module or for one parameter, as in
+        `{"blocks/mlp/up": "~h.#.mlp.c_fc"}`. In its names, `~` stands for the prefix and a dot, `#`
+        for a layer's number, and `*` for an expert's. A path such as `blocks/mlp/{gate,up}` stands
+        for those that it fuses. An entry applies in the layers that have all of its parts, and the
+        first that applies names a parameter.
+      in_layer: takes a `ModelConfig` and a layer's number, and gives entries that come before
+        `modules` in that layer.
+      forms: the ways in which files may hold some parameters, such as experts, each as `modules`.
+        An export has the first. Of those that fuse the experts, the last is how `transformers`
+        holds them in memory, where PEFT looks for them.
       aliases: `{another name for one of its modules: the usual name}`. None ignores the module.
+      unused: takes a `ModelConfig` and a tensor's name, and says whether a file may hold that
+        tensor though the model has no place for it.
       transposed: whether its blocks' dense layers hold `[out, in]`, as PyTorch's do.
-      qkv_by_head: whether its fused QKV tensor has each head's query, key and value side by side.
-      first_layer: as `modules`, for those whose first layer has another name.
       read: takes a `config.json`, and gives the keys to replace before it is read. It resolves
         aliases, spells out `layer_types`, and refuses what `fixed` can't express.
+      fields: takes a `config.json` after `read`, and gives our fields that no one key states.
       write: takes a `ModelConfig`, and gives the keys that an export adds or replaces.
       rename: takes a tensor's name in a file, and gives it without any larger model around it.
         None ignores the tensor.
@@ -65,12 +112,14 @@ class Architecture:
     fixed: Mapping[str, tuple[Any, Any]]
     dropouts: Mapping[str, str]
     prefix: str
-    modules: Mapping[str, str]
+    modules: Names
+    in_layer: Callable[[Any, int], Names] = lambda config, layer: {}
+    forms: tuple[Names, ...] = ({},)
     aliases: Mapping[str, str | None] = dataclasses.field(default_factory=dict)
+    unused: Callable[[Any, str], bool] = lambda config, name: False
     transposed: bool = True
-    qkv_by_head: bool = False
-    first_layer: Mapping[str, str] = dataclasses.field(default_factory=dict)
     read: Callable[[Mapping[str, Any]], Mapping[str, Any]] = lambda _: {}
+    fields: Callable[[Mapping[str, Any]], Mapping[str, Any]] = lambda _: {}
     write: Callable[[Any], Mapping[str, Any]] = lambda _: {}
     rename: Callable[[str], str | None] = lambda name: name
     nested_in: str = ""

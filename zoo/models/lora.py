@@ -14,7 +14,7 @@ from flax import nnx
 from policies.extend import depths, paths
 from zoo import models
 from zoo.models import layers, lazy
-from zoo.models.family import fused_parts
+from zoo.models.family import fused_parts, stored
 from zoo.models.layers.common import Dense, Embed, axes
 from zoo.models.lazy import Lazy
 from zoo.runtime.settings import Section
@@ -231,4 +231,4 @@ def _names(model: models.Model, name: str) -> Iterator[str]:
     for kind in model.config.traits.architectures:
         for ours, theirs in kind.modules.items():
             if depths.uncut(name) in fused_parts(ours):
-                yield theirs.rpartition(".")[2]
+                yield stored(theirs).name.rpartition(".")[2]

@@ -75,6 +75,8 @@ MODELS = {
     ),
     "xlm_roberta": ("XLMRobertaForMaskedLM", {**_MLP, "tie_word_embeddings": False}),
 }
+# These are published with fused experts, which save_pretrained would write one by one.
+FUSED = ()
 
 
 def settings(name):
@@ -114,17 +116,25 @@ def their_logits(model, given):
     }
 
 
+def randomize(model):
+    """Draws all that a model saves, so that no bias is 0 and no scale is 1."""
+    import torch  # noqa: PLC0415
+
+    torch.manual_seed(0)
+    saved = model.state_dict()
+    buffers = [buffer for name, buffer in model.named_buffers() if name in saved]
+    for tensor in (*model.parameters(), *buffers):
+        tensor.data.normal_(0, 0.5)
+    return model
+
+
 if __name__ == "__main__":
-    import torch
     import transformers
 
     for name in sys.argv[1:]:
         kind = getattr(transformers, MODELS[name][0])
         model = kind(kind.config_class(**settings(name)))
-        torch.manual_seed(0)
-        for parameter in model.parameters():  # so that no bias is 0 and no scale is 1
-            parameter.data.normal_(0, 0.5)
-        model.save_pretrained(FOLDER / name)
+        randomize(model).save_pretrained(FOLDER / name, save_original_format=name not in FUSED)
         (FOLDER / name / "generation_config.json").unlink(missing_ok=True)
         expected = their_logits(model, inputs("bert" in name))
         safetensors.numpy.save_file(expected, FOLDER / name / "expected.safetensors")

@@ -127,7 +127,7 @@ def test_flops_count_the_heads_own_width_and_a_local_layers_window():
 
 def test_flags_set_every_optional_key_and_a_saved_run_keeps_them():
     seen = set()
-    for name in ("llama3", "gemma3", "pythia", "modernbert_classifier"):
+    for name in MODELS:
         model = huggingface.Published(str(FOLDER / name)).config
         flags = {f"model.{key}": str(value) for key, value in vars(model).items()}
         del flags["model.depths"]  # It is derived, and no key.

@@ -11,7 +11,7 @@ from flax import nnx
 from zoo.models import layers, options
 from zoo.models.config import ModelConfig
 from zoo.models.decoder import Decoder, Parts
-from zoo.models.family import QKV, Architecture, Family, unsupported
+from zoo.models.family import QKV, Architecture, Family, Stored, unsupported
 
 
 class GPT(Decoder):
@@ -92,7 +92,7 @@ NEOX: Architecture = Architecture(
     modules={
         "embed": "~embed_in",
         "blocks/attention_norm": "~layers.#.input_layernorm",
-        QKV: "~layers.#.attention.query_key_value",
+        QKV: Stored("~layers.#.attention.query_key_value", interleaved="heads"),
         "blocks/attention/out": "~layers.#.attention.dense",
         "blocks/mlp_norm": "~layers.#.post_attention_layernorm",
         "blocks/mlp/up": "~layers.#.mlp.dense_h_to_4h",
@@ -101,7 +101,6 @@ NEOX: Architecture = Architecture(
         "head/dense": "embed_out",
     },
     aliases={"lm_head": "embed_out"},
-    qkv_by_head=True,
     read=_read_neox,
 )
 FAMILIES = [

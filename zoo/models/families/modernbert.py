@@ -172,7 +172,7 @@ MODERNBERT = Architecture(
         "head/dense": "decoder",
         "classifier": "classifier",
     },
-    first_layer={"blocks/attention_norm": "~embeddings.norm"},
+    in_layer=lambda _, layer: {} if layer else {"blocks/attention_norm": "~embeddings.norm"},
     read=_read,
     write=_write,
     assumed_ids={

@@ -38,22 +38,23 @@ def write(
     content: dict[str, Any] = {}
     ranks, whole, with_rows = {}, set(), {}
     for tensor in names.tensors(config):
-        module, at = tensor.name.rpartition(".")[0], ... if tensor.layer is None else tensor.layer
+        module, ours = tensor.name.rpartition(".")[0], [part.name for part in tensor.parts]
+        at = ... if tensor.parts[0].index is None else tensor.parts[0].index
         if kind.nested_in and module.startswith(f"{kind.prefix}."):
             module = kind.nested_in + module.removeprefix(kind.prefix)
-        if any(pairs := [lora.factors(trained, name) for name in tensor.ours]):
+        if any(pairs := [lora.factors(trained, name) for name in ours]):
             a, b = _joined(tensor, [pair and (pair[0][at], pair[1][at]) for pair in pairs])
             content |= {f"{module}.lora_A.weight": a.T, f"{module}.lora_B.weight": b.T}
             ranks[module] = len(b)
-        elif settings.token_ids and (table := tensor.ours[0]) in lora.token_tables(config):
+        elif settings.token_ids and (table := ours[0]) in lora.token_tables(config):
             # PEFT needs a module's name in memory, which may be an alias of that in the files.
             module = next((x for x, usual in kind.aliases.items() if usual == module), module)
             with_rows[module] = ids = list(settings.token_ids)
             # Despite its name, PEFT's tensor holds the rows themselves.
             rows = lora.by_token(table, trained[table])[ids]
             content[f"{module}.token_adapter.trainable_tokens_delta"] = rows
-        elif tensor.ours[0] in trained:
-            content[tensor.name] = tensor.join([trained[name][at] for name in tensor.ours])
+        elif ours[0] in trained:
+            content |= tensor.join([trained[name][at] for name in ours])
             whole.add("classifier" if module.startswith("classifier.") else module)
 
     fused = {module: rank for module, rank in ranks.items() if rank != settings.rank}
@@ -91,4 +92,4 @@ def _joined(tensor: names.Tensor, pairs: list[Any]) -> tuple[Any, Any]:
     blocks = [pair[1] if pair else np.zeros((0, outputs), np.float32) for pair in pairs]
     parts = np.split(np.asarray(jax.scipy.linalg.block_diag(*blocks)), len(pairs), axis=1)
     a = np.concatenate([a for a, _ in filter(None, pairs)], axis=1)
-    return a, tensor._replace(transposed=False).join(parts)
+    return a, tensor.fuse(parts)

@@ -14,7 +14,7 @@ from zoo.pretrained.huggingface import rotary
 # Options of any architecture that change what it computes, unless they are empty or false.
 _UNSUPPORTED = (
     "add_cross_attention attention_chunk_size auto_map is_encoder_decoder kv_sharing_modes "
-    "per_layer_config pruned_heads quantization_config rope_interleaved sliding_window "
+    "per_layer_config pruned_heads rope_interleaved sliding_window "
     "transformers_weights"
 ).split()
 _ACTIVATIONS = {
@@ -42,6 +42,7 @@ def architecture_of(config: ModelConfig) -> Architecture:
 
 def read(theirs: Mapping[str, Any]) -> ModelConfig:
     """The `ModelConfig` for a `config.json`. Refuses any option that our models don't implement."""
+    _refuse_quantized(theirs)
     kind = theirs.get("model_type")
     known = [(f, a) for f in FAMILIES.values() for a in f.architectures]
     readers = [(f, a) for f, a in known if a.model_type == kind]
@@ -80,11 +81,12 @@ def write(config: ModelConfig) -> dict[str, Any]:
     theirs = {"architectures": [name], **theirs}
 
     try:
-        _read(theirs, config.traits, architecture)
+        again = _read(theirs, config.traits, architecture)
     except UserError as error:
         raise UserError(f"transformers has no such {architecture.model_type}: {error}") from None
     for key in options.changed(config):
-        if key not in (*keys, *options.SCALING, "layer_pattern"):
+        is_kept = again.resolved(key) == config.resolved(key)
+        if not is_kept and key not in (*keys, *options.SCALING, "layer_pattern"):
             raise config.error(key, f"can't be exported, since {name} has no such setting")
     return theirs
 
@@ -116,6 +118,7 @@ def _read(theirs: Mapping[str, Any], family: Family, architecture: Architecture)
     if architecture.positions == "rotary":
         fields |= rotary.read(theirs, fields, "rotary_scaling" in family.options)
     fields |= _windows(theirs.get("layer_types") or [], fields.get("window", 0), family)
+    fields |= architecture.fields(theirs)
     if family.skips_padding:
         fields["max_length"] -= fields["padding_id"] + 1
     if any(n.endswith("ForSequenceClassification") for n in theirs.get("architectures") or []):
@@ -124,6 +127,15 @@ def _read(theirs: Mapping[str, Any], family: Family, architecture: Architecture)
     if theirs.get("head_dim") not in (None, config.head_width):
         raise unsupported("head_dim", theirs["head_dim"], f"a model with {config.head_width}")
     return config.completed(config.vocabulary, config.max_length)
+
+
+def _refuse_quantized(theirs: Mapping[str, Any]) -> None:
+    for level in (theirs, theirs.get("text_config") or {}):
+        if settings := level.get("quantization_config"):
+            raise UserError(
+                f"its quantization_config has quant_method={settings.get('quant_method')!r:.40}, "
+                "and quantized weights aren't supported; use the model in bfloat16"
+            )
 
 
 def _refuse_unsupported(theirs: Mapping[str, Any], family: Family, kind: Architecture) -> None:

@@ -1,29 +1,24 @@
 """Reads a published model's config and safetensors."""
 
 import collections
-import contextlib
 import dataclasses
 import functools
 import hashlib
 import pathlib
 import zlib
-from collections.abc import Iterator
 from typing import Any
 
 import jax
-import ml_dtypes
 import numpy as np
-import safetensors
 
 from zoo.errors import UserError
 from zoo.models import ModelConfig, lazy, weights
 from zoo.models.lazy import Lazy
-from zoo.pretrained.huggingface import configs, names
+from zoo.pretrained.huggingface import configs, files, names
+from zoo.pretrained.huggingface.files import Place
 from zoo.runtime import hub
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-_FLOATS = ("F32", "BF16", "F16")
-_BFLOAT16 = ml_dtypes.bfloat16  # The import teaches NumPy, and so safetensors, this dtype.
 # An encoder may be published without these, and gets new ones to train.
 _HEADS = ("head/", "pooler/")
 
@@ -67,45 +62,26 @@ class Published:
 
         Those that were published in bfloat16 are read in it, and any others in float32.
         """
-        config, unread = self.config, dict(self._places)
-        shapes, aliases = weights.shapes(config), names.aliases(config)
-        for alias, first in aliases.items():
-            if alias not in unread:
-                continue
-            place = unread.pop(alias)
-            # An untied head computes with the bias under this name, so the other may be stale.
-            if not config.tied_head:
-                unread[first] = place
-            other = unread.setdefault(first, place)
-            if other != place and not np.array_equal(_load(*other), _load(*place)):
-                raise UserError(
-                    f"{self.name}: {alias} differs from {first}, to which it is tied; "
-                    "set tie_word_embeddings to false in config.json, or drop the wrong one"
-                )
+        config, unread = self.config, self._without_aliases()
         sources, wide = collections.defaultdict(list), set[str]()
-        for tensor in names.tensors(config):
-            if tensor.name not in unread:
-                if config.is_encoder and tensor.ours[0].startswith(_HEADS):
-                    continue
-                raise UserError(f"{self.name} has no tensor {tensor.name}; save the whole model")
-            place, shape = unread.pop(tensor.name), shapes[tensor.ours[0]]
-            theirs, dtype = _described(*place)
-            if theirs != tensor.shape(shape):
-                raise UserError(
-                    f"{self.name}: {tensor.name} has shape {theirs}, and config.json makes "
-                    f"it {tensor.shape(shape)}; use the config that belongs to these weights"
-                )
-            for ours in tensor.ours:
-                sources[ours].append((tensor, place))
-            wide.update(() if dtype == "BF16" else tensor.ours)
+        for tensor in self._tensors():
+            is_optional = config.is_encoder and tensor.parts[0].name.startswith(_HEADS)
+            if is_optional and tensor.name not in unread:
+                continue
+            places = [self._pop(unread, piece, tensor.shape) for piece in tensor.pieces]
+            for part in tensor.parts:
+                sources[part.name].append((tensor, part, places))
+            if any(place.dtype != files.BFLOAT16 for place in places):
+                wide.update(part.name for part in tensor.parts)
+        shapes = weights.shapes(config)
         found = {
-            name: _unread(name, shapes[name], np.float32 if name in wide else _BFLOAT16, its)
+            name: _unread(shapes[name], np.float32 if name in wide else files.BFLOAT16, its)
             for name, its in sources.items()
         }
         self._take_pooler(unread, found)
-        if unread:
+        if extra := [name for name in unread if not self._architecture.unused(config, name)]:
             raise UserError(
-                f"{self.name} has a tensor {unread[min(unread)][1]} that its config.json has no "
+                f"{self.name} has a tensor {unread[min(extra)].key} that its config.json has no "
                 "place for; use the config that belongs to these weights"
             )
         return found
@@ -114,24 +90,57 @@ class Published:
         """Changes if any weight does, however the files divide them. It reads them all."""
         digest = hashlib.sha256()
         for name, place in sorted(self._places.items()):
-            digest.update(f"{name} {zlib.crc32(_load(*place).reshape(-1).view(np.uint8))}".encode())
+            digest.update(f"{name} {zlib.crc32(place.load().reshape(-1).view(np.uint8))}".encode())
         return digest.hexdigest()
 
-    def _take_pooler(self, unread: dict[str, Any], found: dict[str, Any]) -> None:
+    def _tensors(self) -> list[names.Tensor]:
+        """The model's tensors, in the form of which the files have the most."""
+        forms = (list(names.tensors(self.config, form)) for form in self._architecture.forms)
+        return max(forms, key=lambda form: sum(p in self._places for t in form for p in t.pieces))
+
+    def _without_aliases(self) -> dict[str, Place]:
+        """The places, with each tied tensor under its first name alone."""
+        places = dict(self._places)
+        for alias, first in names.aliases(self.config).items():
+            if alias not in places:
+                continue
+            place = places.pop(alias)
+            # An untied head computes with the bias under this name, so the other may be stale.
+            if not self.config.tied_head:
+                places[first] = place
+            other = places.setdefault(first, place)
+            if other != place and not np.array_equal(other.load(), place.load()):
+                raise UserError(
+                    f"{self.name}: {alias} differs from {first}, to which it is tied; "
+                    "set tie_word_embeddings to false in config.json, or drop the wrong one"
+                )
+        return places
+
+    def _pop(self, unread: dict[str, Place], name: str, shape: tuple[int, ...]) -> Place:
+        """Takes a tensor's place out of `unread`. Refuses one that is missing or misshapen."""
+        if name not in unread:
+            raise UserError(f"{self.name} has no tensor {name}; save the whole model")
+        place = unread.pop(name)
+        place.check_dtype()
+        if place.shape != shape:
+            raise UserError(
+                f"{self.name}: {name} has shape {place.shape}, and config.json makes "
+                f"it {shape}; use the config that belongs to these weights"
+            )
+        return place
+
+    def _take_pooler(self, unread: dict[str, Place], found: dict[str, Any]) -> None:
         """Keeps the pooler of a BERT that has no head on it, for a new classifier to start from."""
         for theirs, ours in (("weight", "kernel"), ("bias", "bias")):
             if place := unread.pop(f"{self._architecture.prefix}.pooler.dense.{theirs}", None):
-                found[f"pooler/{ours}"] = lazy.as_lazy(_load(*place).T.astype(np.float32))
+                found[f"pooler/{ours}"] = lazy.as_lazy(place.load().T.astype(np.float32))
 
     @functools.cached_property
-    def _places(self) -> dict[str, tuple[pathlib.Path, str]]:
-        """Each tensor's file and its key there, by its canonical name."""
-        kind, places = self._architecture, {}
-        for path in self._files():
-            with _opened(path) as file:
-                keys = file.keys()
-            places.update({n: (path, key) for key in keys if (n := names.canonical(kind, key))})
-        return places
+    def _places(self) -> dict[str, Place]:
+        """Where each tensor lies, by its canonical name."""
+        kind = self._architecture
+        found = (place for path in self._files() for place in files.places_in(path))
+        return {name: place for place in found if (name := names.canonical(kind, place.key))}
 
     def _files(self) -> list[pathlib.Path]:
         if single := hub.find(self.name, WEIGHTS):
@@ -148,40 +157,18 @@ class Published:
         return [hub.require(self.name, shard) for shard in shards]
 
 
-def _unread(name: str, shape: tuple[int, ...], dtype: Any, sources: list[Any]) -> Lazy:
-    """One of our parameters. `sources` has its tensor and that one's place, for each layer."""
+def _unread(shape: tuple[int, ...], dtype: Any, sources: list[Any]) -> Lazy:
+    """One of our parameters. For each layer, `sources` has the arguments of `ours`."""
 
-    def ours(tensor: names.Tensor, place: tuple[pathlib.Path, str]) -> Any:
-        return tensor.split(_load(*place))[tensor.ours.index(name)].astype(dtype, copy=False)
+    def ours(tensor: names.Tensor, part: names.Part, places: list[Place]) -> Any:
+        pieces = [place.load().astype(dtype, copy=False) for place in places]
+        # Stacking would copy a lone tensor, which may be a whole embedding.
+        return tensor.take(part, np.stack(pieces) if len(pieces) > 1 else pieces[0][None])
 
     def read(layer: lazy.Layer) -> Any:
         if layer is not None:
             return ours(*sources[layer])[None]
-        if sources[0][0].layer is None:
-            return ours(*sources[0])
-        return np.stack([ours(*source) for source in sources])
+        return np.stack([ours(*source) for source in sources]) if is_stacked else ours(*sources[0])
 
+    is_stacked = sources[0][1].index is not None
     return Lazy(jax.ShapeDtypeStruct(shape, dtype), read)
-
-
-@contextlib.contextmanager
-def _opened(path: pathlib.Path) -> Iterator[Any]:
-    try:
-        with safetensors.safe_open(path, framework="numpy") as file:
-            yield file
-    except safetensors.SafetensorError as error:
-        raise UserError(f"{path} is no whole safetensors file ({error}); fetch it again") from None
-
-
-def _described(path: pathlib.Path, key: str) -> tuple[tuple[int, ...], str]:
-    """A tensor's shape and dtype."""
-    with _opened(path) as file:
-        if (dtype := file.get_slice(key).get_dtype()) not in _FLOATS:
-            raise UserError(f"{path}: {key} is {dtype}; use weights in {', '.join(_FLOATS)}")
-        return tuple(file.get_slice(key).get_shape()), dtype
-
-
-def _load(path: pathlib.Path, key: str) -> Any:
-    _described(path, key)  # refuses other dtypes
-    with _opened(path) as file:
-        return file.get_tensor(key)

@@ -2,23 +2,19 @@
 
 import functools
 import json
-import math
 import pathlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import huggingface_hub
-import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
 from zoo.models import ModelConfig, lazy
-from zoo.models.weights import shapes
-from zoo.pretrained.huggingface import configs, names
+from zoo.pretrained.huggingface import configs, files, names
 from zoo.pretrained.huggingface.reading import INDEX
 
 SHARD_BYTES = 5 * 10**9
-_THEIR_DTYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
 
 Tensors = Iterable[tuple[str, NDArray[Any]]]
 
@@ -35,10 +31,10 @@ def tensors(config: ModelConfig, weights: Mapping[str, Any]) -> Iterator[tuple[s
         if layer is None:
             return unread[name].on_host(None)
         stack = unread[name]
-        return stack.on_host(layer)[0] if lazy.is_stack(stack) else vectors(name)[layer]
+        return stack.on_host(layer)[0] if lazy.is_stack(stack) else vectors(name)[layer, ...]
 
-    for name, tensor in _by_name(config).items():
-        yield name, tensor.join([ours(each, tensor.layer) for each in tensor.ours])
+    for tensor in _exported(config):
+        yield from tensor.join([ours(part.name, part.index) for part in tensor.parts]).items()
 
 
 def write(
@@ -58,17 +54,16 @@ def write(
     theirs = {**absent, **token_ids, **configs.write(config), "dtype": dtype, "torch_dtype": dtype}
     (folder / "config.json").write_text(json.dumps(theirs, indent=2) + "\n")
 
-    ours = shapes(config)
-    planned = {name: each.shape(ours[each.ours[0]]) for name, each in _by_name(config).items()}
+    planned = {name: each.shape for each in _exported(config) for name in each.pieces}
     split = huggingface_hub.split_state_dict_into_shards_factory(
         planned,
-        get_storage_size=lambda shape: _size(shape, dtype),
+        get_storage_size=lambda shape: files.size(shape, dtype),
         filename_pattern="model{suffix}.safetensors",
         max_shard_size=shard_bytes,
     )
     offsets: dict[str, int] = {}
     for file, shard in split.filename_to_tensors.items():
-        offsets |= _write_header(folder / file, {name: planned[name] for name in shard}, dtype)
+        offsets |= files.write_header(folder / file, {name: planned[name] for name in shard}, dtype)
     for name, tensor in tensors(config, weights) if isinstance(weights, Mapping) else weights:
         if tensor.shape != planned[name]:
             raise ValueError(f"{name} has the shape {tensor.shape}, and not {planned[name]}")
@@ -81,30 +76,8 @@ def write(
         (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
 
 
-def _by_name(config: ModelConfig) -> dict[str, names.Tensor]:
+def _exported(config: ModelConfig) -> list[names.Tensor]:
     found = {tensor.name: tensor for tensor in names.tensors(config)}
-    if not config.tied_head:  # then transformers keeps the head's bias under both its names
-        found |= {alias: found[first] for alias, first in names.aliases(config).items()}
-    return found
-
-
-def _write_header(
-    path: pathlib.Path, planned: Mapping[str, tuple[int, ...]], dtype: str
-) -> dict[str, int]:
-    """Begins a safetensors file, and says where in it each tensor goes.
-
-    The library can't do this, since it takes all of a file's tensors at once.
-    """
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for name, shape in sorted(planned.items()):
-        start, end = end, end + _size(shape, dtype)
-        header[name] = {"dtype": _THEIR_DTYPES[dtype], "shape": shape, "data_offsets": [start, end]}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)  # The tensors must be aligned.
-    path.write_bytes(len(text).to_bytes(8, "little") + text)
-    return {name: 8 + len(text) + header[name]["data_offsets"][0] for name in planned}
-
-
-def _size(shape: tuple[int, ...], dtype: str) -> int:
-    return int(math.prod(shape) * jnp.dtype(dtype).itemsize)
+    # With an untied head, `transformers` keeps the head's bias under both its names.
+    again = {} if config.tied_head else names.aliases(config)
+    return [*found.values(), *(found[first]._replace(name=x) for x, first in again.items())]

@@ -1,0 +1,91 @@
+"""Safetensors files, read and written a tensor at a time."""
+
+import json
+import math
+import pathlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+import safetensors
+from numpy.typing import NDArray
+
+from zoo.errors import UserError
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+_DTYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
+_FLOATS = {theirs: np.dtype(ours) for ours, theirs in _DTYPES.items()}
+
+
+class Place(NamedTuple):
+    """Where a tensor lies."""
+
+    path: pathlib.Path
+    key: str
+    stored_as: str  # the file's name for its dtype
+    shape: tuple[int, ...]
+    offset: int
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        self.check_dtype()
+        return _FLOATS[self.stored_as]
+
+    def check_dtype(self) -> None:
+        if self.stored_as not in _FLOATS:
+            raise UserError(
+                f"{self.path}: {self.key} is {self.stored_as}; use weights in {', '.join(_FLOATS)}"
+            )
+
+    def load(self) -> NDArray[Any]:
+        size = math.prod(self.shape) * self.dtype.itemsize
+        content = np.fromfile(self.path, np.uint8, size, offset=self.offset)
+        if content.size < size:
+            raise UserError(f"{self.path} was cut short while it was being read; fetch it again")
+        return content.view(self.dtype).reshape(self.shape)
+
+
+def places_in(path: pathlib.Path) -> list[Place]:
+    """A file's tensors.
+
+    The library only checks the file. To read with it, we would either parse the header again for
+    each tensor, or keep the file mapped, and with it every page that has been read.
+    """
+    try:
+        with safetensors.safe_open(path, framework="numpy") as checked:
+            keys = checked.keys()
+    except safetensors.SafetensorError as error:
+        raise UserError(f"{path} is no whole safetensors file ({error}); fetch it again") from None
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length))
+
+    def place(key: str) -> Place:
+        entry = header[key]
+        offset = 8 + length + entry["data_offsets"][0]
+        return Place(path, key, entry["dtype"], tuple(entry["shape"]), offset)
+
+    return [place(key) for key in keys]
+
+
+def write_header(
+    path: pathlib.Path, planned: Mapping[str, tuple[int, ...]], dtype: str
+) -> dict[str, int]:
+    """Begins a safetensors file, and says where in it each tensor goes.
+
+    The library can't do this, since it takes all of a file's tensors at once.
+    """
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, shape in sorted(planned.items()):
+        start, end = end, end + size(shape, dtype)
+        header[name] = {"dtype": _DTYPES[dtype], "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)  # The tensors must be aligned.
+    path.write_bytes(len(text).to_bytes(8, "little") + text)
+    return {name: 8 + len(text) + header[name]["data_offsets"][0] for name in planned}
+
+
+def size(shape: tuple[int, ...], dtype: str) -> int:
+    return int(math.prod(shape) * np.dtype(dtype).itemsize)
