@@ -21,6 +21,8 @@ _RESOLVED = {
     "attention_multiplier": "score_scale",
     "layer_pattern": "pattern",
     "pooling": "pooling_name",
+    "expert_width": "routed_width",
+    "balance_loss": "balance_weight",
 }
 
 
@@ -69,6 +71,13 @@ class ModelConfig(Section):
       embedding_multiplier: what the token embeddings are multiplied by, but not a tied head.
       residual_multiplier: what each branch is multiplied by, before it joins the residual stream.
       logits_scaling: what the logits are divided by.
+      experts: how many experts a routed layer has; 0 for a dense model.
+      active_experts: how many of them each token is sent to.
+      expert_width: an expert's hidden size; 0 for `mlp_width`.
+      shared_expert_width: the hidden size of an expert that every token passes; 0 for none.
+      renormalize_experts: whether the chosen experts' weights are scaled to a sum of 1.
+      balance_loss: the coefficient of the routers' balance loss; -1 for that of `init_from`, or
+        else 0.001.
       parallel_residual: whether attention and the MLP both read the block's input.
       pooling: what a classifier reads, `cls` for the first token or `mean`; empty for `cls`.
       depths: the depths that the stacks of layers are cut for, such as `0` or `-4:`. It is not a
@@ -119,6 +128,12 @@ class ModelConfig(Section):
     embedding_multiplier: float = 1.0
     residual_multiplier: float = 1.0
     logits_scaling: float = 1.0
+    experts: int = 0
+    active_experts: int = 2
+    expert_width: int = 0
+    shared_expert_width: int = 0
+    renormalize_experts: bool = True
+    balance_loss: float = -1.0
     parallel_residual: bool = False
     pooling: str = ""
     depths: tuple[str, ...] = dataclasses.field(default=(), metadata={"derived": True})
@@ -199,6 +214,17 @@ class ModelConfig(Section):
         return tuple(pattern[layer % len(pattern)] == "L" for layer in range(self.layers))
 
     @property
+    def routed_width(self) -> int:
+        """`expert_width`, or by default `mlp_width`."""
+        return self.expert_width or self.mlp_width
+
+    @property
+    def balance_weight(self) -> float:
+        """`balance_loss`, or by default that of `transformers`; 0 if the family has no such key."""
+        usual = 0.001 if "balance_loss" in self.traits.options else 0.0
+        return usual if self.balance_loss == -1 else self.balance_loss
+
+    @property
     def pooling_name(self) -> str:
         """`pooling`, or by default `cls`."""
         return self.pooling or "cls"
@@ -270,4 +296,4 @@ class ModelConfig(Section):
 
 
 # Keys that change how a model trains, and not what its weights mean.
-TRAINING_KEYS = ("dropout", "attention_dropout", "attention", "remat", "depths")
+TRAINING_KEYS = ("dropout", "attention_dropout", "attention", "remat", "balance_loss", "depths")

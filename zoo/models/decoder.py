@@ -13,6 +13,7 @@ from flax import nnx
 from zoo.errors import UserError
 from zoo.models import layers
 from zoo.models.config import ModelConfig
+from zoo.models.layers import routing
 from zoo.models.layers.attention import Attention, Context
 from zoo.models.layers.masks import Mask, positions_in
 
@@ -26,7 +27,8 @@ class Parts(NamedTuple):
     Attributes:
       norm: makes a normalization layer, as `norm(config, rngs)`.
       mlp: makes a block's feed-forward layer, as `mlp(config, rngs, out_std=...)`. `out_std` is
-        the standard deviation to initialize its output projection with.
+        the standard deviation to initialize its output projection with. A `MixtureOfExperts`, or a
+        subclass, is called as `y, load = mlp(x, is_token)`, and any other as `y = mlp(x)`.
       attention_bias: whether attention's projections have biases.
       out_bias: false to leave out the bias of attention's output projection alone.
       query_key_norm: makes a norm for each head's query, and one for its key, as
@@ -37,8 +39,6 @@ class Parts(NamedTuple):
         is called as `y, cache = mixer(x, key, context, cache)`, and its `empty_cache(batch,
         capacity)` makes one layer's cache, of zeros. To make room for more tokens, `generate`
         copies each of its arrays into the start of a larger one.
-      mlp_has_losses: whether the MLP is called as `y, losses = mlp(x, is_token)`, as one with a
-        router is. `is_token` is false at padding, and `losses` has auxiliary losses by name.
     """
 
     norm: Callable[[ModelConfig, nnx.Rngs], nnx.Module]
@@ -49,7 +49,6 @@ class Parts(NamedTuple):
     post_norms: bool = False
     embedding_scale: float = 1.0
     mixer: Callable[..., nnx.Module] | None = None
-    mlp_has_losses: bool = False
 
     def decoder(self, config: ModelConfig, rngs: nnx.Rngs) -> Decoder:
         """A decoder whose every layer has these parts. It serves as a `Family`'s `model`."""
@@ -96,25 +95,26 @@ class Block(nnx.Module):
         self.attention = (parts.mixer or attention)(config, rngs, out_std=out_std)
         self.mlp_norm = parts.norm(config, rngs)
         self.mlp = parts.mlp(config, rngs, out_std=out_std)
-        self.has_post_norms, self.mlp_has_losses = parts.post_norms, parts.mlp_has_losses
+        self.has_post_norms = parts.post_norms
         if parts.post_norms:
             self.post_attention_norm = parts.norm(config, rngs)
             self.post_mlp_norm = parts.norm(config, rngs)
 
     def __call__(
         self, x: jax.Array, key: jax.Array | None, context: Context, cache: Any
-    ) -> tuple[jax.Array, Any, layers.Losses]:
+    ) -> tuple[jax.Array, Any, layers.Load | None]:
         attended, cache = self.attention(self.attention_norm(x), key, context, cache)
         if self.has_post_norms:
             attended = self.post_attention_norm(layers.stream(attended))
         halfway = layers.stream(x + self._branch(attended, key, 0))
         normed = self.mlp_norm(x if self.is_parallel else halfway)
-        fed, losses = (
-            self.mlp(normed, context.is_token) if self.mlp_has_losses else (self.mlp(normed), {})
-        )
+        if isinstance(self.mlp, layers.MixtureOfExperts):
+            fed, load = self.mlp(normed, context.is_token)
+        else:
+            fed, load = self.mlp(normed), None
         if self.has_post_norms:
             fed = self.post_mlp_norm(layers.stream(fed))
-        return halfway + self._branch(fed, key, 1), cache, losses
+        return halfway + self._branch(fed, key, 1), cache, load
 
     def _branch(self, y: jax.Array, key: jax.Array | None, site: int) -> jax.Array:
         """What a branch's result adds to the residual stream."""
@@ -196,10 +196,14 @@ class Decoder(layers.Stacked):
 
     def forward(
         self, tokens: jax.Array, *, key: jax.Array | None = None, segments: jax.Array | None = None
-    ) -> tuple[jax.Array, layers.Losses]:
-        """As `features`, and also the blocks' auxiliary losses, each summed over the layers."""
-        features, _, losses = self._run(tokens, key, None, segments)
-        return features, losses
+    ) -> tuple[jax.Array, dict[str, jax.Array]]:
+        """As `features`, and also the routers' metrics, which are empty for a dense model.
+
+        They are `balance_loss`, which has its coefficient and is to be added to a training loss,
+        `expert_load` and `idle_experts`. Padding, where `segments` is 0, counts in none.
+        """
+        features, _, load = self._run(tokens, key, None, segments)
+        return features, {} if load is None else routing.balance_metrics(self.config, load)
 
     def logits(self, features: Float[Array, "*at embed"]) -> Float[Array, "*at vocabulary"]:
         """Applies the output layer to `features`. A loss may do so a few positions at a time."""
@@ -220,7 +224,7 @@ class Decoder(layers.Stacked):
 
     def _run(
         self, tokens: jax.Array, key: Any, cache: Cache | None, segments: Any, lengths: Any = None
-    ) -> tuple[jax.Array, Cache | None, layers.Losses]:
+    ) -> tuple[jax.Array, Cache | None, layers.Load | None]:
         config = self.config
         layers.check_length(config, tokens.shape[1])
         context = _context(tokens, cache, segments, lengths)
@@ -229,10 +233,10 @@ class Decoder(layers.Stacked):
             x += self.position_embed(context.positions)
         x = layers.dropout(x, config.dropout, key, config.layers)
         held = None if cache is None else self._in_own_dtypes(cache.layers)
-        x, held, losses = self.run_blocks(x, key, context, held)
+        x, held, load = self.run_blocks(x, key, context, held)
         if cache is not None:
             cache = Cache(held, cache.length + context.is_token.sum(axis=1))
-        return self.final_norm(x), cache, losses
+        return self.final_norm(x), cache, load
 
     def _in_own_dtypes(self, held: Any) -> Any:
         """`Cache.empty` knows no policy, and a scan can't change the dtypes that it carries."""

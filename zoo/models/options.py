@@ -18,9 +18,20 @@ MULTIPLIERS = (
     "residual_multiplier",
     "logits_scaling",
 )
+EXPERTS = ("experts", "active_experts", "expert_width", "renormalize_experts", "balance_loss")
+_ROUTED = (*EXPERTS, "shared_expert_width")
 ROTARY = ("rotary_fraction", "local_rotary_base", *SCALING)
 # A family lists those that it takes in `Family.options`.
-ALL = ("head_dim", "query_scalar", "parallel_residual", "pooling", *ROTARY, *WINDOWS, *MULTIPLIERS)
+ALL = (
+    "head_dim",
+    "query_scalar",
+    "parallel_residual",
+    "pooling",
+    *ROTARY,
+    *WINDOWS,
+    *MULTIPLIERS,
+    *_ROUTED,
+)
 
 
 def changed(config: Any) -> list[str]:
@@ -47,6 +58,18 @@ def check(config: Any) -> None:
         raise config.error("layer_pattern", "has local layers, which need model.window")
     if config.positions == "rotary":
         _check_rotary(config)
+    _check_experts(config)
+
+
+def _check_experts(config: Any) -> None:
+    config.require_at_least(0, "experts", "expert_width", "shared_expert_width")
+    if not config.experts:
+        if idle := [key for key in changed(config) if key in _ROUTED]:
+            raise config.error(idle[0], "needs model.experts")
+    elif not 1 <= config.active_experts <= config.experts:
+        raise config.error("active_experts", f"must be from 1 to model.experts={config.experts}")
+    if config.balance_loss != -1:
+        config.require_at_least(0, "balance_loss")
 
 
 def _check_rotary(config: Any) -> None:

@@ -36,6 +36,8 @@ def with_shape(run: Run, source: ModelConfig) -> Run:
     shape["next_sentence"] &= run.model.next_sentence
     for key in ("labels", "pooling"):
         shape[key] = getattr(run.model, key) or shape[key]
+    if run.model.balance_loss == ModelConfig.balance_loss:
+        shape["balance_loss"] = source.balance_loss
     return run.updated({"model": shape})
 
 

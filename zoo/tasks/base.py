@@ -57,19 +57,21 @@ class Task:
           model: the model.
           batch: the batch.
           key: a PRNG key in training. In evaluation it is None, and the loss leaves out any term
-            that is only there to steer training, such as the blocks' auxiliary losses.
+            that is only there to steer training, such as the routers' balance loss.
 
         Returns:
           The loss and a dict of metrics. Each is a mean over what `weight` counts.
         """
         if isinstance(model, Decoder):
-            features, auxiliary = model.forward(batch["inputs"], key=key, **masks(batch))
+            features, routed = model.forward(batch["inputs"], key=key, **masks(batch))
         else:
-            features, auxiliary = model.features(batch["inputs"], key=key, **masks(batch)), {}
+            features, routed = model.features(batch["inputs"], key=key, **masks(batch)), {}
         score = functools.partial(scores, with_accuracy=key is None)
         metrics = means(losses.by_position(score, model, features, batch["targets"]), batch)
         loss = metrics.pop("loss")
-        return loss if key is None else sum(auxiliary.values(), loss), metrics | auxiliary
+        if routed and key is not None:
+            loss += routed["balance_loss"]
+        return loss, metrics | routed
 
     def weight(self, batch: Batch) -> Any:
         """How much a batch counts in a mean over several: its targets, or else its examples."""

@@ -24,10 +24,10 @@ class Block(nnx.Module):
 
     def __call__(
         self, x: jax.Array, key: jax.Array | None, context: Context, cache: None
-    ) -> tuple[jax.Array, None, layers.Losses]:
+    ) -> tuple[jax.Array, None, None]:
         attended, _ = self.attention(x, key, context)
         x = self.attention_norm(layers.stream(x + layers.dropout(attended, self.dropout, key, 0)))
-        return self.mlp_norm(x + layers.dropout(self.mlp(x), self.dropout, key, 1)), cache, {}
+        return self.mlp_norm(x + layers.dropout(self.mlp(x), self.dropout, key, 1)), cache, None
 
 
 class MaskedHead(layers.Head):

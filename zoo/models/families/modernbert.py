@@ -25,14 +25,14 @@ class Block(nnx.Module):
 
     def __call__(
         self, x: jax.Array, key: jax.Array | None, context: Context, cache: None
-    ) -> tuple[jax.Array, None, layers.Losses]:
+    ) -> tuple[jax.Array, None, None]:
         normed = self.attention_norm(x)
         # The embeddings have a norm and the first attention has none. So that all layers stack,
         # the first layer holds the embeddings' norm, whose result starts the residual stream.
         x = jnp.where(context.layer == 0, normed, x)
         attended, _ = self.attention(normed, key, context)
         x = layers.stream(x + layers.dropout(attended, self.dropout, key, 0))
-        return x + layers.dropout(self.mlp(self.mlp_norm(x)), self.dropout, key, 1), cache, {}
+        return x + layers.dropout(self.mlp(self.mlp_norm(x)), self.dropout, key, 1), cache, None
 
 
 class Head(layers.Head):

@@ -1,7 +1,8 @@
 """Layers that the families share.
 
-Every parameter names its axes: layers, vocabulary, position, embed, heads, head_width and mlp, and
-in encoders segment, hidden and classes. Sharding, weight decay and per-layer metrics go by them.
+Every parameter names its axes: layers, vocabulary, position, embed, heads, head_width and mlp; with
+experts also experts and choices; and in encoders segment, hidden and classes. Sharding, weight
+decay and per-layer metrics go by them.
 """
 
 from zoo.models.layers.common import (
@@ -19,6 +20,8 @@ from zoo.models.layers.common import (
     scaled,
     stream,
 )
+from zoo.models.layers.experts import Experts, GroupedDense, MixtureOfExperts
 from zoo.models.layers.loops import in_blocks
 from zoo.models.layers.mlp import MLP, GatedMLP, activate
-from zoo.models.layers.stacks import Losses, Stacked
+from zoo.models.layers.routing import Load, Routing, route, router
+from zoo.models.layers.stacks import Stacked

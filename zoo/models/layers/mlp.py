@@ -39,10 +39,13 @@ class MLP(nnx.Module):
 
 
 class GatedMLP(nnx.Module):
-    def __init__(self, config: ModelConfig, rngs: nnx.Rngs, *, out_std: float) -> None:
+    def __init__(
+        self, config: ModelConfig, rngs: nnx.Rngs, *, out_std: float, width: int = 0
+    ) -> None:
+        """`width` is the hidden size; 0 for `model.mlp_width`."""
         self.config = config
-        inward = {"embed": config.width, "mlp": config.mlp_width}
-        outward = {"mlp": config.mlp_width, "embed": config.width}
+        inward = {"embed": config.width, "mlp": width or config.mlp_width}
+        outward = {"mlp": width or config.mlp_width, "embed": config.width}
         self.gate = linear(inward, rngs, bias=False)
         self.up = linear(inward, rngs, bias=False)
         self.down = linear(outward, rngs, bias=False, std=out_std)

@@ -21,16 +21,24 @@ from policies.extend import binding_of, depths, paths, to_compute_dtype
 from zoo.models.config import ModelConfig
 from zoo.models.layers.caches import layer_of, with_layer
 from zoo.models.layers.common import axes_of, compute_dtype, stream
+from zoo.models.layers.experts import PRODUCT
+from zoo.models.layers.routing import CHOSEN, Load
 
-Losses = dict[str, jax.Array]  # auxiliary losses, by name
 # The `jax.checkpoint` policy for each `model.remat`: what a layer saves beside its input.
-_KEPT = {"matmuls": jax.checkpoint_policies.dots_with_no_batch_dims_saveable, "full": None}
+_KEPT = {
+    "matmuls": jax.checkpoint_policies.save_from_both_policies(
+        jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+        jax.checkpoint_policies.save_only_these_names(CHOSEN, PRODUCT),
+    ),
+    "full": jax.checkpoint_policies.save_only_these_names(CHOSEN),
+}
 
 
 class Stacked(nnx.Module):
     """The base of a model whose `blocks` are scanned.
 
-    A block is called as `x, cache, losses = block(x, key, context, cache)`.
+    A block is called as `x, cache, load = block(x, key, context, cache)`. `load` is its router's
+    `Load`, or None if it has no router.
     """
 
     config: ModelConfig
@@ -80,13 +88,13 @@ class Stacked(nnx.Module):
 
     def run_blocks(
         self, x: jax.Array, key: jax.Array | None, context: Any, caches: Any = None
-    ) -> tuple[jax.Array, dict[int, Any], Losses]:
+    ) -> tuple[jax.Array, dict[int, Any], Load | None]:
         """Runs every layer. What a block writes to its variables is kept in its stack.
 
-        Caches go in and come out by each stack's first layer. Losses are summed over the layers.
+        Caches go in and come out by each stack's first layer. The load has a row for each router.
         """
         keys = None if key is None else jax.random.split(key, self.config.layers)
-        new_caches, totals = {}, {}  # type: ignore[var-annotated]
+        new_caches, loads = {}, []
         previous = self
         # The stacks of a repeating pattern have the same end.
         for _, group in itertools.groupby(self.stacks().items(), lambda item: item[0].stop):
@@ -96,11 +104,13 @@ class Stacked(nnx.Module):
             if self.config.depths and compute_dtype(first) != compute_dtype(previous):
                 x, previous = to_compute_dtype(x, binding_of(first).path), first
             x, results = _scan(stacks, self.config, x, keys, context, caches or {})
-            for layers, (cache, losses, written) in zip(stacks, results, strict=True):
+            for layers, (cache, load, written) in zip(stacks, results, strict=True):
                 nnx.update(stacks[layers], written)
                 new_caches[layers.start] = cache
-                totals |= {name: totals.get(name, 0) + each.sum(0) for name, each in losses.items()}
-        return x, new_caches, totals
+                if load is not None:
+                    loads.append(load)
+        joined = Load(*map(jnp.concatenate, zip(*loads, strict=True))) if loads else None
+        return x, new_caches, joined
 
     def _set_blocks(self, stack: Callable[[range], nnx.Module]) -> None:
         plan, total = self._plan(), self.config.layers
@@ -161,11 +171,11 @@ def _scan(
         state, key, cache, index = inputs
         before = {path: variable.get_raw_value() for path, variable in nnx.to_flat_state(state)}
         block = nnx.merge(graphdef, state)
-        y, cache, losses = block(stream(x), key, context._replace(layer=index), cache)
+        y, cache, load = block(stream(x), key, context._replace(layer=index), cache)
         written = nnx.state(block, lambda path, now: now.get_raw_value() is not before.get(path))
         # A direct call of `features` applies the policy to each block alone, and a block's result
         # may then have another dtype than the scan carries.
-        return stream(y).astype(x.dtype), (cache, losses, written)
+        return stream(y).astype(x.dtype), (cache, load, written)
 
     # The scan carries the caches, since it would copy them if they went in and out by slices.
     # Scale propagation is the exception: any write rescales a whole array, so it gets the slices.
