@@ -16,6 +16,7 @@ from policies.optimizers.dithering import dither_part
 from policies.optimizers.kernels import NAMES as KERNELS
 from policies.optimizers.sharding import fitted
 from policies.registry import Registry
+from policies.spec import routers
 from policies.tracing import depths, paths, stacks
 from policies.tracing.enclosing import needs_more_than_a_gradient
 from policies.training.on_cpu import arranged_for_cpu

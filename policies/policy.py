@@ -158,7 +158,9 @@ class Policy(Spec):
     def freeze(self, params: PyTree) -> PyTree:
         """Converts weights that won't be trained to the `frozen` format, as `prepare` does.
 
-        Only matrices are quantized. Vectors, embeddings and the head are held in bfloat16.
+        Only matrices are quantized. Vectors, embeddings and the head are held in bfloat16, and
+        routers are left as they are. A router that is called `gate` is known by the experts beside
+        it, so pass such a layer's weights together.
 
         Args:
           params: a pytree of parameters, or any part of one: overrides go by its paths.

@@ -4,9 +4,10 @@ Tracing in float32 lets any model that runs as written run here too: the policy 
 traced type of a loop's carry or of a branch, and no constant is rounded.
 """
 
+import contextlib
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, Self
 
 import jax
@@ -18,7 +19,7 @@ from policies.compute.stats import TENSORS, StatsTable
 from policies.compute.value import Value
 from policies.errors import EscapedMatmulWarning, PolicyError
 from policies.scaling import hints
-from policies.spec import Spec
+from policies.spec import Spec, routers
 from policies.spec.base import PRESETS
 from policies.tracing import Aval, Equation, Jaxpr, enclosing, interpreter, paths, primitives
 from policies.tracing.interpreter import bind
@@ -28,9 +29,14 @@ class Autocast(interpreter.Rules[Value]):
     """The interpreter's rules that choose each operation's dtype."""
 
     def __init__(
-        self, policy: Spec, jaxpr: Jaxpr, narrow_outputs: list[bool], stats: StatsTable | None
+        self,
+        policy: Spec,
+        jaxpr: Jaxpr,
+        narrow_outputs: list[bool],
+        stats: StatsTable | None,
+        routers: Collection[str],
     ) -> None:
-        self.policy = policy
+        self.policy, self._routers = policy, routers
         self._name = policy.name if policy.name in PRESETS else "custom"
         self.counts_iterations = stats is not None
         self._cursor = stats.begin(jaxpr) if stats else None
@@ -97,10 +103,10 @@ class Autocast(interpreter.Rules[Value]):
     def _settings(self, eqn: Equation, *weights: str) -> Spec:
         if self._is_in_float32(eqn):
             return Spec()
-        if not self.policy.overrides:
-            return self.policy
-        scope = paths.scope_of(self.stack_at(eqn))
+        scope = paths.scope_of(self.stack_at(eqn)) if self.policy.overrides else ""
         self.scopes.add(scope)
+        if router := next((name for name in weights if name in self._routers), None):
+            return routers.settings(self.policy, router, self._routers)
         return self.policy.at(scope, *weights)
 
     def _escapes(self, eqn: Equation) -> None:
@@ -128,7 +134,13 @@ class Autocast(interpreter.Rules[Value]):
         is_users_dtype = all(var.aval.dtype.itemsize < 4 for var in eqn.invars[:2])
         asked = eqn.outvars[0].aval.dtype
         wanted = asked if is_users_dtype or asked.itemsize < 4 else dtype
-        with paths.absolute_scope(label), jax.named_scope(f"{scopes.MATMUL}/{self._name}"):
+        # The backward pass must read a router's input unrounded, or it may choose other experts.
+        is_exact = label in self._routers and settings.saved_activations is None
+        with (
+            scopes.in_float32() if is_exact else contextlib.nullcontext(),
+            paths.absolute_scope(label),
+            jax.named_scope(f"{scopes.MATMUL}/{self._name}"),
+        ):
             operands = [v.astype(dtype) if paths.is_float(v) else v.array for v in values]
             is_empty = not all(jnp.size(operand) for operand in operands)
             if not is_empty and self._quantizes(eqn, settings, bool(weights)):

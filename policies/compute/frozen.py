@@ -1,6 +1,6 @@
 """`policy.freeze`: which format each weight that isn't trained is held in."""
 
-import functools
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -9,13 +9,15 @@ from flax import nnx
 
 from policies.errors import PolicyError
 from policies.numerics import frozen_array, is_frozen, unscale
-from policies.spec import Spec
+from policies.spec import Spec, routers
 from policies.tracing import PyTree, paths
 
 # Quantizing these costs much quality for few bytes, so it takes an override that names them.
 _SENSITIVE = ("*embed*", "head", "lm_head")
 # These are vectors, even though a stack of them has two axes.
 _VECTORS = ("bias", "scale", "*norm*")
+# So are these, in a model with experts. In any other, saved states have them quantized.
+_EXPERTS_VECTORS = ("*_bias", "*_scale")
 
 
 def freeze(policy: Spec, params: PyTree) -> PyTree:
@@ -23,28 +25,38 @@ def freeze(policy: Spec, params: PyTree) -> PyTree:
         raise PolicyError(
             "freeze takes a pytree of parameters; for an NNX model use prepare's wrt="
         )
-    return paths.map_weights(functools.partial(_held, policy), params)
+    return _frozen(policy, params, routers.find(paths.weights(params)))
 
 
 def freeze_others(policy: Spec, model: nnx.Module, wrt: nnx.filterlib.Filter) -> None:
     """Freezes the parameters outside `wrt`, and widens any in it that were frozen, in place."""
-    nnx.update(model, freeze(policy, nnx.state(model, nnx.All(nnx.Param, nnx.Not(wrt)))))
+    routing = routers.find(paths.weights(nnx.state(model, nnx.Param)))
+    others = nnx.state(model, nnx.All(nnx.Param, nnx.Not(wrt)))
+    nnx.update(model, _frozen(policy, others, routing))
     nnx.update(model, paths.map_weights(lambda _, w: _widened(w), nnx.state(model, wrt)))
 
 
-def format_of(policy: Spec, name: str, shape: tuple[int, ...]) -> str | None:
+def _frozen(policy: Spec, params: PyTree, routing: Collection[str]) -> PyTree:
+    def held(name: str, weight: Any) -> Any:
+        return _held(weight, _format_of(policy, name, weight.shape, routing))
+
+    return paths.map_weights(held, params)
+
+
+def _format_of(
+    policy: Spec, name: str, shape: tuple[int, ...], routing: Collection[str]
+) -> str | None:
     """The format of a frozen weight; None to leave it as it is."""
-    if (format := policy.at(name).frozen) is None:
+    if (format := routers.settings(policy, name, routing).frozen) is None:
         return None
     named = [override.pattern for override in policy.overrides if override.frozen != "inherit"]
     is_named = any(paths.matches(pattern, name) for pattern in named)
-    spared = _VECTORS if is_named else (*_VECTORS, *_SENSITIVE)
+    spared = [*_VECTORS, *(_EXPERTS_VECTORS if routing else ()), *(() if is_named else _SENSITIVE)]
     is_matrix = len(shape) > 1 and min(shape) > 0
     return format if is_matrix and not any(paths.matches(p, name) for p in spared) else "bfloat16"
 
 
-def _held(policy: Spec, name: str, weight: Any) -> Any:
-    format = format_of(policy, name, weight.shape)
+def _held(weight: Any, format: str | None) -> Any:
     if format is None or (is_frozen(weight) and weight.format == format):
         return weight
     value = _widened(unscale(weight))

@@ -15,7 +15,7 @@ from policies.compute.stats import StatsTable
 from policies.compute.value import Value
 from policies.numerics import is_encoded, is_frozen, unscale
 from policies.scaling import scalify
-from policies.spec import Spec
+from policies.spec import Spec, routers
 from policies.tracing import Function, PyTree, calls, dataflow, interpreter, paths, primitives
 
 
@@ -60,11 +60,14 @@ def autocast(
         # them.
         whole = dataflow.read_by(traced.jaxpr, scopes.reads_stored_weights, primitives.COPIES)
         whole.update(i for edit, _ in traced.edits if edit.is_param for i in traced.inputs_of(edit))
-        pairs = zip(jax.tree.leaves(inputs, is_frozen), names, strict=True)
+        pairs = list(zip(jax.tree.leaves(inputs, is_frozen), names, strict=True))
+        routing = routers.find({name: leaf for leaf, name in pairs if name is not None})
         values = [
             Value.from_array(leaf)
             if name is None
-            else widening.weight(policy, name, leaf, index in whole)
+            else widening.weight(
+                routers.settings(policy, name, routing), name, leaf, index in whole
+            )
             for index, (leaf, name) in enumerate(pairs)
         ]
 
@@ -72,7 +75,8 @@ def autocast(
         avals = traced.jaxpr.out_avals
         is_state = [paths.is_collection(name, collections) for name in traced.names]
         is_state += [True] * (len(avals) - len(is_state))
-        rules = widening.Widening(policy, traced.jaxpr, [not kept for kept in is_state], stats)
+        narrow = [not kept for kept in is_state]
+        rules = widening.Widening(policy, traced.jaxpr, narrow, stats, routing)
         evaluate = saved.evaluate if saves and not modules.tracing.value else interpreter.evaluate
         results = evaluate(rules, traced.jaxpr, values)
         if not (args and calls.is_object(args[0]) and modules.binding_of(args[0]).policy == policy):

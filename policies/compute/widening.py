@@ -30,9 +30,8 @@ class Deferred(struct.PyTreeNode):
     views: tuple[Equation, ...] = struct.field(pytree_node=False, default=())
 
 
-def weight(policy: Spec, name: str, held: Any, is_whole: bool) -> Value:
-    """A weight as the model reads it: in its compute dtype, unless it must stay whole."""
-    settings = policy.at(name)
+def weight(settings: Spec, name: str, held: Any, is_whole: bool) -> Value:
+    """A weight as the model reads it: in the compute dtype of its `settings`, or else whole."""
     dtype = jnp.dtype("float32" if is_whole else settings.compute_dtype)
     if is_frozen(held) or (settings.frozen and held.dtype == jnp.bfloat16 and dtype != held.dtype):
         return Value(Deferred(held), dtype, name)

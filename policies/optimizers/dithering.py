@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from policies.errors import PolicyError
 from policies.numerics import from_bits, is_frozen, to_bits, unscale, widen
 from policies.numerics.noise import random_bits
-from policies.spec import Spec
+from policies.spec import Spec, routers
 from policies.storage.two_pass import INFINITY
 from policies.tracing import PyTree, paths
 
@@ -119,8 +119,13 @@ def unpublished(policy: Spec, params: PyTree) -> frozenset[str]:
 
 
 def _read_in_bfloat16(policy: Spec, params: PyTree) -> dict[str, jax.Array]:
-    named = paths.weights(params).items()
-    return {n: unscale(w) for n, w in named if w.size and policy.at(n).reads_bfloat16}
+    named = paths.weights(params)
+    routing = routers.find(named)
+    return {
+        name: unscale(weight)
+        for name, weight in named.items()
+        if weight.size and routers.settings(policy, name, routing).reads_bfloat16
+    }
 
 
 @jax.jit

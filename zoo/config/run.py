@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import policies
-from policies.extend import check_release, host, paths, unknown
+from policies.extend import check_release, host, paths, routers, unknown
 from zoo import tasks
 from zoo.config.checkpoint import CheckpointConfig
 from zoo.config.optimizers import OptimizerConfig
@@ -170,7 +170,7 @@ class Run(Section):
     def dithers(self, name: str) -> bool:
         """Whether the parameter `name` is dithered. An override may give it another dtype."""
         is_loaded = self.trained.includes(name) and not is_adapter(name)
-        return self.is_dithered and is_loaded and self.policy.at(name).reads_bfloat16
+        return self.is_dithered and is_loaded and routers.settings(self.policy, name).reads_bfloat16
 
     @classmethod
     def from_saved(cls, values: Mapping[str, Any]) -> "Run":

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from policies.extend import is_frozen
+from policies.extend import is_frozen, routers
 from zoo import data
 from zoo.config import Run
 from zoo.data import tokenizers
@@ -81,7 +81,7 @@ def _is_frozen_in_bfloat16(trainer: RunTrainer, name: str) -> bool:
     """Whether a weight is frozen unquantized, and is rounded to bfloat16 to be held or used."""
     if (like := trainer.spec.frozen.get(name)) is None or is_frozen(like):
         return False
-    return "bfloat16" in (like.dtype, trainer.run.policy.at(name).compute_dtype)
+    return "bfloat16" in (like.dtype, routers.settings(trainer.run.policy, name).compute_dtype)
 
 
 def _unbiased(weight: Lazy, seed: int, name: str, is_published: bool) -> Lazy:

@@ -122,16 +122,16 @@ def test_a_function_needs_no_signature():
 
 @pytest.mark.parametrize("name", mostly_slow(policies.names(), "mixed_bf16", "collage_scalify"))
 def test_an_expression_in_float32_is_exact_in_both_passes(name):
-    policy = policies.get(name).replace(overrides={"router": {"param_dtype": "float32"}})
-    params = {"router": normal(2, 8, 8), "other": normal(8, 8)}
+    policy = policies.get(name).replace(overrides={"scorer": {"param_dtype": "float32"}})
+    params = {"scorer": normal(2, 8, 8), "other": normal(8, 8)}
 
     def loss_fn(params, x):
-        def layer(x, router):
-            router = jnp.flip(router)
+        def layer(x, scorer):
+            scorer = jnp.flip(scorer)
             with policies.in_float32():
-                return x, jnp.tanh(x @ router.T) * 3
+                return x, jnp.tanh(x @ scorer.T) * 3
 
-        scores = jax.lax.scan(layer, x, params["router"])[1]
+        scores = jax.lax.scan(layer, x, params["scorer"])[1]
         return jnp.mean(scores**2) + jnp.mean(x @ params["other"])
 
     state = policy.wrap(optax.sgd(0.1)).init(params)
@@ -140,9 +140,9 @@ def test_an_expression_in_float32_is_exact_in_both_passes(name):
     expected = jax.grad(loss_fn)(params, ROWS)
     # Where scales propagate, a gradient is stored in `gradient_dtype` at last.
     stored = float(jnp.finfo(policy.gradient_dtype or "float32").eps)
-    assert relative_error(grads["router"], expected["router"]) < 1e-5 + stored / 2
+    assert relative_error(grads["scorer"], expected["scorer"]) < 1e-5 + stored / 2
     report = policies.report(loss_fn, policy.cast(params), state, ROWS)
-    assert {m.operands for m in report.matmuls if m.path == "router"} == {("float32",) * 2}
+    assert {m.operands for m in report.matmuls if m.path == "scorer"} == {("float32",) * 2}
     narrow = {m.operands for m in report.matmuls if m.path == "other"}
     assert (narrow == {("float32",) * 2}) == (name == "fp32")
 
