@@ -34,12 +34,16 @@ def inputs_of(length, key_heads):
     ]
 
 
-def both_passes(attend, mask, length, key_heads, dtype="float32"):
+SINKS = np.array([[3.0, -1.0], [0.5, 5.0]])  # Some take most of a softmax, and some little.
+
+
+def both_passes(attend, mask, length, key_heads, dtype="float32", sinks=None):
     *inputs, gradient = (x.astype(dtype) for x in inputs_of(length, key_heads))
+    inputs += [] if sinks is None else [sinks.astype(dtype)]
 
     @jax.jit
     def run(mask, *inputs):
-        result, pullback = jax.vjp(lambda *inputs: attend(*inputs, mask), *inputs)
+        result, pullback = jax.vjp(lambda q, k, v, *sinks: attend(q, k, v, mask, *sinks), *inputs)
         return result, *pullback(gradient)
 
     return [np.float32(x) for x in run(mask, *inputs)]
@@ -59,18 +63,22 @@ def seen_by(mask, length):
     return seen
 
 
-def by_numpy(mask, length, key_heads):
-    """Attention and its three gradients, from the definitions."""
+def by_numpy(mask, length, key_heads, sinks=None):
+    """Attention and its gradients, from the definitions."""
     query, key, value, gradient = (
         np.float64(x).swapaxes(1, 2) for x in inputs_of(length, key_heads)
     )
     shares = np.exp(query @ key.mT) * seen_by(mask, length)
-    shares /= shares.sum(-1, keepdims=True)
+    shares /= shares.sum(-1, keepdims=True) + (
+        0 if sinks is None else np.exp(sinks)[..., None, None]
+    )
     result = shares @ value
     scores = shares * (gradient @ value.mT - (gradient * result).sum(-1, keepdims=True))
     shared = (scores.mT @ query, shares.mT @ gradient)
     shared = (x.sum(1, keepdims=True) if key_heads == 1 else x for x in shared)
-    return [x.swapaxes(1, 2) for x in (result, scores @ key, *shared)]
+    found = [x.swapaxes(1, 2) for x in (result, scores @ key, *shared)]
+    # To raise a sink is to lower all the scores beside it.
+    return found if sinks is None else [*found, -scores.sum((2, 3))]
 
 
 def mask_of(kind, length):
@@ -84,23 +92,25 @@ def mask_of(kind, length):
         "window": window,
         "local": {**window, "sliding": np.True_},
         "global": {**window, "sliding": np.False_},
+        "sinks": {},
     }
     return Mask(**{key: value for name in kind.split() for key, value in parts[name].items()})
 
 
 def error(attend, kind, length, key_heads, dtype="float32"):
-    case = (mask_of(kind, length), length, key_heads)
-    return max(map(relative_error, both_passes(attend, *case, dtype), by_numpy(*case)))
+    case, sinks = (mask_of(kind, length), length, key_heads), SINKS if "sinks" in kind else None
+    pairs = zip(both_passes(attend, *case, dtype, sinks), by_numpy(*case, sinks), strict=True)
+    return max(relative_error(*pair) for pair in pairs)
 
 
 KINDS = ["causal", "causal packed", "causal window", "causal packed local", "causal global"]
-KINDS += ["window", "packed local", "padded"]
+KINDS += ["window", "packed local", "padded", "causal sinks", "causal packed local sinks"]
 
 
 @pytest.mark.parametrize(
     "kind",
     mostly_slow(
-        ["causal packed", "padded", "packed local", "causal window", "causal global"],
+        ["causal packed", "padded", "packed local", "causal window sinks", "causal global"],
         "causal packed",
     ),
 )
@@ -111,7 +121,7 @@ def test_the_tpu_kernel_in_interpret_mode(kind):
     assert error(attend, kind, 384, key_heads, "bfloat16") < 0.01
 
 
-@pytest.mark.parametrize("kind", mostly_slow(KINDS, "causal window", "causal packed local"))
+@pytest.mark.parametrize("kind", mostly_slow(KINDS, "causal window", "causal packed local sinks"))
 def test_the_gpu_kernels_call_in_its_xla_form(kind):
     call = functools.partial(fused_attention.cudnn, implementation="xla")
     assert error(fused_attention.on_each_device(split_over(data=2), call), kind, 24, 1) < 1e-5
@@ -134,12 +144,21 @@ def small_blocks(monkeypatch):
 
 @pytest.mark.parametrize(
     ("kind", "key_heads", "mesh"),
-    [("causal packed local", 1, {"data": 2}), ("padded", 2, {}), ("causal global", 1, {})],
+    [
+        ("causal packed local", 1, {"data": 2}),
+        ("padded", 2, {}),
+        ("causal global sinks", 1, {"data": 1, "tensor": 2}),
+    ],
 )
 def test_blockwise_attention_with_a_last_short_block(kind, key_heads, mesh, small_blocks):
     attend = functools.partial(dot_product.blockwise, indices=np.arange(61))
     with placement.current(split_over(**mesh) if mesh else None):
         assert error(attend, kind, 61, key_heads) < 1e-5
+
+
+def test_plain_attention_with_sinks():
+    attend = functools.partial(dot_product.plain, indices=np.arange(24))
+    assert error(attend, "causal packed window sinks", 24, 1) < 1e-5
 
 
 def test_blockwise_attention_keeps_large_scores_in_float32():
@@ -238,6 +257,10 @@ def test_packed_rows_and_windows_lower_to_tpu_kernels_in_both_passes(family):
         ("causal packed", 64, 256, "9.0", True),
         ("causal", 63, 64, "9.0", False),
         ("causal", 64, 256, "8.0", False),
+        ("causal", 64, 512, "9.0", False),
+        ("causal sinks", 2**15, 64, "8.0", True),
+        ("causal sinks", 64, 128, "8.0", False),
+        ("causal window sinks", 2**15, 64, "9.0", False),
         ("padded", 64, 64, "9.0", True),
         ("causal window", 2**15, 128, "8.9", True),
         ("causal packed", 2**15, 128, "8.9", False),
@@ -251,7 +274,8 @@ def test_where_cudnn_applies(kind, length, width, capability, applies):
         )
 
     where, mask = OnAGpu(split_over(data=2).mesh), mask_of(kind, length)
-    assert (fused_attention.choose(where, (2, length, 2, width), mask) is not None) == applies
+    kernel = fused_attention.choose(where, (2, length, 2, width), mask, "sinks" in kind)
+    assert (kernel is not None) == applies
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 
 
 class KeyValues(NamedTuple):
@@ -35,11 +34,11 @@ class KeyValues(NamedTuple):
 
         return self._replace(keys=write(self.keys, keys), values=write(self.values, values))
 
-    def read(self, dtype: DTypeLike, queries: int) -> tuple[jax.Array, jax.Array]:
+    def read(self, queries: int) -> tuple[jax.Array, jax.Array]:
         """The layer's keys and values, each as `[batch, capacity, key heads, head width]`."""
 
         def own(held: jax.Array) -> jax.Array:
-            part = held[self._own].view(dtype)
+            part = held[self._own].view(jnp.bfloat16 if held.dtype == jnp.uint16 else held.dtype)
             if queries > 1:
                 # XLA would give the whole cache the layout that suits a chunk's attention, and copy
                 # it in and out. Passing through a flat array pins the layout.

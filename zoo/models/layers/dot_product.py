@@ -32,8 +32,12 @@ def choose(
     dropout_key: jax.Array | None,
     *,
     cached: bool,
+    has_sinks: bool = False,
 ) -> Callable[..., jax.Array]:
-    """The attention that needs least memory, of those that the config, devices and policy allow."""
+    """The attention that needs least memory, of those that the config, devices and policy allow.
+
+    It takes the positional arguments of `plain`.
+    """
     where = placement.current.value
     options: dict[str, Any] = {"indices": indices}
     if drops := dropout_key is not None and config.attention_dropout > 0:
@@ -46,14 +50,14 @@ def choose(
     on_accelerator = where is not None and where.device.platform != "cpu"
     short = online_softmax.BLOCK if is_auto and not on_accelerator else SHORT
 
-    def unfused(query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask) -> jax.Array:
+    def unfused(query: jax.Array, key: jax.Array, *others: Any) -> jax.Array:
         queries, keys = query.shape[1], key.shape[1]
         form = plain if queries == 1 or queries * keys <= short**2 else blockwise
-        return form(query, key, value, mask, **options)
+        return form(query, key, *others, **options)
 
     if not (is_auto and on_accelerator) or drops or cached:
         return unfused
-    kernel = fused_attention.choose(where, shape, mask)
+    kernel = fused_attention.choose(where, shape, mask, has_sinks)
     return unfused if kernel is None else policies.fused(kernel.run, unfused, dtypes=kernel.dtypes)
 
 
@@ -62,12 +66,16 @@ def plain(
     key: Float[Array, "batch keys key_heads head_width"],
     value: Float[Array, "batch keys key_heads head_width"],
     mask: Mask,
+    sinks: Float[Array, "batch heads"] | None = None,
     *,
     indices: Int[Array, "*rows queries"],
     dropout: float = 0.0,
     dropout_key: jax.Array | None = None,
 ) -> Float[Array, "batch queries heads head_width"]:
-    """Attention that stores all its scores. Queries come scaled, with their `indices` as keys."""
+    """Attention that stores all its scores. Queries come scaled, with their `indices` as keys.
+
+    A sink is one more score in each of a head's softmaxes. It has no value, so its share is lost.
+    """
     batch, queries, heads, width = query.shape
     # The heads that share a key head are stacked as further queries, so no key is repeated.
     grouped = (batch, key.shape[2], -1)
@@ -75,9 +83,16 @@ def plain(
     scores = scores.reshape(batch, heads, queries, -1).astype(jnp.float32)
     if (visible := mask.dense(indices, key.shape[1])) is not None:
         scores = jnp.where(visible, scores, -jnp.inf)
-    weights = common.dropout(jax.nn.softmax(scores).astype(value.dtype), dropout, dropout_key, 2)
+    weights = common.dropout(_softmax(scores, sinks).astype(value.dtype), dropout, dropout_key, 2)
     attended = jnp.einsum("bhqk,bkhd->bhqd", weights.reshape(*grouped, key.shape[1]), value)
     return attended.reshape(batch, heads, queries, -1).swapaxes(1, 2)
+
+
+def _softmax(scores: jax.Array, sinks: jax.Array | None) -> jax.Array:
+    if sinks is None:
+        return jax.nn.softmax(scores)
+    column = jnp.broadcast_to(sinks[..., None, None], (*scores.shape[:-1], 1))
+    return jax.nn.softmax(jnp.concatenate([scores, column], -1))[..., :-1]
 
 
 def blockwise(
@@ -85,6 +100,7 @@ def blockwise(
     key: jax.Array,
     value: jax.Array,
     mask: Mask,
+    sinks: jax.Array | None = None,
     *,
     indices: jax.Array,
     dropout: float = 0.0,
@@ -96,9 +112,9 @@ def blockwise(
     if dropout_key is not None and dropout:
         dropout_keys = jax.random.split(jax.random.fold_in(dropout_key, 2), (batch, heads))
 
-    def attend(query: jax.Array, key: jax.Array, value: jax.Array, by_row: Any, noise: Any) -> Any:
+    def attend(query: Any, key: Any, value: Any, by_row: Any, sinks: Any, noise: Any) -> Any:
         mask, indices = by_row
-        inputs = online_softmax.Inputs(query, key, value, mask, indices, noise)
+        inputs = online_softmax.Inputs(query, key, value, sinks, mask, indices, noise)
         return online_softmax.attend(inputs, dropout)
 
     run: Callable[..., jax.Array] = attend
@@ -107,4 +123,4 @@ def blockwise(
     # As a kernel it keeps its scores in float32, which a policy would round to the compute dtype.
     as_kernel = policies.fused(run, run, dtypes=("bfloat16", "float16", "float32"))
     with over_tiles():
-        return as_kernel(query, key, value, by_row, dropout_keys)
+        return as_kernel(query, key, value, by_row, sinks, dropout_keys)

@@ -38,6 +38,7 @@ class Inputs(NamedTuple):
     query: jax.Array  # [batch, queries, heads, head width], scaled
     key: jax.Array  # [batch, keys, key heads, head width]
     value: jax.Array
+    sinks: jax.Array | None  # [batch, heads]
     mask: Mask
     indices: jax.Array  # [batch, queries]: where each query lies among the keys
     dropout_keys: jax.Array | None  # [batch, heads], so that the noise is the same on any mesh
@@ -45,8 +46,8 @@ class Inputs(NamedTuple):
 
 def attend(inputs: Inputs, dropout: float) -> jax.Array:
     """The result has the shape of the queries. A query that sees no key gets zeros."""
-    query, key, value = (reverse_only(x, _GRADIENT_ONLY) for x in inputs[:3])
-    return _attend(inputs._replace(query=query, key=key, value=value), dropout)
+    query, key, value, sinks = jax.tree.map(lambda x: reverse_only(x, _GRADIENT_ONLY), inputs[:4])
+    return _attend(inputs._replace(query=query, key=key, value=value, sinks=sinks), dropout)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
@@ -69,7 +70,9 @@ def _forward(inputs: Inputs, dropout: float) -> tuple[jax.Array, Any]:
 
         weighted = jnp.zeros_like(tiles.query, jnp.float32)
         total = jnp.zeros_like(weighted[..., :1])
-        peak, total, weighted = tiles.loop(for_keys, (total + _LOWEST, total, weighted))
+        # A sink counts as the first key that was visited. It sets the peak, and has a weight of 1.
+        start = (total + _LOWEST, total) if inputs.sinks is None else (tiles.sinks(), total + 1)
+        peak, total, weighted = tiles.loop(for_keys, (*start, weighted))
         total = jnp.where(total == 0, 1, total)
         output, normaliser = weighted / total, peak + jnp.log(total)
         return tiles.write(results[0], output), tiles.write(results[1], normaliser)
@@ -108,8 +111,16 @@ def _backward(dropout: float, residuals: Any, gradient: jax.Array) -> tuple[Inpu
 
     sums = (jnp.zeros_like(x, jnp.float32) for x in (inputs.key, inputs.value))
     grads = _over_queries(inputs, for_queries, (jnp.zeros_like(inputs.query), *sums))
-    pairs = zip(grads, inputs[:3], strict=True)
-    of_all: list[Any] = [forward_only(grad.astype(x.dtype), _GRADIENT_ONLY) for grad, x in pairs]
+    d_sinks = None
+    if inputs.sinks is not None:
+        # A sink has no value, so all that is left of its score's gradient is the subtracted mean.
+        shares = jnp.exp(inputs.sinks[:, None, :, None].astype(jnp.float32) - normaliser)
+        d_sinks = -(shares * output * gradient).sum((1, 3))
+
+    def finished(grad: jax.Array, x: jax.Array) -> Any:
+        return forward_only(grad.astype(x.dtype), _GRADIENT_ONLY)
+
+    of_all: list[Any] = [*jax.tree.map(finished, (*grads, d_sinks), inputs[:4])]
     of_all += [None] * 3  # The mask, the indices and the dropout's keys have no gradient.
     return (Inputs(*of_all),)
 
@@ -205,6 +216,11 @@ class _Tiles:
     def write(self, x: jax.Array, part: jax.Array) -> jax.Array:
         """The inverse of `read`."""
         return self._queries.write(x, part.reshape(*self._by_head, -1).swapaxes(1, 2))
+
+    def sinks(self) -> jax.Array:
+        """Each query's sink, as a tile of one key."""
+        sinks = jnp.asarray(self._inputs.sinks, jnp.float32)[..., None]
+        return jnp.broadcast_to(sinks, self._by_head).reshape(*self.query.shape[:-1], 1)
 
     def loop(self, step: Callable[[_Block, Any], Any], carry: Any) -> Any:
         """Runs `carry = step(block, carry)` for each block of keys that these queries may see."""
