@@ -26,7 +26,6 @@ from zoo.runtime import compiler, meshes
 MOST_STEPS = 64  # in one call of `write`
 NO_TOKEN, NAN = -1, -2  # what `write` gives for a row that has ended, and for logits with a NaN
 
-_AXES = (*meshes.BATCH, "tensor")
 _NARROWEST_CHUNK, _FIXED_CHUNK = 16, 64
 # About this many tokens of all rows together keep a device's matmuls busy.
 _TOKENS_ON_A_CPU, _TOKENS_ON_AN_ACCELERATOR = 128, 512
@@ -59,7 +58,7 @@ class _Static:
 
 
 class _WeightsStay(placement.Placement):
-    """Leaves activations whole over `fsdp`, so that XLA moves them and not the weights.
+    """Leaves activations whole over `fsdp` and `expert`, so that they move and not the weights.
 
     A training step does the opposite, but one token in each row is far smaller than a weight.
     """
@@ -269,9 +268,9 @@ def _mesh_of(state: Any) -> Mesh:
     shardings = [getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(state)]
     widest = max(filter(None, shardings), key=lambda each: len(each.device_set), default=None)
     if isinstance(widest, NamedSharding):
-        if isinstance(widest.mesh, Mesh) and widest.mesh.axis_names == _AXES:
-            return widest.mesh
+        if isinstance(widest.mesh, Mesh) and set(widest.mesh.axis_names) <= set(meshes.AXES):
+            return meshes.as_mesh(widest.mesh)
         devices = widest.mesh.devices
     else:
         devices = np.array([*widest.device_set] if widest else jax.local_devices()[:1])
-    return Mesh(devices.reshape(-1, 1, 1), _AXES, (jax.sharding.AxisType.Auto,) * len(_AXES))
+    return meshes.as_mesh(Mesh(devices.ravel(), "data"))

@@ -13,11 +13,12 @@ from zoo.runtime.meshes import BATCH
 
 # The mesh axes that each logical axis of a parameter or an activation is split over. The others are
 # never split. Within an array, the first axis that asks for a mesh axis gets it: so an activation's
-# `embed` stays whole, since its `batch` has taken `fsdp`.
+# `embed` stays whole, since its `batch` has taken `fsdp`. And `expert` splits the experts' weights
+# by expert, and all other weights as `fsdp` does.
 RULES = {
     "batch": BATCH,
-    "embed": ("fsdp",),
-    "experts": ("tensor",),
+    "embed": ("fsdp", "expert"),
+    "experts": ("expert",),
     "heads": ("tensor",),
     "mlp": ("tensor",),
     "vocabulary": ("tensor",),
@@ -46,14 +47,17 @@ class Placement:
 
     def ways(self, axis: str) -> int:
         """How many parts a logical axis is split into."""
-        return math.prod(self.mesh.shape[name] for name in RULES.get(axis, ()))
+        return self.devices_along(RULES.get(axis, ()))
+
+    def devices_along(self, names: Sequence[str]) -> int:
+        return math.prod(self.mesh.shape[name] for name in names)
 
     def spec(self, shape: tuple[int, ...], *axes: str) -> jax.P:
         """An axis whose length the mesh doesn't divide stays whole."""
         return jax.P(
             *(
-                names if names and length % self.ways(axis) == 0 else None
-                for length, axis, names in zip(shape, axes, mesh_axes(axes), strict=True)
+                names if names and length % self.devices_along(names) == 0 else None
+                for length, names in zip(shape, mesh_axes(axes), strict=True)
             )
         )
 

@@ -1,6 +1,5 @@
 """Sharding of the parameters and their optimizer state."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,6 +31,16 @@ def variable_shardings(mesh: Mesh, model: nnx.Module) -> Any:
     )
 
 
+def check_experts(mesh: Mesh, model: nnx.Module) -> None:
+    """Refuses `mesh.expert` for a model that has no experts."""
+    params = (param for _, param in nnx.to_flat_state(nnx.state(model, nnx.Param)))
+    if mesh.shape["expert"] > 1 and not any("experts" in _axes_of(param) for param in params):
+        raise UserError(
+            f"mesh.expert={mesh.shape['expert']} shards experts, and the model has none; "
+            "use mesh.fsdp"
+        )
+
+
 def sharded_shapes(mesh: Mesh, model: nnx.Module) -> Any:
     """The shapes of a model's parameters, with their shardings."""
     config = getattr(model, "config", None)
@@ -39,23 +48,26 @@ def sharded_shapes(mesh: Mesh, model: nnx.Module) -> Any:
         raise config.error(
             "heads", f"must be a multiple of mesh.tensor={mesh.shape['tensor']}; change either"
         )
+    if isinstance(config, ModelConfig) and config.experts % mesh.shape["expert"]:
+        raise config.error(
+            "experts", f"must be a multiple of mesh.expert={mesh.shape['expert']}; change either"
+        )
+    devices_along = placement.Placement(mesh).devices_along
 
     def place(path: Sequence[Any], param: nnx.Variable[Any]) -> Any:
-        # A model from outside the zoo may name no axes.
-        axes = param.get_metadata().get("out_sharding") or (None,) * len(param.shape)
+        axes = _axes_of(param)
         spec = placement.mesh_axes(axes)
         for axis, length, names in zip(axes, param.shape, spec, strict=True):
-            for name in names:
-                if length % mesh.shape[name]:
-                    raise UserError(
-                        f"mesh.{name}={mesh.shape[name]} doesn't divide the {axis} axis of "
-                        f"{paths.name_of(path)}, which is {length} long; "
-                        "change the mesh or the model"
-                    )
+            if length % devices_along(names):
+                sizes = [f"mesh.{n}={mesh.shape[n]}" for n in names if mesh.shape[n] > 1]
+                raise UserError(
+                    f"{' x '.join(sizes)} doesn't divide the {axis} axis of "
+                    f"{paths.name_of(path)}, which is {length} long; change the mesh or the model"
+                )
         # A bias has no embed axis, so fsdp splits its last: on hundreds of devices, copies add up.
-        if spec and ("fsdp",) not in spec:
+        if spec and not any("fsdp" in names for names in spec):
             last = (*spec[-1], "fsdp")
-            if param.shape[-1] % math.prod(mesh.shape[name] for name in last) == 0:
+            if param.shape[-1] % devices_along(last) == 0:
                 spec[-1] = last
         # The scales of a `ScaledArray` or a `FrozenArray` may be too few to split.
         whole = NamedSharding(mesh, PartitionSpec(*(names or None for names in spec)))
@@ -67,3 +79,8 @@ def sharded_shapes(mesh: Mesh, model: nnx.Module) -> Any:
     return jax.tree.map_with_path(
         place, nnx.state(model, nnx.Param), is_leaf=lambda node: isinstance(node, nnx.Variable)
     )
+
+
+def _axes_of(param: nnx.Variable[Any]) -> Sequence[str | None]:
+    """A model from outside the zoo may name no axes."""
+    return param.get_metadata().get("out_sharding") or (None,) * len(param.shape)

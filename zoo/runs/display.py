@@ -21,7 +21,7 @@ from zoo.config import Run, optimizers
 from zoo.runs import feeding
 from zoo.runs.metrics import Record
 from zoo.runs.planning import ladder
-from zoo.runtime import terminal
+from zoo.runtime import meshes, terminal
 
 _LONG_SECONDS = 10
 
@@ -38,7 +38,7 @@ def show_devices(out: Console, mesh: Mesh) -> None:
     kinds = collections.Counter(device.device_kind for device in mesh.devices.flat)
     devices = " and ".join(f"{count} x {kind}" for kind, count in kinds.items())
     count = len({device.process_index for device in mesh.devices.flat})
-    shape = " x ".join(f"{axis}={size}" for axis, size in mesh.shape.items())
+    shape = meshes.described(mesh.shape)
     processes = "1 process" if count == 1 else f"{count} processes"
     terminal.say(out, f"Devices: {devices} in {processes}; mesh {shape}")
 

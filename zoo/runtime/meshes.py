@@ -15,7 +15,8 @@ from policies.extend import unknown
 from zoo.errors import UserError
 from zoo.runtime.settings import Section
 
-BATCH = ("data", "fsdp")  # the axes that a batch is split over
+BATCH = ("data", "fsdp", "expert")  # the axes that a batch is split over
+AXES = (*BATCH, "tensor")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +25,7 @@ class MeshConfig(Section):
 
     data: int = -1  # -1: the devices that the other axes leave
     fsdp: int = 1
+    expert: int = 1
     tensor: int = 1
 
     def check(self) -> None:
@@ -31,9 +33,8 @@ class MeshConfig(Section):
             if size < 1 and size != -1:
                 raise self.error(axis, "must be at least 1, or -1 for the remaining devices")
         if dataclasses.astuple(self).count(-1) > 1:
-            raise UserError(
-                "only one of mesh.data, mesh.fsdp and mesh.tensor may be -1; set the others"
-            )
+            first, second, *_ = (axis for axis in AXES if getattr(self, axis) == -1)
+            raise UserError(f"only one of mesh.{first} and mesh.{second} may be -1; set the other")
 
 
 def make_mesh(config: MeshConfig, microbatch: int, devices: Sequence[Any] | None = None) -> Mesh:
@@ -73,9 +74,14 @@ def _sizes(config: MeshConfig, devices: int) -> dict[str, int]:
     rest = devices // math.prod(size for size in given.values() if size != -1)
     sizes = {axis: rest if size == -1 else size for axis, size in given.items()}
     if math.prod(sizes.values()) != devices:
-        shape = " x ".join(f"{axis}={size}" for axis, size in given.items())
-        raise UserError(f"the mesh {shape} doesn't fit {devices} devices; change mesh.*")
+        raise UserError(f"the mesh {described(given)} doesn't fit {devices} devices; change mesh.*")
     return sizes
+
+
+def described(sizes: Mapping[str, int]) -> str:
+    """A mesh's sizes as text. Most models have no experts, so that axis is shown only if used."""
+    shown = {axis: size for axis, size in sizes.items() if (axis, size) != ("expert", 1)}
+    return " x ".join(f"{axis}={size}" for axis, size in shown.items())
 
 
 def _arrange(shape: Sequence[int], devices: Sequence[Any]) -> Any:
@@ -85,18 +91,18 @@ def _arrange(shape: Sequence[int], devices: Sequence[Any]) -> Any:
         return np.reshape(devices, shape)
 
 
-def _across_slices(sizes: Mapping[str, int], slices: list[int]) -> tuple[int, int, int]:
-    """How many slices each axis spans. `tensor` spans one: the network between them is too slow."""
+def _across_slices(sizes: Mapping[str, int], slices: list[int]) -> tuple[int, ...]:
+    """How many slices each axis spans. For `expert` and `tensor` that network is too slow."""
     if len(set(slices)) > 1:
         raise UserError(f"the mesh takes {slices} devices of its slices; give it whole slices")
     data = math.gcd(sizes["data"], len(slices))
     if sizes["fsdp"] % (len(slices) // data):
         raise UserError(
             f"mesh.data={sizes['data']} x mesh.fsdp={sizes['fsdp']} must be a multiple of the "
-            f"{len(slices)} slices, so that mesh.tensor={sizes['tensor']} stays within a slice "
-            f"of {slices[0]} devices"
+            f"{len(slices)} slices, so that mesh.expert={sizes['expert']} x "
+            f"mesh.tensor={sizes['tensor']} stays within a slice of {slices[0]} devices"
         )
-    return data, len(slices) // data, 1
+    return data, len(slices) // data, 1, 1
 
 
 def batch_sharding(mesh: Mesh) -> NamedSharding:
@@ -109,19 +115,18 @@ def replicated(mesh: Mesh) -> NamedSharding:
 
 def as_mesh(mesh: Mesh | Mapping[str, int] | None) -> Mesh:
     """A mesh with all of our axes, from their sizes or from a mesh that has some of them."""
-    axes = tuple(field.name for field in dataclasses.fields(MeshConfig))
     sizes = mesh.shape if isinstance(mesh, Mesh | AbstractMesh) else mesh or {}
     for name in sizes:
-        if name not in axes:
-            raise UserError(unknown("mesh axis", name, axes))
+        if name not in AXES:
+            raise UserError(unknown("mesh axis", name, AXES))
     if isinstance(mesh, AbstractMesh):
         return mesh
     if not isinstance(mesh, Mesh):
         config = MeshConfig(**{"data": 1 if -1 in sizes.values() else -1, **sizes})
         return make_mesh(config, batch_ways(config, jax.device_count()))
-    grid = mesh.devices.transpose([mesh.axis_names.index(name) for name in axes if name in sizes])
-    grid = grid.reshape([sizes.get(name, 1) for name in axes])
-    return Mesh(grid, axes, axis_types=(AxisType.Auto,) * len(axes))
+    grid = mesh.devices.transpose([mesh.axis_names.index(name) for name in AXES if name in sizes])
+    grid = grid.reshape([sizes.get(name, 1) for name in AXES])
+    return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
 
 
 def batch_shardings(mesh: Mesh, batch: Any) -> Any:

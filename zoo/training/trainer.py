@@ -49,10 +49,11 @@ class Trainer:
       loss: `loss(model, batch, key)` gives a mean loss, or that and a dict of metrics, which are
         means too. `key` is a new PRNG key at each step, and None in evaluation. It may also be a
         `Task`. By default it is the zoo model's own, on `inputs`, `targets` and `weights`.
+        With experts, add the `balance_loss` that `Decoder.forward` gives.
       side_models: frozen models, such as a teacher, which the loss gets as keyword arguments.
         They run in NNX's `eval` mode.
-      mesh: the sizes of the axes `data`, `fsdp` and `tensor`, such as `{"fsdp": 8}`, or a
-        `jax.sharding.Mesh` with some of those. By default all devices go to `data`.
+      mesh: the sizes of the axes `data`, `fsdp`, `expert` and `tensor`, such as `{"fsdp": 8}`, or
+        a `jax.sharding.Mesh` with some of those. By default all devices go to `data`.
       microbatches: how many parts a batch is split into, for gradient accumulation.
       gradient_release: whether each scanned layer is updated as soon as its gradient exists.
       edq: whether the metrics have effective descent quality (EDQ) and lost updates.
@@ -105,6 +106,7 @@ class Trainer:
         if gradient_release and microbatches != 1:
             raise UserError(f"gradient release keeps no sum for microbatches={microbatches}")
         policy, mesh = as_policy(policy), meshes.as_mesh(mesh)
+        sharding.check_experts(mesh, model)
         if auto_float16 and isinstance(mesh, Mesh):
             family = getattr(getattr(model, "config", None), "family", "")
             policy, note = float16.choose(policy, chips.capability(mesh.devices.flat[0]), family)

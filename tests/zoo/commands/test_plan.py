@@ -30,7 +30,7 @@ def plans(capsys, *flags):
 @pytest.mark.slow
 def test_a_smaller_mesh_is_compiled_for_the_first_chips(capsys):
     (found,) = plans(capsys, *SMALL, "--topology=v5e:2x2", "--config.mesh.data=1")
-    assert found["mesh"] == {"data": 1, "fsdp": 1, "tensor": 1}
+    assert found["mesh"] == {"data": 1, "fsdp": 1, "expert": 1, "tensor": 1}
     assert sum(found["bytes_per_device_by_role"].values()) == 8 * found["parameters"]
     assert 6 * found["parameters"] < found["peak_bytes_per_device"] < 2**28
     assert found["fits"] and found["largest_microbatch"] == 16

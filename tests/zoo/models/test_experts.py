@@ -36,8 +36,8 @@ def config_of(**keys):
 def randomized(module):
     """`module` with all its parameters drawn again, so that the biases show too."""
     rng = np.random.default_rng(0)
-    draw = lambda x: jnp.asarray(rng.normal(0, 0.3, x.shape), jnp.float32)
-    return nnx.merge(nnx.graphdef(module), jax.tree.map(draw, nnx.state(module)))
+    state = jax.tree.map(lambda x: jnp.float32(rng.normal(0, 0.3, x.shape)), nnx.state(module))
+    return nnx.merge(nnx.graphdef(module), state)
 
 
 def layer_of(config):

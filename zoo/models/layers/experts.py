@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -10,9 +12,11 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 import policies
+from zoo.models import placement
 from zoo.models.config import ModelConfig
-from zoo.models.layers import dispatch, loops, routing
+from zoo.models.layers import dispatch, expert_shards, loops, routing
 from zoo.models.layers.common import INIT_STD, axes, linear
+from zoo.models.layers.expert_shards import Split, ways
 from zoo.models.layers.mlp import GatedMLP, activate
 
 if TYPE_CHECKING:
@@ -20,6 +24,7 @@ if TYPE_CHECKING:
 
 # `remat=matmuls` saves the values of this name, since JAX doesn't know a grouped matmul for one.
 PRODUCT = "expert_product"
+_PRODUCTS = jax.checkpoint_policies.save_only_these_names(PRODUCT)
 
 
 class GroupedDense(nnx.Module):
@@ -44,7 +49,7 @@ class GroupedDense(nnx.Module):
         if self.lora is not None:
             outputs += self.lora(rows, sizes)
         if self.bias is not None:
-            owners = (jnp.arange(len(rows))[:, None] >= sizes.cumsum()).sum(1)
+            owners = (jnp.arange(rows.shape[0])[:, None] >= sizes.cumsum()).sum(1)
             outputs += bias_scale * self.bias[...].at[owners].get(mode="fill", fill_value=0)
         return checkpoint_name(outputs, PRODUCT)
 
@@ -66,22 +71,52 @@ class Experts(nnx.Module):
         self, x: Float[Array, "batch length embed"], routes: routing.Routing
     ) -> Float[Array, "batch length embed"]:
         """The weighted sum of the results of each token's experts; zeros at padding."""
-        return checkpoint_name(loops.in_tiles(self._feed, self.config, x, *routes), PRODUCT)
+        where = placement.current.value
+        if where is None or where.mesh.size == 1:
+            y = self._in_tiles(Split(), x, *routes)
+        else:
+            y = expert_shards.run(where, Experts._in_tiles, self, x, *routes)
+        return checkpoint_name(y, PRODUCT)
 
     def gated(self, gate: jax.Array, up: jax.Array) -> jax.Array:
         """The hidden values, from the results of the two inward layers."""
         return activate(self.config.activation_name, gate) * up
 
-    def _feed(self, x: jax.Array, chosen: jax.Array, weights: jax.Array) -> jax.Array:
-        tokens, chosen, weights = (
-            each.reshape(-1, each.shape[-1]) for each in (x, chosen, weights)
-        )
-        order = dispatch.by_expert(chosen, self.config.experts)
-        rows, weights = order.rows_of(tokens), order.sorted(weights)
-        hidden = self.gated(self.gate(rows, order.sizes), self.up(rows, order.sizes))
+    def _in_tiles(self, split: Split, x: jax.Array, *routes: jax.Array) -> jax.Array:
+        """One device's work. Tiles bound a long row's memory, and the tokens that it gathers."""
+        config, feed = self.config, functools.partial(self._exchanged, split)
+        arrays = [each.reshape(1, -1, each.shape[-1]) for each in (x, *routes)]
+        if jax.export.is_symbolic_dim(tokens := arrays[0].shape[1]):
+            return feed(*arrays).reshape(x.shape)
+        widest = config.active_experts * max(self.up.kernel.shape[1:])
+        size = math.ceil(loops.tile_length(config, 1, tokens, widest) / ways(split.exchanged))
+        kept = None if config.remat == "full" else _PRODUCTS
+        return loops.in_blocks(feed, size, *arrays, kept=kept).reshape(x.shape)
+
+    def _exchanged(self, split: Split, *tile: jax.Array) -> jax.Array:
+        """The results for a tile, `[1, tokens, ...]`, from the experts on all devices."""
+        if not split.exchanged:
+            return self._feed(split, *(each[0] for each in tile))[None]
+        gathered = (jax.lax.all_gather(each[0], split.exchanged, tiled=True) for each in tile)
+        return jax.lax.psum_scatter(self._feed(split, *gathered), split.exchanged, tiled=True)[None]
+
+    def _feed(self, split: Split, x: jax.Array, chosen: jax.Array, weights: jax.Array) -> jax.Array:
+        """What this device's experts add to each of the tokens `x`."""
+        count = self.up.kernel.shape[0]
+        first = count * jax.lax.axis_index(split.experts) if split.experts else 0
+        order = dispatch.by_expert(chosen - first, count)
+        rows, weights = order.rows_of(x), order.sorted(weights)
+
+        # Where several devices each compute a part of a sum, each adds its share of the bias.
+        def inward(layer: GroupedDense) -> jax.Array:
+            if not split.embed:
+                return layer(rows, order.sizes)
+            return jax.lax.psum(layer(rows, order.sizes, 1 / ways(split.embed)), split.embed)
+
         # `down` is linear, so the weights may come before it. The backward pass then needs none of
         # its results, which are the layer's largest array.
-        return order.summed(self.down(hidden * weights, order.sizes, weights)).reshape(x.shape)
+        hidden = self.gated(inward(self.gate), inward(self.up)) * weights
+        return order.summed(self.down(hidden, order.sizes, weights / ways(split.mlp)))
 
 
 class MixtureOfExperts(nnx.Module):

@@ -21,23 +21,29 @@ def in_tiles(fn: Callable[..., Any], config: ModelConfig, x: jax.Array, *others:
     `fn` must treat each token alone. The backward pass computes each tile again. That is free under
     `remat=full`, which would compute them all again, and the other settings promise not to.
     """
-    if config.remat != "full" or x.ndim < 3 or any(map(jax.export.is_symbolic_dim, x.shape)):
+    if x.ndim < 3 or any(map(jax.export.is_symbolic_dim, x.shape)):
         return fn(x, *others)
     rows, length, hidden = len(x), x.shape[1], config.mlp_width
     if (where := placement.current.value) is not None:
         rows, hidden = math.ceil(rows / where.ways("batch")), math.ceil(hidden / where.ways("mlp"))
+    return in_blocks(fn, tile_length(config, rows, length, hidden), x, *others)
+
+
+def tile_length(config: ModelConfig, rows: int, length: int, hidden: int) -> int:
+    """How much of a device's `rows` to take at a time, if each token has `hidden` values."""
     # The loop sums the weights' gradients in float32. That takes as much memory as tiles save on
     # about six times `width` tokens, so a shorter row is left whole.
     most = max(max(TILE // hidden, config.width) // rows, 1)
-    if length <= FEWEST_TILES * most:
-        return fn(x, *others)
-    return in_blocks(fn, 2 ** math.floor(math.log2(most)), x, *others)
+    if config.remat != "full" or length <= FEWEST_TILES * most:
+        return length
+    return int(2 ** math.floor(math.log2(most)))
 
 
-def in_blocks(fn: Callable[..., Any], size: int, *arrays: Any) -> Any:
+def in_blocks(fn: Callable[..., Any], size: int, *arrays: Any, kept: Any = None) -> Any:
     """Maps `fn(*blocks)` over `size` tokens at a time, recomputing it in the backward pass.
 
-    Arrays and results are [batch, length, ...].
+    Arrays and results are [batch, length, ...]. `kept` is a `jax.checkpoint` policy, for values
+    that are saved instead.
     """
     length = arrays[0].shape[1]
     if length <= size:
@@ -52,6 +58,6 @@ def in_blocks(fn: Callable[..., Any], size: int, *arrays: Any) -> Any:
     def join(x: jax.Array) -> jax.Array:
         return x.swapaxes(0, 1).reshape(x.shape[1], count * size, *x.shape[3:])[:, :length]
 
-    run = jax.checkpoint(lambda blocks: fn(*blocks), prevent_cse=False)
+    run = jax.checkpoint(lambda blocks: fn(*blocks), prevent_cse=False, policy=kept)
     with over_tiles():
         return jax.tree.map(join, jax.lax.map(run, jax.tree.map(cut, arrays)))

@@ -90,7 +90,7 @@ def test_only_the_batch_is_split_between_slices():
     assert slices_along("data", fsdp=2, tensor=2) == [0, 1]
     assert slices_along("fsdp", fsdp=2, tensor=2) == slices_along("tensor", tensor=2) == [0, 0]
     assert slices_along("fsdp", fsdp=4, tensor=2) == [0, 0, 1, 1]
-    with pytest.raises(UserError, match=r"2 slices, so that mesh\.tensor=8 stays"):
+    with pytest.raises(UserError, match=r"2 slices, so that .* mesh\.tensor=8 stays"):
         slices_along("tensor", tensor=8)
     with pytest.raises(UserError, match=r"takes \[4, 2\] devices"):
         meshes.make_mesh(meshes.MeshConfig(), 6, devices[:6])
