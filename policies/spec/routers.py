@@ -34,7 +34,7 @@ def find(weights: Mapping[str, Any]) -> frozenset[str]:
         gates = [w for part, w in parts.items() if _GATE.search(part) and not _EXPERT.search(part)]
         if not gates or any(_ROUTER.search(part) and "bias" not in part for part in parts):
             continue
-        # A shared MLP's gate may lie in the same layer, and so may the experts' own. Those are large.
+        # The layer may also hold a shared MLP's gate, or the experts' own. Those are larger.
         gate = min(gates, key=_size)
         shapes = [shape for part in parts.values() for shape in part.values()]
         is_stacked = any(_has_experts_for(own, shape) for own in gate.values() for shape in shapes)

@@ -33,7 +33,7 @@ class Scaled(ScaledFormat):
         axes = tuple(range(value.ndim))
         return [
             Reduction(magnitude(value), np.int32(0), jnp.maximum, axes),
-            Reduction(value * value / max(value.size, 1), np.float32(0), jnp.add, axes),
+            Reduction(value * value / float(value.size or 1), np.float32(0), jnp.add, axes),
         ]
 
     def scale_from(self, old: jax.Array | None, *reduced: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -71,10 +71,26 @@ class PeakScaled(Scaled):
         return words._replace(word=jnp.where(value > 0, jnp.maximum(words.word, smallest), 0))
 
 
+class _Decaying(word.Word):
+    """float16 whose subnormals are rounded toward zero when they are rewritten.
+
+    Rounded to nearest, nine tenths of a small subnormal is that subnormal again. The momentum of an
+    idle expert would then never reach zero, and would push its weights for ever.
+    """
+
+    def encode(self, value: jax.Array, noise: jax.Array | None) -> Words:
+        if noise is None:
+            return Words(value)
+        info = jnp.finfo(jnp.float16)
+        spacing, normal = float(info.smallest_subnormal), float(info.smallest_normal)
+        truncated = (value * (1 / spacing)).astype(jnp.int32) * spacing
+        return Words(jnp.where(jnp.abs(value) < normal, jnp.copysign(truncated, value), value))
+
+
 _SINGLE, _DOUBLE = Words("float16", scale="float32"), Words("float16", "float16", "float32")
 
 FORMATS = [
-    Scaled("float16_scaled", _SINGLE, word.Word("", _SINGLE)),
+    Scaled("float16_scaled", _SINGLE, _Decaying("", _SINGLE)),
     Scaled("float16_pair_scaled", _DOUBLE, pair.Pair("", _DOUBLE)),
     Scaled("float16_pair_scaled_stochastic", _DOUBLE, stochastic.StochasticPair("", _DOUBLE)),
     PeakScaled("float16_peak_scaled", _SINGLE, word.Word("", _SINGLE)),

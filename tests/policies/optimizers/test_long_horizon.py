@@ -217,3 +217,112 @@ def test_a_rounded_second_moment_leaves_the_rate_as_it_is(name):
 
     case = (optax.adam(1e-4), weights_of(0.02, (64, 64)), steady, 3000)
     assert share(moved(name, *case), moved(None, *case)) == pytest.approx(1, abs=0.002)
+
+
+# In these weights every fourth expert is busy throughout. The next is idle for a long time, and the
+# one after it has had no token until then. A bias's blocks run across its experts.
+EXPERTS = {"kernel": (1, 4, 32, 4), "bias": (1, 32, 16)}
+BUSY, IDLE, UNUSED = (np.s_[..., first::4, :] for first in range(3))
+CHUNK, LEAVES, RETURNS, ENDS = 100, 5, 35, 37  # the last three count chunks
+RATE = 1e-3
+# Each has Adam's b2, the size of a gradient, and the weight decay.
+SETTINGS = [(0.999, 1e-3, 0.0), (0.95, 1.0, 0.0), (0.99, 1e-5, 0.1)]
+FORMATS = list({formats_of(name): name for name in policies.names()[::-1]}.values())
+
+
+@functools.cache
+def experts_history(name):
+    """After each chunk: the weights, their second moments, and the longest step that each took.
+
+    Each has an array [setting, chunk, expert, element] for each weight. With no `name`, they are
+    those of Optax alone.
+    """
+    policy = name and policies.get(name)
+
+    def gradient(step, size, shape):
+        role = np.arange(shape[1]).reshape(-1, *[1] * (len(shape) - 2)) % 4
+        is_early, is_late = step < LEAVES * CHUNK, step >= RETURNS * CHUNK
+        has_tokens = (role % 3 == 0) | is_late | (is_early & (role == 1))
+        drawn = size * (jax.random.normal(jax.random.key(step), shape) + 0.3)
+        return jax.lax.reduce_precision(jnp.where(has_tokens, drawn, 0), 8, 7)
+
+    def one(b2, size, decay):
+        tx = optax.adamw(RATE, b2=b2, weight_decay=decay)
+        tx = policy.wrap(tx) if name else tx
+        read = policies.full_precision if name else lambda params, _: params
+
+        def step(carry, index):
+            (params, state), longest = carry
+            grads = {key: gradient(index, size, shape) for key, shape in EXPERTS.items()}
+            if name:
+                new = policy.update(tx, as_given(policy, grads), state, params)
+            else:
+                updates, after = tx.update(grads, state, params)
+                new = optax.apply_updates(params, updates), after
+            move = optax.tree.sub(read(*new), read(params, state))
+            return (new, jax.tree.map(lambda a, b: jnp.maximum(a, abs(b)), longest, move)), None
+
+        def chunk(carry, indices):
+            (carry, longest), _ = jax.lax.scan(step, (carry, optax.tree.zeros_like(start)), indices)
+            adam = (policies.optax_state(carry[1]) if name else carry[1])[0]
+            return carry, (read(*carry), adam.nu, longest)
+
+        start = {key: jnp.asarray(weights_of(0.02, shape)) for key, shape in EXPERTS.items()}
+        first = (policy.cast(start) if name else start, tx.init(start))
+        return jax.lax.scan(chunk, first, jnp.arange(ENDS * CHUNK).reshape(ENDS, CHUNK))[1]
+
+    found = optimised_jit(lambda *settings: jax.lax.map(lambda each: one(*each), settings))(
+        *np.float32(SETTINGS).T
+    )
+    return [
+        {key: np.float64(x).reshape(*x.shape[:2], x.shape[3], -1) for key, x in tree.items()}
+        for tree in found
+    ]
+
+
+def idle_faults(name):
+    """The ways in which the experts under a preset stray from float32's."""
+    found = set()
+    for key in EXPERTS:
+        ours, theirs = ([tree[key] for tree in experts_history(each)] for each in (name, None))
+        found |= {fault for fault, is_met in idle_checks(ours, theirs).items() if not is_met}
+    return found
+
+
+def idle_checks(ours, theirs):
+    (w, v, longest), (w32, v32, longest32) = ours, theirs
+
+    def follows(who, first, last, settings=range(3), within=0.1):
+        moves, moves32 = ((x[:, last - 1] - x[:, first - 1])[who] for x in (w, w32))
+        return all(abs(share(moves[i], moves32[i]) - 1) < within for i in settings)
+
+    def jump(who):
+        return np.max(longest[:, RETURNS][who].max((1, 2)) / longest32[:, RETURNS][who].max((1, 2)))
+
+    quiet = LEAVES + 2  # By then float32's momentum has died away.
+    drift = np.abs(w[:2, RETURNS - 1] - w[:2, quiet - 1])
+    return {
+        "momentum": follows(IDLE, LEAVES, quiet, within=0.2),  # It is only a few bfloat16s long.
+        "drift": max(drift[IDLE].max(), drift[UNUSED].max()) < 0.1 * RATE,
+        "second moment": 0.6 < np.median(v[0, RETURNS - 1][IDLE] / v32[0, RETURNS - 1][IDLE]) < 1.4,
+        "weight decay": all(follows(who, quiet, RETURNS, [2]) for who in (IDLE, UNUSED)),
+        "stall": all(follows(who, RETURNS, ENDS) for who in (IDLE, UNUSED)),
+        "jump": max(jump(IDLE), jump(UNUSED)) < 2,
+        "neighbours": follows(BUSY, LEAVES, RETURNS),
+    }
+
+
+# Weights that are rounded to nearest lose small steps, whether their expert is idle or not. Under
+# `bf16` the second moment doesn't decay either, which shows that these checks can fail.
+LOST_ANYWAY = {
+    "scalify_fp16_master": {"weight decay"},
+    "scalify_fp8_state": {"weight decay"},
+    "bf16_fp32_moments": {"weight decay", "momentum", "stall", "neighbours"},
+    "bf16": {"weight decay", "momentum", "stall", "neighbours", "second moment"},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in FORMATS if name != "fp32"])
+def test_an_idle_expert_neither_stalls_nor_jumps(name):
+    assert idle_faults(name) == LOST_ANYWAY.get(name, set())
