@@ -18,8 +18,7 @@ class Block(nnx.Module):
         def attention(query: jax.Array, key: jax.Array, value: jax.Array, **options) -> jax.Array:
             if config.positions == "rotary":
                 positions = jnp.arange(query.shape[1])
-                frequencies = rotary.frequencies(config, sliding=False)
-                query, key = (rotary.rotate(x, positions, frequencies) for x in (query, key))
+                query, key = (rotary.rotated(config, False, x, positions) for x in (query, key))
             attend = functools.partial(nnx.dot_product_attention, **options)
             if config.attention == "blockwise":  # which keeps no scores either
                 attend = jax.checkpoint(attend)

@@ -57,11 +57,17 @@ class ModelConfig(Section):
       head_dim: the size of one attention head; 0 for `width / heads`. Only some families take
         this key and those below.
       rotary_fraction: the share of each head's features that is rotated.
-      rotary_scaling: `none`, `linear` or `llama3`: which frequencies are lowered for long texts.
+      rotary_scaling: `none`, `linear`, `llama3` or `yarn`: which frequencies are lowered for long
+        texts. `proportional` is `linear`, but `rotary_fraction` then keeps the highest of a whole
+        head's frequencies, in global layers alone.
       rotary_factor: what those frequencies are divided by.
       rotary_low_turns: under `llama3`, a frequency that makes fewer turns is divided in full.
       rotary_high_turns: under `llama3`, a frequency that makes more turns is left alone.
       rotary_original_length: the length over which those turns are counted.
+      yarn_beta_fast: under `yarn`, a frequency that makes more turns is left alone.
+      yarn_beta_slow: under `yarn`, a frequency that makes fewer turns is divided in full.
+      yarn_truncate: whether the ramp between those two starts and ends at whole features.
+      yarn_attention_factor: multiplies the rotated features; 0 for 1 + 0.1 ln `rotary_factor`.
       window: how many tokens a local layer's query sees, up to itself; in an encoder, half as many
         on each side. With 0, no layer is local.
       layer_pattern: `L` for a local and `G` for a global layer, repeated; empty for the family's.
@@ -120,6 +126,10 @@ class ModelConfig(Section):
     rotary_low_turns: float = 1.0
     rotary_high_turns: float = 4.0
     rotary_original_length: int = 8192
+    yarn_beta_fast: float = 32.0
+    yarn_beta_slow: float = 1.0
+    yarn_truncate: bool = True
+    yarn_attention_factor: float = 0.0
     window: int = 0
     layer_pattern: str = ""
     local_rotary_base: float = 0.0
@@ -184,7 +194,9 @@ class ModelConfig(Section):
 
     @property
     def rotary_width(self) -> int:
-        """How many of a head's features are rotated."""
+        """How many of a head's features are rotated, if only at a frequency of 0."""
+        if self.rotary_scaling == "proportional":
+            return self.head_width
         return int(self.head_width * self.rotary_fraction)
 
     @property

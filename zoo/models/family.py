@@ -98,6 +98,7 @@ class Architecture:
         aliases, spells out `layer_types`, and refuses what `fixed` can't express.
       fields: takes a `config.json` after `read`, and gives our fields that no one key states.
       write: takes a `ModelConfig`, and gives the keys that an export adds or replaces.
+      rope_parameters: whether exports state their rotary settings as version 5 alone reads them.
       rename: takes a tensor's name in a file, and gives it without any larger model around it.
         None ignores the tensor.
       nested_in: the base model's path in a larger model, where PEFT looks for its layers.
@@ -121,6 +122,7 @@ class Architecture:
     read: Callable[[Mapping[str, Any]], Mapping[str, Any]] = lambda _: {}
     fields: Callable[[Mapping[str, Any]], Mapping[str, Any]] = lambda _: {}
     write: Callable[[Any], Mapping[str, Any]] = lambda _: {}
+    rope_parameters: bool = False
     rename: Callable[[str], str | None] = lambda name: name
     nested_in: str = ""
     assumed_ids: Mapping[str, int] = dataclasses.field(default_factory=dict)

@@ -4,13 +4,16 @@ from typing import Any
 
 from zoo.models.family import FAMILIES
 
-SCALING = (
-    "rotary_scaling",
-    "rotary_factor",
-    "rotary_low_turns",
-    "rotary_high_turns",
-    "rotary_original_length",
-)
+_YARN = ("yarn_beta_fast", "yarn_beta_slow", "yarn_truncate", "yarn_attention_factor")
+# Each value of `rotary_scaling`, with the keys that it reads.
+_SCALED_BY = {
+    "none": (),
+    "linear": ("rotary_factor",),
+    "proportional": ("rotary_factor",),
+    "llama3": ("rotary_factor", "rotary_original_length", "rotary_low_turns", "rotary_high_turns"),
+    "yarn": ("rotary_factor", "rotary_original_length", *_YARN),
+}
+SCALING = ("rotary_scaling", *_SCALED_BY["llama3"], *_YARN)
 WINDOWS = ("window", "layer_pattern")
 MULTIPLIERS = (
     "attention_multiplier",
@@ -73,20 +76,23 @@ def _check_experts(config: Any) -> None:
 
 
 def _check_rotary(config: Any) -> None:
-    config.require_one_of("rotary_scaling", ["none", "linear", "llama3"])
+    config.require_one_of("rotary_scaling", _SCALED_BY)
     config.require_at_least(1, "rotary_factor", "rotary_original_length")
     if config.local_rotary_base:
         config.require_at_least(1, "local_rotary_base")
     if not 0 < config.rotary_low_turns < config.rotary_high_turns:
         raise config.error("rotary_low_turns", "must lie between 0 and model.rotary_high_turns")
-    # Each kind of scaling reads only the first few keys of `SCALING`.
-    used = {"none": 1, "linear": 2, "llama3": len(SCALING)}[config.rotary_scaling]
+    if not 0 < config.yarn_beta_slow <= config.yarn_beta_fast:
+        raise config.error("yarn_beta_slow", "must lie between 0 and model.yarn_beta_fast")
+    config.require_at_least(0, "yarn_attention_factor")
+    if config.rotary_scaling == "yarn" and config.rotary_base == 1:
+        raise config.error("rotary_base", "must be more than 1 for YaRN")
     for key in changed(config):
-        if key in SCALING[used:]:
+        if key in SCALING[1:] and key not in _SCALED_BY[config.rotary_scaling]:
             raise config.error(key, f"isn't used by model.rotary_scaling={config.rotary_scaling}")
 
     is_even = config.rotary_width > 0 and config.rotary_width % 2 == 0
-    if config.rotary_fraction != 1 and not (is_even and config.rotary_fraction < 1):
+    if config.rotary_fraction != 1 and not (is_even and 0 < config.rotary_fraction < 1):
         problem = f"must take an even number of a head's {config.head_width} features"
         raise config.error("rotary_fraction", problem)
     if not is_even and config.head_dim:

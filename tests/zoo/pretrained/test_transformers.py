@@ -79,6 +79,33 @@ def test_transformers_loads_our_models(shape, tied, tmp_path):
     np.testing.assert_allclose(at_text(ours, given), at_text(expected, given), atol=1e-4)
 
 
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 300}
+
+
+@pytest.mark.parametrize(
+    ("name", "rope"),
+    [
+        ("llama3", YARN),
+        ("llama3", {**YARN, "beta_fast": 8, "beta_slow": 2, "truncate": False}),
+        ("llama3", {**YARN, "factor": None, "original_max_position_embeddings": 5, "mscale": 3}),
+        ("llama3", {**YARN, "mscale": 3.0, "mscale_all_dim": 0.5, "beta_slow": 32}),
+        ("pythia", {**YARN, "attention_factor": 1.5, "partial_rotary_factor": 0.5}),
+        ("pythia", {"rope_type": "proportional", "partial_rotary_factor": 0.5, "factor": 2.0}),
+        ("qwen2", {"type": "yarn", "factor": 4.0}),
+        ("gemma3", YARN),
+    ],
+    ids=str,
+)
+def test_scaled_rotary_positions_load_and_export(name, rope):
+    values = both_spellings(name)[1] | {"rope_scaling": rope}
+    config, given = configs.read(values), inputs(False)
+    expected = logits_under(name, values)
+    assert np.abs(expected - logits_under(name, values | {"rope_scaling": None})).max() > 2e-3
+    model = weights.into_model(config, huggingface.Published(str(FOLDER / name)).weights())
+    np.testing.assert_allclose(nnx.jit(lambda model: model(**given))(model), expected, atol=1e-4)
+    np.testing.assert_allclose(logits_under(name, configs.write(config)), expected, atol=1e-6)
+
+
 def test_gemmas_text_model_gives_the_logits_that_it_gives_beside_its_vision_tower(tmp_path):
     vision = {"hidden_size": 4, "num_attention_heads": 1, "num_hidden_layers": 1}
     config = transformers.Gemma3Config(text_config=settings("gemma3"), vision_config=vision)

@@ -16,7 +16,6 @@ from zoo.models.config import ModelConfig
 from zoo.models.layers import common, dot_product, loops, rotary
 from zoo.models.layers.caches import KeyValues
 from zoo.models.layers.masks import Mask
-from zoo.models.layers.rotary import rotate
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, Int
@@ -134,8 +133,7 @@ class Attention(nnx.Module):
     def _rotated(self, sliding: Any, positions: jax.Array, *heads: jax.Array) -> list[jax.Array]:
         if self.config.positions != "rotary":
             return list(heads)
-        frequencies = rotary.frequencies(self.config, sliding)
-        return [rotate(y, positions, frequencies) for y in heads]
+        return [rotary.rotated(self.config, sliding, y, positions) for y in heads]
 
     def _remember(self, key: Any, value: Any, context: Context, cache: Any) -> tuple[Any, Any]:
         """What the queries attend to, as a cache or as keys and values; and the cache to return."""

@@ -69,9 +69,9 @@ def write(config: ModelConfig) -> dict[str, Any]:
         **{key: values[field] for field, (key, _) in keys.items()},
         **{key: ours for key, (ours, _) in architecture.fixed.items()},
         **{key: getattr(config, field) for key, field in architecture.dropouts.items()},
-        **rotary.write(config),
-        **architecture.write(config),
     }
+    theirs = rotary.written(config, theirs, architecture.rope_parameters)
+    theirs |= architecture.write(config)
     if config.predicts_next_sentence:
         name = name.replace("MaskedLM", "PreTraining")
     if config.labels:
