@@ -19,7 +19,7 @@ from zoo.pretrained import huggingface
 from zoo.runs import inherited
 from zoo.runs.planning import fit, ladder, topology
 from zoo.runs.planning.plan import Plan, make_plan
-from zoo.runtime import terminal
+from zoo.runtime import meshes, terminal
 
 _EXAMPLES = "rtx4090:1, h100:8, v5e:16x16 or v5p:2x2x1"
 
@@ -144,11 +144,12 @@ def _show(plans: Sequence[Plan], hardware: topology.Topology) -> None:
 
     first, out = plans[0], terminal.console()
     held = [plan.bytes_per_device_by_role for plan in plans]
-    rows = {
-        "parameters in all": [f"{plan.parameters:,}" for plan in plans],
-        "mesh: " + " x ".join(first.mesh): [" x ".join(map(str, p.mesh.values())) for p in plans],
-        "microbatch": [str(plan.microbatch) for plan in plans],
-    }
+    rows = {"parameters in all": [f"{plan.parameters:,}" for plan in plans]}
+    if first.active_parameters < first.parameters:
+        rows["active for a token"] = [f"{plan.active_parameters:,}" for plan in plans]
+    axes = meshes.shown(first.mesh)
+    rows["mesh: " + " x ".join(axes)] = [" x ".join(str(p.mesh[a]) for a in axes) for p in plans]
+    rows["microbatch"] = [str(plan.microbatch) for plan in plans]
     for role in {role: None for roles in held for role in roles}:
         rows[role.replace("_", " ")] = [size(roles.get(role)) for roles in held]
     rows["state and gradients"] = [size(sum(roles.values())) for roles in held]

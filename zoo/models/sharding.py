@@ -34,7 +34,7 @@ def variable_shardings(mesh: Mesh, model: nnx.Module) -> Any:
 def check_experts(mesh: Mesh, model: nnx.Module) -> None:
     """Refuses `mesh.expert` for a model that has no experts."""
     params = (param for _, param in nnx.to_flat_state(nnx.state(model, nnx.Param)))
-    if mesh.shape["expert"] > 1 and not any("experts" in _axes_of(param) for param in params):
+    if mesh.shape["expert"] > 1 and not any("experts" in axes_of(param) for param in params):
         raise UserError(
             f"mesh.expert={mesh.shape['expert']} shards experts, and the model has none; "
             "use mesh.fsdp"
@@ -55,7 +55,7 @@ def sharded_shapes(mesh: Mesh, model: nnx.Module) -> Any:
     devices_along = placement.Placement(mesh).devices_along
 
     def place(path: Sequence[Any], param: nnx.Variable[Any]) -> Any:
-        axes = _axes_of(param)
+        axes = axes_of(param)
         spec = placement.mesh_axes(axes)
         for axis, length, names in zip(axes, param.shape, spec, strict=True):
             if length % devices_along(names):
@@ -81,6 +81,6 @@ def sharded_shapes(mesh: Mesh, model: nnx.Module) -> Any:
     )
 
 
-def _axes_of(param: nnx.Variable[Any]) -> Sequence[str | None]:
-    """A model from outside the zoo may name no axes."""
+def axes_of(param: nnx.Variable[Any]) -> Sequence[str | None]:
+    """The names of a parameter's axes. A model from outside the zoo may have None for each."""
     return param.get_metadata().get("out_sharding") or (None,) * len(param.shape)

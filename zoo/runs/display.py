@@ -82,14 +82,20 @@ def show_need(out: Console, state: int, step: int | None, limit: int | None) -> 
     terminal.say(out, line + (f", of {terminal.size(limit)}" if limit else ""))
 
 
-def show_memory(out: Console, policy: policies.Policy, memory: policies.Memory) -> None:
+def show_memory(
+    out: Console, policy: policies.Policy, memory: policies.Memory, active: int
+) -> None:
+    """`active` counts the parameters that one token meets."""
     rows = [
         (role.replace("_", " "), ", ".join(memory.dtypes[role]), f"{size:.2f}")
         for role, size in memory.by_role.items()
     ]
     rows.append(("total", "", f"{memory.bytes_per_parameter:.2f}"))
     trained = f", of which {memory.parameters - memory.frozen:,} train" if memory.frozen else ""
-    terminal.say(out, f"{memory.parameters:,} parameters under {ladder.label(policy)}{trained}")
+    count = f"{memory.parameters:,} parameters"
+    if active < memory.parameters:
+        count += f" ({active:,} active)"
+    terminal.say(out, f"{count} under {ladder.label(policy)}{trained}")
     out.print(terminal.table(("role", "dtype", "bytes a parameter"), rows, labels=2))
 
 
@@ -142,6 +148,10 @@ class Progress:
             status += f"  {speed:,.0f} tokens/s  {left} left"
             if "mfu" in record:
                 status += f"  MFU {record['mfu']:.1%}"
+            if "expert_load" in record:
+                status += f"  busiest expert {record['expert_load']:.1f}x"
+                if record["idle_experts"]:
+                    status += f", {record['idle_experts']:.0%} idle"
             if record["skipped"]:
                 status += f"  {record['skipped']} skipped"
             if self._out.is_terminal:

@@ -14,7 +14,17 @@ from zoo.config import Run
 from zoo.data import tokenizers
 from zoo.models import generate
 from zoo.pretrained import generation
-from zoo.runs import capacity, display, feeding, frozen, init_from, profiling, resume, saving
+from zoo.runs import (
+    capacity,
+    display,
+    feeding,
+    frozen,
+    init_from,
+    profiling,
+    resume,
+    saving,
+    utilization,
+)
 from zoo.runs.fitting import Instruments, Outcome, fit
 from zoo.runs.job import Job
 from zoo.runs.trainer import RunTrainer
@@ -58,7 +68,8 @@ def train(
         display.show_steps(out, run, dataset, start.step, start.examples)
         for note in frozen.notes(run, dataset.tokenizer):
             say(note)
-        display.show_memory(out, run.policy, trainer.spec.memory_of(start.state))
+        active = utilization.active_parameters(trainer.spec.fresh)
+        display.show_memory(out, run.policy, trainer.spec.memory_of(start.state), active)
         if has_steps_left := start.step < run.steps:
             _compile(trainer, dataset, out)
 

@@ -3,24 +3,41 @@
 import math
 from collections.abc import Collection
 
+from flax import nnx
 from jax.sharding import Mesh
 
-from zoo.models import ModelConfig, weights
+from zoo.models import Model, ModelConfig, sharding, weights
 from zoo.runtime import chips
 
 _ONCE_A_SEQUENCE = ("pooler/", "classifier/", "next_sentence/")
+
+
+def active_sizes(model: Model) -> dict[str, int]:
+    """How many of each parameter's elements one token meets: all, but for the unchosen experts'."""
+    sizes, config = {}, model.config
+    for path, param in nnx.to_flat_state(nnx.state(model, nnx.Param)):
+        size = math.prod(param.shape)
+        if "experts" in sharding.axes_of(param):
+            size = size // config.experts * config.active_experts
+        sizes["/".join(map(str, path))] = size
+    return sizes
+
+
+def active_parameters(model: Model) -> int:
+    return sum(active_sizes(model).values())
 
 
 def flops_per_token(model: ModelConfig, length: int, frozen: Collection[str] = ()) -> int:
     """Forward and backward FLOPs, without recomputation.
 
     Attention counts as if unmasked, except that a local layer sees only its window. A `frozen`
-    matrix gets no gradient, which spares one of its three matmuls. Adapters don't count.
+    matrix gets no gradient, which spares one of its three matmuls. Adapters don't count, and nor
+    do the experts that a token isn't sent to.
     """
     per_sequence = (*_ONCE_A_SEQUENCE, "head/") if model.labels else _ONCE_A_SEQUENCE
     sizes = {
-        name: math.prod(shape)
-        for name, shape in weights.shapes(model).items()
+        name: size
+        for name, size in active_sizes(weights.abstract(model)).items()
         if name.endswith("/kernel") and not name.startswith(per_sequence)
     }
     if model.tied_head and not model.labels:

@@ -78,10 +78,13 @@ def _sizes(config: MeshConfig, devices: int) -> dict[str, int]:
     return sizes
 
 
+def shown(sizes: Mapping[str, int]) -> list[str]:
+    """The axes to show a user. Most models have no experts, so that axis is shown only if used."""
+    return [axis for axis, size in sizes.items() if (axis, size) != ("expert", 1)]
+
+
 def described(sizes: Mapping[str, int]) -> str:
-    """A mesh's sizes as text. Most models have no experts, so that axis is shown only if used."""
-    shown = {axis: size for axis, size in sizes.items() if (axis, size) != ("expert", 1)}
-    return " x ".join(f"{axis}={size}" for axis, size in shown.items())
+    return " x ".join(f"{axis}={sizes[axis]}" for axis in shown(sizes))
 
 
 def _arrange(shape: Sequence[int], devices: Sequence[Any]) -> Any:

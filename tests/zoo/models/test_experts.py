@@ -1,15 +1,22 @@
 """The expert layer, against every expert computed on every token."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 
 from zoo import models
-from zoo.models import layers, options
+from zoo.errors import UserError
+from zoo.models import decoding, layers, options, placement, sharding
+from zoo.models.layers import loops, routing
+from zoo.models.weights import abstract
+from zoo.runs import inherited, utilization
+from zoo.runtime import meshes
 
 PARTS = models.Parts(layers.rms_norm, functools.partial(layers.MixtureOfExperts, bias=True), False)
 FAMILY = models.Family(
@@ -71,16 +78,21 @@ def sparsely(layer, x, is_token):
     return layer(x, is_token)[0]
 
 
-def result_and_gradients(fn, layer):
+def with_gradients(fn):
     def total(layer, x):
         y = fn(layer, x, IS_TOKEN)
         return jnp.sum(y * X[::-1]), y
 
-    return jax.jit(jax.grad(total, (0, 1), has_aux=True))(layer, X)
+    return jax.jit(jax.grad(total, (0, 1), has_aux=True))
 
 
-def assert_close(found, wanted, tolerance=1e-5):
-    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):
+@functools.cache
+def wanted(**keys):
+    return with_gradients(densely)(layer_of(config_of(**keys)), X)
+
+
+def assert_close(found, expected, tolerance=1e-5):
+    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(a, b, atol=tolerance * np.abs(b).max())
 
 
@@ -88,5 +100,115 @@ def assert_close(found, wanted, tolerance=1e-5):
     "keys", [{}, {"renormalize_experts": False, "shared_expert_width": 8}], ids=str
 )
 def test_results_and_gradients_are_those_of_the_dense_form(keys):
-    layer = layer_of(config_of(**keys))
-    assert_close(result_and_gradients(sparsely, layer), result_and_gradients(densely, layer))
+    assert_close(with_gradients(sparsely)(layer_of(config_of(**keys)), X), wanted(**keys))
+
+
+def test_no_token_is_dropped_when_all_choose_alike_and_forward_mode_works():
+    layer = layer_of(config_of())
+    layer.router.bias[...] = 30.0 * (jnp.arange(8) >= 5)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def pushed(fn):
+        return jax.jvp(lambda x: fn(layer, x, IS_TOKEN), [X], [X[::-1]])
+
+    assert_close(pushed(sparsely), pushed(densely))
+    load = jax.jit(lambda: layer(X, IS_TOKEN)[1])()
+    metrics = routing.balance_metrics(layer.config, jax.tree.map(lambda x: x[None], load))
+    assert (metrics["expert_load"], metrics["idle_experts"]) == pytest.approx((8 / 3, 5 / 8))
+
+
+@pytest.mark.slow
+def test_a_long_row_goes_in_tiles(monkeypatch):
+    monkeypatch.setattr(loops, "tile_length", lambda *_: 6)
+    layer = layer_of(config_of(remat="full"))
+    step = with_gradients(sparsely).trace(layer, X)
+    sorts = {e.invars[0].aval.shape for e in equations(step.jaxpr) if e.primitive.name == "sort"}
+    assert sorts == {(6 * 3,)}
+    assert_close(step.lower().compile()(layer, X), wanted())
+
+
+@pytest.mark.parametrize(
+    ("axis", "kind"),
+    [
+        ("expert", placement.Placement),
+        pytest.param("fsdp", placement.Placement, marks=pytest.mark.slow),
+        pytest.param("tensor", placement.Placement, marks=pytest.mark.slow),
+        pytest.param("expert", decoding._WeightsStay, marks=pytest.mark.slow),
+        pytest.param("fsdp", decoding._WeightsStay, marks=pytest.mark.slow),
+    ],
+)
+def test_two_devices_give_the_same_and_gather_no_more_than_they_must(axis, kind):
+    mesh, layer = meshes.as_mesh({axis: 2}), layer_of(config_of())
+    nnx.update(layer, jax.device_put(nnx.state(layer), sharding.variable_shardings(mesh, layer)))
+    with placement.current(kind(mesh)):
+        traced = with_gradients(sparsely).trace(layer, X)
+        step = traced.lower().compile()
+    assert_close(step(layer, X), wanted())
+
+    gathered = set(re.findall(r" = \w+\[([\d,]+)\]\S* all-gather\(", step.as_text()))
+    splits_tokens = axis != "tensor" and kind is placement.Placement
+    assert ("8,16,24" in gathered) == (axis == "fsdp" and splits_tokens)
+    if splits_tokens:
+        sorts = [e for e in equations(traced.jaxpr) if e.primitive.name == "sort"]
+        assert {e.invars[0].aval.shape for e in sorts} == {(8 * 3,)}  # half of the tokens
+        assert not gathered & {"2,8,16", "16,16", "2,8,8", "2,8,3", "16,3"}
+
+
+TOKENS = np.random.default_rng(0).integers(0, 32, (1, 8))
+PADDED = {"inputs": TOKENS, "targets": TOKENS, "segments": np.int32([[1] * 5 + [0] * 3])}
+PADDED["weights"] = np.float32(PADDED["segments"])
+
+
+def test_only_training_adds_the_balance_loss_and_padding_is_left_out():
+    model = randomized(abstract(config_of(layers=1, balance_loss=0.5)))
+    short = {name: PADDED[name][:, :5] for name in ("inputs", "targets", "weights")}
+    loss = jax.jit(data.Text().loss)
+    trained, metrics = loss(model, PADDED, jax.random.key(0))
+    held_out, held_out_metrics = loss(model, short, None)
+    assert metrics["balance_loss"] > 0.5
+    assert trained == pytest.approx(held_out + metrics["balance_loss"], rel=1e-5)
+    for name, value in metrics.items():
+        assert value == pytest.approx(held_out_metrics[name], rel=1e-5)
+
+
+def test_remat_never_chooses_again_and_keeps_the_experts_products_if_it_says_so():
+    def counts(remat):
+        layer_zero = abstract(config_of(layers=1, remat=remat))
+        gradient = jax.grad(lambda model: data.Text().loss(model, PADDED, jax.random.key(0))[0])
+        found = list(equations(jax.make_jaxpr(gradient)(layer_zero)))
+        names = [eqn.params["name"] for eqn in found if eqn.primitive.name == "name"]
+        return sum(eqn.primitive.name == "top_k" for eqn in found), names.count("expert_product")
+
+    assert counts("none") == counts("matmuls") == (1, 4)
+    assert counts("full") == (1, 6)  # The gate and up run again, and down doesn't.
+
+
+def test_only_the_chosen_experts_count_as_active():
+    few, many = config_of(experts=3), config_of(experts=8)
+    routers = 2 * 16 * (8 - 3)
+    assert utilization.flops_per_token(many, 8) == utilization.flops_per_token(few, 8) + 6 * routers
+    everything = sum(x.size for x in jax.tree.leaves(nnx.state(abstract(few))))
+    assert utilization.active_parameters(abstract(many)) == everything + routers + 2 * (8 - 3)
+
+
+@pytest.mark.parametrize(("asked", "used"), [(-1.0, 0.02), (0.0, 0.0), (0.001, 0.001)])
+def test_a_run_takes_the_published_coefficient_unless_it_sets_one(asked, used):
+    source = config_of(balance_loss=0.02)
+    run = Run().updated({"model": {"balance_loss": asked}})
+    assert inherited.with_shape(run, source).model.balance_weight == used
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"active_experts": 9}, "active_experts=9 must be from 1 to model.experts=8"),
+        ({"experts": 0}, "active_experts=3 needs model.experts"),
+        ({"balance_loss": -0.5}, "balance_loss=-0.5 must be at least 0"),
+        ({"experts": 3}, "experts=3 must be a multiple of mesh.expert=2"),
+        (None, "mesh.expert=2 shards experts, and the model has none"),
+    ],
+)
+def test_what_cant_work_is_refused(keys, message):
+    with pytest.raises(UserError, match=message):
+        config = models.ModelConfig().completed(32, 8) if keys is None else config_of(**keys)
+        Trainer(abstract(config), optax.sgd(1), mesh={"expert": 2})

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
+from zoo.models import placement
 from zoo.models.config import ModelConfig
 from zoo.models.layers.common import INIT_STD, axes
 
@@ -61,7 +62,7 @@ def route(
 ) -> tuple[Routing, Load]:
     """Chooses the experts with the largest logits, and weights them by their probabilities."""
     logits, is_token = logits.astype(jnp.float32), is_token[..., None]
-    _, best = jax.lax.top_k(jax.lax.stop_gradient(logits), config.active_experts)
+    best = _largest(jax.lax.stop_gradient(logits), config.active_experts)
     chosen = checkpoint_name(jnp.where(is_token, best, config.experts), CHOSEN)
     probabilities = jax.nn.softmax(logits)
     if config.renormalize_experts:
@@ -90,6 +91,20 @@ def balance_metrics(config: ModelConfig, load: Load) -> dict[str, jax.Array]:
         "expert_load": load.shares.max() * config.experts / config.active_experts,
         "idle_experts": (load.shares == 0).mean(1).max(),
     }
+
+
+def _largest(logits: jax.Array, count: int) -> jax.Array:
+    """The indices of each token's `count` largest logits."""
+
+    def indices(logits: jax.Array) -> jax.Array:
+        return jax.lax.top_k(logits, count)[1]
+
+    where = placement.current.value
+    if where is None or where.mesh.size == 1:
+        return indices(logits)
+    # XLA doesn't partition `top_k`, and would gather all tokens' logits on every device.
+    rows = where.spec(logits.shape[:1], "batch")
+    return jax.shard_map(indices, mesh=where.mesh, in_specs=rows, out_specs=rows)(logits)
 
 
 def _picked(values: Float[Array, "*at experts"], chosen: jax.Array) -> jax.Array:

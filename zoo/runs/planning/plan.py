@@ -10,7 +10,7 @@ import jax
 
 from zoo.config import Run
 from zoo.errors import UserError
-from zoo.runs import capacity
+from zoo.runs import capacity, utilization
 from zoo.runs.capacity import Need
 from zoo.runs.planning.topology import Topology
 from zoo.runs.trainer import RunTrainer
@@ -40,6 +40,7 @@ class Plan:
     slices: int
     mesh: dict[str, int]
     parameters: int
+    active_parameters: int
     microbatch: int
     bytes_per_device_by_role: dict[str, int]
     capacity_bytes_per_device: int
@@ -67,6 +68,7 @@ def make_plan(
         slices=topology.slices,
         mesh=dict(trainer.mesh.shape),
         parameters=trainer.memory.parameters,
+        active_parameters=utilization.active_parameters(trainer.spec.fresh),
         microbatch=run.batch_size // run.microbatches,
         bytes_per_device_by_role=trainer.spec.memory_of(shard_shapes(trainer)).bytes,
         capacity_bytes_per_device=topology.bytes_per_device,
