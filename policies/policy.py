@@ -160,7 +160,8 @@ class Policy(Spec):
 
         Only matrices are quantized. Vectors, embeddings and the head are held in bfloat16, and
         routers are left as they are. A router that is called `gate` is known by the experts beside
-        it, so pass such a layer's weights together.
+        it, so pass such a layer's weights together. An `nnx.Param` with the metadata
+        `quantize=False` counts as a vector.
 
         Args:
           params: a pytree of parameters, or any part of one: overrides go by its paths.

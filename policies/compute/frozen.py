@@ -37,27 +37,29 @@ def freeze_others(policy: Spec, model: nnx.Module, wrt: nnx.filterlib.Filter) ->
 
 
 def _frozen(policy: Spec, params: PyTree, routing: Collection[str]) -> PyTree:
+    nodes = jax.tree.leaves_with_path(params, is_leaf=paths.is_variable)
+    marked = {
+        paths.name_of(path)
+        for path, node in nodes
+        if paths.is_variable(node) and not node.get_metadata().get("quantize", True)
+    }
+    vectors = (*_VECTORS, *_EXPERTS_VECTORS) if routing else _VECTORS
+    named = [override.pattern for override in policy.overrides if override.frozen != "inherit"]
+
     def held(name: str, weight: Any) -> Any:
-        return _held(weight, _format_of(policy, name, weight.shape, routing))
+        if (format := routers.settings(policy, name, routing).frozen) is None:
+            return weight
+        is_named = any(paths.matches(pattern, name) for pattern in named)
+        spared = vectors if is_named else (*vectors, *_SENSITIVE)
+        is_spared = name in marked or any(paths.matches(pattern, name) for pattern in spared)
+        is_matrix = len(weight.shape) > 1 and min(weight.shape) > 0
+        return _held(weight, format if is_matrix and not is_spared else "bfloat16")
 
     return paths.map_weights(held, params)
 
 
-def _format_of(
-    policy: Spec, name: str, shape: tuple[int, ...], routing: Collection[str]
-) -> str | None:
-    """The format of a frozen weight; None to leave it as it is."""
-    if (format := routers.settings(policy, name, routing).frozen) is None:
-        return None
-    named = [override.pattern for override in policy.overrides if override.frozen != "inherit"]
-    is_named = any(paths.matches(pattern, name) for pattern in named)
-    spared = [*_VECTORS, *(_EXPERTS_VECTORS if routing else ()), *(() if is_named else _SENSITIVE)]
-    is_matrix = len(shape) > 1 and min(shape) > 0
-    return format if is_matrix and not any(paths.matches(p, name) for p in spared) else "bfloat16"
-
-
-def _held(weight: Any, format: str | None) -> Any:
-    if format is None or (is_frozen(weight) and weight.format == format):
+def _held(weight: Any, format: str) -> Any:
+    if is_frozen(weight) and weight.format == format:
         return weight
     value = _widened(unscale(weight))
     return jnp.asarray(value, format) if format == "bfloat16" else _quantize(value, format)

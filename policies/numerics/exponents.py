@@ -60,7 +60,7 @@ def measure(value: jax.Array, norm: str = "l2") -> jax.Array:
         return peak
     # Near 1, squares neither overflow nor vanish.
     unit = magnitude * power_of_two(-peak)
-    count = max(value.size, 1)
+    count = float(value.size or 1)
     size = jnp.sum(unit) / count if norm == "l1" else jnp.sqrt(jnp.sum(unit * unit) / count)
     return jnp.where(size == 0, LOWEST, bounded(_exponent_of(size) + peak))
 

@@ -8,7 +8,7 @@ import optax
 from flax import nnx
 
 import policies
-from zoo.models.layers import axes_of
+from zoo.models.layers import axes_of, unstacked
 from zoo.runtime.settings import Section
 
 NAMES = ("adamw", "collage_adamw", "lion", "sgd", "muon")
@@ -150,9 +150,9 @@ def _muon(config: OptimizerConfig, params: Any) -> optax.GradientTransformation:
 
 
 def _by_axes(params: Any, fn: Any) -> Any:
-    """Maps `fn` over each parameter's axis names, less `layers`: stacked biases are no matrix."""
+    """Maps `fn` over each parameter's own axis names. A stack of biases is no matrix."""
     return jax.tree.map(
-        lambda param: fn([axis for axis in axes_of(param) if axis != "layers"]),
+        lambda param: fn(unstacked(axes_of(param))),
         params,
         is_leaf=lambda node: isinstance(node, nnx.Variable),
     )

@@ -67,7 +67,9 @@ class FirstState:
         def frozen(part: Any) -> State:
             if not (is_frozen(like) and is_frozen(part)):
                 part = part.astype(jnp.float32)
-            return by_name({"model": policy.freeze({name: part})})
+            # `fill` casts a weight that isn't quantized. Without its axes, `freeze` can't tell one.
+            held = policy.freeze({name: part}) if is_frozen(like) else {name: part}
+            return by_name({"model": held})
 
         return frozen
 

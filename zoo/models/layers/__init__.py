@@ -19,6 +19,7 @@ from zoo.models.layers.common import (
     rms_norm,
     scaled,
     stream,
+    unstacked,
 )
 from zoo.models.layers.experts import Experts, GroupedDense, MixtureOfExperts
 from zoo.models.layers.loops import in_blocks

@@ -1,7 +1,7 @@
 """Dense layers, embeddings, norms, dropout and the head."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -19,7 +19,14 @@ INIT_STD = 0.02
 
 def axes(*names: str) -> dict[str, Any]:
     """Metadata that names a parameter's axes. The trainer maps them to a mesh; a model has none."""
-    return {"out_sharding": names, "eager_sharding": False}
+    # By its shape, a policy would take a stack of vectors, or a convolution's taps, for a matrix.
+    is_matrix = len(unstacked(names)) > 1 and "taps" not in names
+    return {"out_sharding": names, "eager_sharding": False, "quantize": is_matrix}
+
+
+def unstacked(names: Iterable[str]) -> list[str]:
+    """Of a parameter's axes, those that one expert of one layer has."""
+    return [name for name in names if name not in ("layers", "experts")]
 
 
 def axes_of(param: nnx.Variable[Any]) -> tuple[str, ...]:

@@ -7,12 +7,12 @@ import dataclasses
 import itertools
 import math
 
-import jax
 import jax.numpy as jnp
 
 import policies
 from policies.extend import check_release, host
 from zoo.config import Run
+from zoo.models import ModelConfig, lazy
 from zoo.runs.planning import plan
 from zoo.runs.trainer import RunTrainer
 
@@ -86,10 +86,14 @@ def _estimated(run: Run, trainer: RunTrainer, memory: policies.Memory, one_layer
 
     crossing = plan.crossing_bytes(run, state_on_host, saved_on_host)
     model = trainer.run.model
-    weights = model.layers * model.width * (4 * model.width + 2 * model.mlp_width)
-    flops = 6 * weights * run.seq_len * run.batch_size / trainer.mesh.size
+    active, weights = (
+        model.layers * model.width * (4 * model.width + 2 * _hidden(model, experts))
+        for experts in (model.active_experts, model.experts)
+    )
+    flops = 6 * active * run.seq_len * run.batch_size / trainer.mesh.size
     slowdown = _RECOMPUTED[run.model.remat] + _RELEASE * run.gradient_release
-    slowdown += _ACCUMULATE_TOKENS / tokens + crossing * _FLOPS_PER_HOST_BYTE / flops
+    slowdown += _ACCUMULATE_TOKENS * weights / active / tokens
+    slowdown += crossing * _FLOPS_PER_HOST_BYTE / flops
     return Candidate(run, device, state_on_host + saved_on_host, stream, slowdown)
 
 
@@ -100,15 +104,24 @@ def _saved_streams(run: Run, tensor_ways: int) -> float:
         kept = 1.0
     else:  # also the queries, keys and values, and the MLP's first results
         heads = model.heads + 2 * model.resolved("kv_heads")
-        inner = heads * model.head_width + model.mlp_width * (1 + model.traits.gated_mlp)
+        hidden = _hidden(model, model.active_experts)
+        inner = heads * model.head_width + hidden * (1 + model.traits.gated_mlp)
         kept = 1 + inner / model.width / tensor_ways
     return kept / jnp.dtype(run.policy.compute_dtype).itemsize if run.policy.saves_in_fp8 else kept
+
+
+def _hidden(model: ModelConfig, experts: int) -> int:
+    """The hidden values of a layer's MLP; in a mixture, those of so many `experts`."""
+    if not model.experts:
+        return model.mlp_width
+    return experts * model.routed_width + model.shared_expert_width
 
 
 def _largest_part(trainer: RunTrainer) -> int:
     """The most parameters whose state a device fetches at once: a matrix, or a layer of a stack."""
     arrays = [x for name, x in trainer.spec.shapes.items() if name.startswith("optimizer/")]
-    return max(math.prod(x.sharding.shard_shape(x.shape)[-2:]) for x in jax.tree.leaves(arrays))
+    shards = (x.update(shape=x.sharding.shard_shape(x.shape)) for x in arrays)
+    return max(math.prod(lazy.part_shape(shard)) for shard in shards)
 
 
 def _can_release(run: Run) -> bool:

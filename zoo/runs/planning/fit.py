@@ -156,10 +156,11 @@ def _nothing_fits(
     else:
         least = f"at least {terminal.size(min(each.device_bytes for each in tried))}"
     adapters = "" if tried[0].run.lora.rank else "; or train only adapters, with lora.rank"
+    axes = "mesh.expert or mesh.fsdp" if tried[0].run.model.experts else "mesh.fsdp"
     return UserError(
         f"nothing fits in the {terminal.size(limit)} that a run has on each device{on_host}: "
         f"the smallest step takes {least}; "
-        f"use more devices with mesh.fsdp, or lower batch_size or seq_len{adapters}"
+        f"use more devices with {axes}, or lower batch_size or seq_len{adapters}"
     )
 
 
