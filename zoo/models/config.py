@@ -81,6 +81,7 @@ class ModelConfig(Section):
       active_experts: how many of them each token is sent to.
       expert_width: an expert's hidden size; 0 for `mlp_width`.
       shared_expert_width: the hidden size of an expert that every token passes; 0 for none.
+      mlp_pattern: `E` for a layer with experts and `D` for a dense one, repeated.
       renormalize_experts: whether the chosen experts' weights are scaled to a sum of 1.
       balance_loss: the coefficient of the routers' balance loss; -1 for that of `init_from`, or
         else 0.001.
@@ -142,6 +143,7 @@ class ModelConfig(Section):
     active_experts: int = 2
     expert_width: int = 0
     shared_expert_width: int = 0
+    mlp_pattern: str = "E"
     renormalize_experts: bool = True
     balance_loss: float = -1.0
     parallel_residual: bool = False

@@ -35,5 +35,10 @@ def first_layer(kind: str, config: ModelConfig, start: int = 0) -> int:
 def pattern(types: list[str]) -> str:
     """The shortest `model.layer_pattern` that repeats to give `types`."""
     letters = "".join("L" if kind == LOCAL else "G" for kind in types)
+    return shortest(letters)
+
+
+def shortest(letters: str) -> str:
+    """The shortest start of `letters` that repeats to give them all."""
     # A text repeats every n letters if it still starts the same way without its first n.
-    return next(letters[:n] for n in range(1, len(types) + 1) if letters.startswith(letters[n:]))
+    return next(letters[:n] for n in range(1, len(letters) + 1) if letters.startswith(letters[n:]))

@@ -22,7 +22,7 @@ MULTIPLIERS = (
     "logits_scaling",
 )
 EXPERTS = ("experts", "active_experts", "expert_width", "renormalize_experts", "balance_loss")
-_ROUTED = (*EXPERTS, "shared_expert_width")
+_ROUTED = (*EXPERTS, "shared_expert_width", "mlp_pattern")
 ROTARY = ("rotary_fraction", "local_rotary_base", *SCALING)
 # A family lists those that it takes in `Family.options`.
 ALL = (
@@ -71,6 +71,8 @@ def _check_experts(config: Any) -> None:
             raise config.error(idle[0], "needs model.experts")
     elif not 1 <= config.active_experts <= config.experts:
         raise config.error("active_experts", f"must be from 1 to model.experts={config.experts}")
+    if not config.mlp_pattern or set(config.mlp_pattern) - set("DE"):
+        raise config.error("mlp_pattern", "must be made of D for dense layers and E for experts")
     if config.balance_loss != -1:
         config.require_at_least(0, "balance_loss")
 

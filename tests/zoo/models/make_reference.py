@@ -26,6 +26,22 @@ _LLAMA3 = {
     "high_freq_factor": 1.5,
     "original_max_position_embeddings": 10,
 }
+_YARN = {
+    "rope_type": "yarn",
+    "factor": 5.0,
+    "original_max_position_embeddings": 10,
+    "beta_fast": 1.25,
+    "beta_slow": 0.25,
+    "truncate": False,
+    "attention_factor": 1.5,
+}
+_GRANITE = {
+    **_GROUPED,
+    "attention_multiplier": 0.3,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+}
 _MODERN = {
     **_MLP,
     "num_hidden_layers": 3,
@@ -63,6 +79,27 @@ MODELS = {
             "rope_local_base_freq": 5.0,
             "rope_scaling": {"rope_type": "linear", "factor": 3.0},
         },
+    ),
+    "qwen3_moe": (
+        "Qwen3MoeForCausalLM",
+        {
+            **_GROUPED,
+            "num_hidden_layers": 3,
+            "head_dim": 12,
+            "use_sliding_window": True,
+            "sliding_window": 5,
+            "rope_scaling": _YARN,
+            "num_experts": 4,
+            "num_experts_per_tok": 3,
+            "moe_intermediate_size": 8,
+            "norm_topk_prob": False,
+            "mlp_only_layers": [0],
+        },
+    ),
+    "granite": ("GraniteForCausalLM", _GRANITE),
+    "granite_moe": (
+        "GraniteMoeForCausalLM",
+        {**_GRANITE, "num_local_experts": 4, "num_experts_per_tok": 3, "tie_word_embeddings": True},
     ),
     "pythia": (
         "GPTNeoXForCausalLM",

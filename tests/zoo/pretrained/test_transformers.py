@@ -59,6 +59,8 @@ SHAPES = [
     {"family": "modernbert", "labels": ("a", "b")},
     {"family": "xlm_roberta", "positions": "learned", "segments": 2},
     {"family": "gemma3"},
+    {"family": "qwen3_moe", "experts": 3, "expert_width": 8, "mlp_pattern": "ED", **WINDOW},
+    {"family": "granite_moe", "experts": 3, "head_dim": 6},
 ]
 # Each shape runs once, and untied and tied heads take turns.
 EXPORTS = list(zip(SHAPES, itertools.cycle([False, True])))

@@ -10,11 +10,11 @@ from zoo.models.families import llama
 from zoo.models.family import unsupported
 
 
-def _read(theirs: Mapping[str, Any]) -> dict[str, Any]:
-    window = theirs.get("sliding_window", 4096)
+def in_every_layer(theirs: Mapping[str, Any], window: int | None) -> dict[str, Any]:
+    """The keys for a model whose layers all have this window, or all have none."""
     types = layer_types.listed(theirs, lambda _: window)
     if set(types) != {layer_types.LOCAL if window else layer_types.GLOBAL}:
-        # With these, `AutoModel` builds another model than `MistralForCausalLM` does.
+        # The model's masks ignore these, but its cache and `AutoModel` may not.
         raise unsupported("layer_types", types, "a model whose layers all follow sliding_window")
     return {"layer_types": types, "sliding_window": window}
 
@@ -34,7 +34,7 @@ MISTRAL = dataclasses.replace(
         "window": ("sliding_window", 0),
     },
     fixed={},
-    read=_read,
+    read=lambda theirs: in_every_layer(theirs, theirs.get("sliding_window", 4096)),
     write=_write,
 )
 FAMILIES = [

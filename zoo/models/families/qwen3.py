@@ -6,7 +6,7 @@ from zoo.models import layers
 from zoo.models.decoder import Parts
 from zoo.models.families import llama, qwen2
 
-_PARTS = Parts(
+PARTS = Parts(
     layers.rms_norm, layers.GatedMLP, attention_bias=False, query_key_norm=layers.rms_norm
 )
 
@@ -24,5 +24,5 @@ QWEN3 = dataclasses.replace(
     },
 )
 FAMILIES = [
-    dataclasses.replace(qwen2.FAMILY, name="qwen3", model=_PARTS.decoder, architectures=(QWEN3,))
+    dataclasses.replace(qwen2.FAMILY, name="qwen3", model=PARTS.decoder, architectures=(QWEN3,))
 ]

@@ -86,7 +86,7 @@ def write(config: ModelConfig) -> dict[str, Any]:
         raise UserError(f"transformers has no such {architecture.model_type}: {error}") from None
     for key in options.changed(config):
         is_kept = again.resolved(key) == config.resolved(key)
-        if not is_kept and key not in (*keys, *options.SCALING, "layer_pattern"):
+        if not is_kept and key not in (*keys, *options.SCALING, "layer_pattern", "mlp_pattern"):
             raise config.error(key, f"can't be exported, since {name} has no such setting")
     return theirs
 
