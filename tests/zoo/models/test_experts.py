@@ -10,7 +10,9 @@ import optax
 import pytest
 from flax import nnx
 
-from zoo import models
+from tests.helpers import equations
+from zoo import Trainer, data, models
+from zoo.config import Run
 from zoo.errors import UserError
 from zoo.models import decoding, layers, options, placement, sharding
 from zoo.models.layers import loops, routing
