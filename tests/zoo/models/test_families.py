@@ -106,6 +106,7 @@ def gpt_count(layers, width):
         # The counts that transformers gives for these architectures.
         ("openllama_7b", 6_738_415_616),
         ("llama3_8b", 8_030_261_248),
+        ("qwen3_30b_a3b", 30_532_122_624),
         ("bert_base", 110_106_428),
         ("bert_base_phase2", 110_106_428),
         ("bert_large", 336_226_108),
