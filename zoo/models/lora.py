@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -11,10 +11,11 @@ import numpy as np
 import optax
 from flax import nnx
 
+import policies
 from policies.extend import depths, paths
 from zoo import models
 from zoo.models import layers, lazy
-from zoo.models.family import fused_parts, stored
+from zoo.models.family import Architecture, fused_parts, stored
 from zoo.models.layers.common import Dense, Embed, axes
 from zoo.models.lazy import Lazy
 from zoo.runtime.settings import Section
@@ -73,6 +74,14 @@ class Adapter(nnx.Module):
         return (self.scale * (x @ self.a[...])) @ self.b[...]
 
 
+class GroupedAdapter(Adapter):
+    """An adapter for each expert, whose `rows` are sorted as for `policies.grouped_matmul`."""
+
+    def __call__(self, rows: jax.Array, sizes: jax.Array) -> jax.Array:  # type: ignore[override]
+        narrow = policies.grouped_matmul(rows, self.a[...], sizes)
+        return policies.grouped_matmul(self.scale * narrow, self.b[...], sizes)
+
+
 class Rows(nnx.Module):
     """Adds to the rows of a few tokens, in the embedding or in the head."""
 
@@ -104,7 +113,8 @@ def adapt(model: models.Model, config: LoraConfig, key: jax.Array) -> models.Mod
         drawn = jax.random.uniform(own_key, shape, minval=-bound, maxval=bound)
         a = drawn[jnp.array(depths.layers_in(name, count))]
         b = jnp.zeros((stack, *inner, config.rank, outputs))
-        layer.lora = nnx.data(Adapter(layer.kernel, a, b, config.scale))
+        kind = Adapter if isinstance(layer, Dense) else GroupedAdapter
+        layer.lora = nnx.data(kind(layer.kernel, a, b, config.scale))
     if not (ids := config.token_ids):
         return model
     if not isinstance(model, models.Decoder):
@@ -207,28 +217,50 @@ def rows_name(table: str) -> str:
     return f"{table.rpartition('/')[0]}/lora/rows"
 
 
-def _dense_layers(model: models.Model) -> dict[str, Dense]:
+def _adaptable(model: models.Model) -> dict[str, Dense | layers.GroupedDense]:
+    """The blocks' dense layers and experts, but no router, and no gate that acts as one."""
     nodes = {"/".join(map(str, path)): node for path, node in nnx.iter_graph(model)}
     # Not heads: `transformers` renames them as it loads, and PEFT then passes over their adapters.
-    return {n: x for n, x in nodes.items() if isinstance(x, Dense) and n.startswith("blocks/")}
+    return {
+        name: node
+        for name, node in nodes.items()
+        if isinstance(node, Dense | layers.GroupedDense)
+        and name.startswith("blocks/")
+        and layers.axes_of(node.kernel)[-1] != "choices"
+    }
 
 
-def _targets(model: models.Model, config: LoraConfig) -> dict[str, Dense]:
-    dense, chosen = _dense_layers(model), set()
+def _targets(model: models.Model, config: LoraConfig) -> dict[str, Dense | layers.GroupedDense]:
+    adaptable, chosen = _adaptable(model), set()
     for pattern in config.targets:
-        found = {n for n in dense if any(paths.matches(pattern, x) for x in _names(model, n))}
+        found = [name for name in adaptable if _matches(pattern, name, model.config)]
         if not found:
+            listed = ", ".join(dict.fromkeys(map(depths.uncut, adaptable)))
+            problem = f"has {pattern!r}, which is none of these layers: {listed}"
+            raise config.error("targets", problem)
+        # The experts' adapters are many times as large as the rest, so they must be asked for.
+        taken = {n for n in found if "experts" in pattern or isinstance(adaptable[n], Dense)}
+        if not taken:
             raise config.error(
-                "targets", f"has {pattern!r}, which is none of these layers: {', '.join(dense)}"
+                "targets",
+                f"has {pattern!r}, which matches only experts; name them, as in experts or "
+                "experts/down, or leave it out",
             )
-        chosen |= found
-    return {name: dense[name] for name in sorted(chosen)}
+        chosen |= taken
+    return {name: adaptable[name] for name in sorted(chosen)}
 
 
-def _names(model: models.Model, name: str) -> Iterator[str]:
-    """A layer's path, and its last name in `transformers`, such as `q_proj`."""
-    yield name
-    for kind in model.config.traits.architectures:
-        for ours, theirs in kind.modules.items():
-            if depths.uncut(name) in fused_parts(ours):
-                yield stored(theirs).name.rpartition(".")[2]
+def _matches(pattern: str, name: str, model: models.ModelConfig) -> bool:
+    """Whether `pattern` matches a layer's path, or its last name in `transformers`."""
+    theirs = [_their_name(kind, model, name) for kind in model.traits.architectures]
+    return any(paths.matches(pattern, each) for each in (name, *theirs))
+
+
+def _their_name(kind: Architecture, model: models.ModelConfig, name: str) -> str:
+    """A name such as `q_proj`; empty if the layer has none."""
+    module, layer = depths.uncut(name), depths.layers_in(name, model.layers)[0]
+    for names in (kind.in_layer(model, layer), *kind.forms, kind.modules):
+        for ours, theirs in names.items():
+            if {module, f"{module}/kernel"} & set(fused_parts(ours)):
+                return stored(theirs).name.removesuffix(".weight").rpartition(".")[2]
+    return ""

@@ -31,6 +31,8 @@ CASES = [
     "gemma3 blocks",
     "qwen2 k_proj",
     "llama blocks/-1/mlp",
+    "qwen3_moe blocks,experts",
+    "granite_moe experts/up",
 ]
 
 

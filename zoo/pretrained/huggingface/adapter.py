@@ -3,14 +3,14 @@
 import json
 import pathlib
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import jax.scipy.linalg
 import numpy as np
 import safetensors.numpy
 
 from zoo.models import ModelConfig, lora
+from zoo.models.family import Architecture, stored
 from zoo.pretrained.huggingface import configs, names
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -35,18 +35,12 @@ def write(
     kind = next(
         (each for each in config.traits.architectures if each.model_type == base_type), kind
     )
-    content: dict[str, Any] = {}
-    ranks, whole, with_rows = {}, set(), {}
-    for tensor in names.tensors(config):
+    tensors = list(_in_memory(config, kind))
+    content, module_ranks, parameter_ranks = _adapters(tensors, trained)
+    whole, with_rows = set(), {}
+    for tensor in tensors:
         module, ours = tensor.name.rpartition(".")[0], [part.name for part in tensor.parts]
-        at = ... if tensor.parts[0].index is None else tensor.parts[0].index
-        if kind.nested_in and module.startswith(f"{kind.prefix}."):
-            module = kind.nested_in + module.removeprefix(kind.prefix)
-        if any(pairs := [lora.factors(trained, name) for name in ours]):
-            a, b = _joined(tensor, [pair and (pair[0][at], pair[1][at]) for pair in pairs])
-            content |= {f"{module}.lora_A.weight": a.T, f"{module}.lora_B.weight": b.T}
-            ranks[module] = len(b)
-        elif settings.token_ids and (table := ours[0]) in lora.token_tables(config):
+        if settings.token_ids and (table := ours[0]) in lora.token_tables(config):
             # PEFT needs a module's name in memory, which may be an alias of that in the files.
             module = next((x for x, usual in kind.aliases.items() if usual == module), module)
             with_rows[module] = ids = list(settings.token_ids)
@@ -54,25 +48,27 @@ def write(
             rows = lora.by_token(table, trained[table])[ids]
             content[f"{module}.token_adapter.trainable_tokens_delta"] = rows
         elif ours[0] in trained:
-            content |= tensor.join([trained[name][at] for name in ours])
+            content |= tensor.join([trained[name] for name in ours])
             whole.add("classifier" if module.startswith("classifier.") else module)
 
-    fused = {module: rank for module, rank in ranks.items() if rank != settings.rank}
+    ranks = module_ranks | parameter_ranks
+    fused = {name: rank for name, rank in ranks.items() if rank != settings.rank}
     theirs: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": _task_type(config),
         "base_model_name_or_path": base,
         "r": settings.rank,
         "lora_alpha": settings.alpha,
-        "target_modules": list(ranks),
+        "target_modules": list(module_ranks),
         "rank_pattern": fused,
-        "alpha_pattern": {module: settings.scale * rank for module, rank in fused.items()},
+        "alpha_pattern": {name: settings.scale * rank for name, rank in fused.items()},
         "fan_in_fan_out": not kind.transposed,
         "modules_to_save": sorted(whole) or None,
         "inference_mode": True,
     }
-    if with_rows:  # Older releases of PEFT don't know the key.
-        theirs["trainable_token_indices"] = with_rows
+    # Older releases of PEFT don't know these keys.
+    newer = {"trainable_token_indices": with_rows, "target_parameters": list(parameter_ranks)}
+    theirs |= {key: value for key, value in newer.items() if value}
     (folder / CONFIG).write_text(json.dumps(theirs, indent=2) + "\n")
     content = {f"base_model.model.{n}": np.ascontiguousarray(x, dtype) for n, x in content.items()}
     safetensors.numpy.save_file(content, folder / WEIGHTS, metadata={"format": "pt"})
@@ -86,10 +82,45 @@ def _task_type(config: ModelConfig) -> str | None:
     return None if config.is_encoder else "CAUSAL_LM"
 
 
-def _joined(tensor: names.Tensor, pairs: list[Any]) -> tuple[Any, Any]:
-    """One adapter for layers that `transformers` fuses. Its rank is the sum of theirs."""
-    outputs = next(b.shape[1] for _, b in filter(None, pairs))
-    blocks = [pair[1] if pair else np.zeros((0, outputs), np.float32) for pair in pairs]
-    parts = np.split(np.asarray(jax.scipy.linalg.block_diag(*blocks)), len(pairs), axis=1)
-    a = np.concatenate([a for a, _ in filter(None, pairs)], axis=1)
-    return a, tensor.fuse(parts)
+def _in_memory(config: ModelConfig, kind: Architecture) -> Iterator[names.Tensor]:
+    """The tensors of the base model, as `transformers` holds them once it has loaded it."""
+    fused = [form for form in kind.forms if not any("*" in stored(x).name for x in form.values())]
+    for tensor in names.tensors(config, (fused or kind.forms)[-1]):
+        if kind.nested_in and tensor.name.startswith(f"{kind.prefix}."):
+            yield tensor._replace(name=kind.nested_in + tensor.name.removeprefix(kind.prefix))
+        else:
+            yield tensor
+
+
+def _adapters(
+    tensors: list[names.Tensor], trained: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, int], dict[str, int]]:
+    """PEFT's tensors, the ranks of the adapted modules, and those of the adapted parameters."""
+    content, module_ranks, parameter_ranks = {}, {}, {}
+    adapted = {t.name: t for t in tensors if any(lora.factors(trained, x.name) for x in t.parts)}
+    for name, tensor in adapted.items():
+        (a, b), module = _joined(tensor, trained), name.rpartition(".")[0]
+        if a.ndim == 2:
+            module_ranks[module] = len(b)
+        else:
+            # Experts are parameters of one module, which PEFT wraps once for each that it adapts.
+            parameter_ranks[name] = b.shape[1]
+            if not name.endswith(".down_proj") and f"{module}.down_proj" in adapted:
+                module += ".base_layer"
+            # It merges the axes of experts and rank, in another order for each factor.
+            a, b = np.concatenate(a, axis=1), np.concatenate(b.swapaxes(0, 1))
+        content |= {f"{module}.lora_A.weight": a.T, f"{module}.lora_B.weight": b.T}
+    return content, module_ranks, parameter_ranks
+
+
+def _joined(tensor: names.Tensor, trained: Mapping[str, Any]) -> tuple[Any, Any]:
+    """One adapter for a tensor, which may fuse several layers. Its rank is the sum of theirs."""
+    inward, outward = [], []
+    for part in tensor.parts:
+        if pair := lora.factors(trained, part.name):
+            a, b = (np.asarray(factor[part.index]) for factor in pair)
+            columns = [np.zeros((*b.shape[:-1], each.shape[-1]), b.dtype) for each in tensor.parts]
+            columns[tensor.parts.index(part)] = b
+            inward.append(a)
+            outward.append(tensor.fuse(columns))
+    return np.concatenate(inward, axis=-1), np.concatenate(outward, axis=-2)
