@@ -234,7 +234,7 @@ class ModelConfig(Section):
 
     @property
     def balance_weight(self) -> float:
-        """`balance_loss`, or by default that of `transformers`; 0 if the family has no such key."""
+        """`balance_loss`, or by default that of `transformers`; 0 if that has no such loss."""
         usual = 0.001 if "balance_loss" in self.traits.options else 0.0
         return usual if self.balance_loss == -1 else self.balance_loss
 
@@ -295,6 +295,8 @@ class ModelConfig(Section):
         """
         if 0 < self.vocabulary < vocabulary:
             raise self.error("vocabulary", f"must be at least the tokenizer's {vocabulary}")
+        if self.balance_loss > 0 and not self.experts:
+            raise self.error("balance_loss", "needs model.experts")
         # A gated MLP has three matrices, so two thirds of the width give as many parameters.
         # That is rounded up to a multiple of 32.
         gated = 32 * math.ceil(8 * self.width / (3 * 32))

@@ -21,8 +21,11 @@ MULTIPLIERS = (
     "residual_multiplier",
     "logits_scaling",
 )
-EXPERTS = ("experts", "active_experts", "expert_width", "renormalize_experts", "balance_loss")
-_ROUTED = (*EXPERTS, "shared_expert_width", "mlp_pattern")
+_ROUTING = ("experts", "active_experts", "expert_width", "renormalize_experts")
+# A family that lists `balance_loss` has that loss by default. Any model with experts takes the key,
+# since a run may set it before `init_from` has given the family.
+EXPERTS = (*_ROUTING, "balance_loss")
+_ROUTED = (*_ROUTING, "shared_expert_width", "mlp_pattern")
 ROTARY = ("rotary_fraction", "local_rotary_base", *SCALING)
 # A family lists those that it takes in `Family.options`.
 ALL = (

@@ -196,7 +196,7 @@ def test_only_the_chosen_experts_count_as_active():
 @pytest.mark.parametrize(("asked", "used"), [(-1.0, 0.02), (0.0, 0.0), (0.001, 0.001)])
 def test_a_run_takes_the_published_coefficient_unless_it_sets_one(asked, used):
     source = config_of(balance_loss=0.02)
-    run = Run().updated({"model": {"balance_loss": asked}})
+    run = Run(seq_len=8).updated({"model": {"balance_loss": asked}})
     assert inherited.with_shape(run, source).model.balance_weight == used
 
 
@@ -205,6 +205,10 @@ def test_a_run_takes_the_published_coefficient_unless_it_sets_one(asked, used):
     [
         ({"active_experts": 9}, "active_experts=9 must be from 1 to model.experts=8"),
         ({"experts": 0}, "active_experts=3 needs model.experts"),
+        (
+            {"experts": 0, "active_experts": 2, "expert_width": 0, "balance_loss": 1},
+            "loss=1.0 needs",
+        ),
         ({"balance_loss": -0.5}, "balance_loss=-0.5 must be at least 0"),
         ({"experts": 3}, "experts=3 must be a multiple of mesh.expert=2"),
         (None, "mesh.expert=2 shards experts, and the model has none"),
@@ -214,3 +218,12 @@ def test_what_cant_work_is_refused(keys, message):
     with pytest.raises(UserError, match=message):
         config = models.ModelConfig().completed(32, 8) if keys is None else config_of(**keys)
         Trainer(abstract(config), optax.sgd(1), mesh={"expert": 2})
+
+
+@pytest.mark.slow
+def test_generation_on_a_mesh_gives_the_tokens_of_one_device():
+    model, mesh = randomized(abstract(config_of(layers=1))), meshes.as_mesh({"expert": 2})
+    prompts = [[5, 9, 7], [3], [8, 1]]
+    alone = models.generate(model, prompts, tokens=4, temperature=0)
+    nnx.update(model, jax.device_put(nnx.state(model), sharding.variable_shardings(mesh, model)))
+    assert models.generate(model, prompts, tokens=4, temperature=0) == alone
