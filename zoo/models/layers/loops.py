@@ -45,19 +45,27 @@ def in_blocks(fn: Callable[..., Any], size: int, *arrays: Any, kept: Any = None)
     Arrays and results are [batch, length, ...]. `kept` is a `jax.checkpoint` policy, for values
     that are saved instead.
     """
-    length = arrays[0].shape[1]
-    if length <= size:
+    if arrays[0].shape[1] <= size:
         return fn(*arrays)
-    count = math.ceil(length / size)
+    return scan_blocks(lambda _, *blocks: (None, fn(*blocks)), size, None, *arrays, kept=kept)[1]
+
+
+def scan_blocks(
+    fn: Callable[..., Any], size: int, carry: Any, *arrays: Any, kept: Any = None
+) -> tuple[Any, Any]:
+    """As `in_blocks`, for `carry, results = fn(carry, *blocks)`. Zeros fill the last block."""
+    length = jax.tree.leaves(arrays)[0].shape[1]
+    count = (length + size - 1) // size
 
     def cut(x: jax.Array) -> jax.Array:
-        if missing := count * size - length:
+        if (missing := count * size - length) != 0:
             x = jnp.pad(x, [(0, 0), (0, missing), *[(0, 0)] * (x.ndim - 2)])
-        return x.reshape(len(x), count, size, *x.shape[2:]).swapaxes(0, 1)
+        return x.reshape(x.shape[0], count, size, *x.shape[2:]).swapaxes(0, 1)
 
     def join(x: jax.Array) -> jax.Array:
         return x.swapaxes(0, 1).reshape(x.shape[1], count * size, *x.shape[3:])[:, :length]
 
-    run = jax.checkpoint(lambda blocks: fn(*blocks), prevent_cse=False, policy=kept)
+    run = jax.checkpoint(lambda carry, blocks: fn(carry, *blocks), prevent_cse=False, policy=kept)
     with over_tiles():
-        return jax.tree.map(join, jax.lax.map(run, jax.tree.map(cut, arrays)))
+        carry, results = jax.lax.scan(run, carry, jax.tree.map(cut, arrays))
+        return carry, jax.tree.map(join, results)
