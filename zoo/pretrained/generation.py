@@ -97,7 +97,9 @@ def read(name: str) -> Generation:
     """That of a published model, or of the one that a run began from. Empty if there is none."""
     if huggingface.is_published(name):
         theirs = hub.read_json(hub.require(name, "config.json"))
-        ids = {key: value for key, value in theirs.items() if key.endswith("_token_id")}
+        # A multimodal model may state its ids only for its text model, as Qwen3.5 does.
+        stated = {**(theirs.get("text_config") or {}), **theirs}
+        ids = {key: value for key, value in stated.items() if key.endswith("_token_id")}
         return Generation(ids, hub.optional_json(name, THEIR_FILE))
     if not (path := origins.locate(name).parent.parent / FILE).exists():
         return Generation()
