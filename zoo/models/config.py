@@ -70,7 +70,8 @@ class ModelConfig(Section):
       yarn_attention_factor: multiplies the rotated features; 0 for 1 + 0.1 ln `rotary_factor`.
       window: how many tokens a local layer's query sees, up to itself; in an encoder, half as many
         on each side. With 0, no layer is local.
-      layer_pattern: `L` for a local and `G` for a global layer, repeated; empty for the family's.
+      layer_pattern: `L` for a local layer, `G` for a global one and `R` for a recurrent one, with
+        linear attention, repeated; empty for the family's.
       local_rotary_base: the rotary base of local layers; 0 for `rotary_base`.
       query_scalar: attention's scores are divided by its square root; 0 for the head's size.
       attention_multiplier: what attention's scores are multiplied by, in place of that; 0 if not.
@@ -85,6 +86,11 @@ class ModelConfig(Section):
       renormalize_experts: whether the chosen experts' weights are scaled to a sum of 1.
       balance_loss: the coefficient of the routers' balance loss; -1 for that of `init_from`, or
         else 0.001.
+      linear_heads: linear attention's value heads, which each have a state; 0 for `heads`.
+      linear_key_heads: its heads of queries and keys; 0 for `linear_heads`.
+      linear_key_dim: the size of one of its queries or keys; 0 for that of attention's head.
+      linear_value_dim: the size of one of its values; 0 for that of attention's head.
+      linear_taps: how many tokens its convolution sees.
       parallel_residual: whether attention and the MLP both read the block's input.
       pooling: what a classifier reads, `cls` for the first token or `mean`; empty for `cls`.
       depths: the depths that the stacks of layers are cut for, such as `0` or `-4:`. It is not a
@@ -146,6 +152,11 @@ class ModelConfig(Section):
     mlp_pattern: str = "E"
     renormalize_experts: bool = True
     balance_loss: float = -1.0
+    linear_heads: int = 0
+    linear_key_heads: int = 0
+    linear_key_dim: int = 0
+    linear_value_dim: int = 0
+    linear_taps: int = 4
     parallel_residual: bool = False
     pooling: str = ""
     depths: tuple[str, ...] = dataclasses.field(default=(), metadata={"derived": True})
@@ -237,6 +248,11 @@ class ModelConfig(Section):
         """`balance_loss`, or by default that of `transformers`; 0 if that has no such loss."""
         usual = 0.001 if "balance_loss" in self.traits.options else 0.0
         return usual if self.balance_loss == -1 else self.balance_loss
+
+    @property
+    def linear_layers(self) -> tuple[bool, ...]:
+        """For each layer, whether it has linear attention."""
+        return tuple(self.pattern[layer % len(self.pattern)] == "R" for layer in range(self.layers))
 
     @property
     def pooling_name(self) -> str:

@@ -20,6 +20,7 @@ from zoo.models import placement
 from zoo.models.decoder import Cache, Decoder
 from zoo.models.layers.caches import as_bits, is_key_values
 from zoo.models.layers.common import shares_scales
+from zoo.models.layers.linear_attention import Recurrent
 from zoo.models.sampling import Sampling
 from zoo.runtime import compiler, meshes
 
@@ -248,18 +249,21 @@ def _by_row(static: _Static, fn: Callable[..., Any], cache: Cache, *arrays: jax.
 
 
 def _shardings(static: _Static, cache: Cache) -> Cache:
-    """A cache is split by rows, as a batch is, and attention's by heads too."""
+    """A cache is split by rows, as a batch is, and either attention's by heads too."""
     where = placement.Placement(static.mesh)
     leading = ["batch", "layers", "one"] if static.keeps_rows_apart else ["layers", "batch"]
 
     def sharding(array: Any, *axes: str) -> NamedSharding:
         return NamedSharding(static.mesh, where.spec(array.shape[: len(axes)], *axes))
 
+    def has_heads(part: Any) -> bool:
+        return is_key_values(part) or isinstance(part, Recurrent)
+
     def of_part(part: Any) -> Any:
-        axes = [*leading, "heads"] if is_key_values(part) else leading
+        axes = [*leading, "heads"] if has_heads(part) else leading
         return jax.tree.map(lambda array: sharding(array, *axes), part)
 
-    layers = jax.tree.map(of_part, cache.layers, is_leaf=is_key_values)
+    layers = jax.tree.map(of_part, cache.layers, is_leaf=has_heads)
     return Cache(layers, sharding(cache.length, "batch"))  # type: ignore[arg-type]
 
 

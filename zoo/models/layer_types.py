@@ -7,24 +7,31 @@ from zoo.errors import UserError
 from zoo.models.config import ModelConfig
 from zoo.models.family import unsupported
 
-LOCAL, GLOBAL = "sliding_attention", "full_attention"
+LOCAL, GLOBAL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
+_LETTERS = {LOCAL: "L", GLOBAL: "G", LINEAR: "R"}
 _MOST_LAYERS = 10_000
 
 
-def listed(theirs: Mapping[str, Any], is_local: Callable[[int], Any]) -> list[str]:
-    """A `config.json`'s `layer_types`. If it has none, `is_local(layer)` gives them."""
+def listed(
+    theirs: Mapping[str, Any], has_kind: Callable[[int], Any], kind: str = LOCAL
+) -> list[str]:
+    """A `config.json`'s `layer_types`. Each must be `kind` or `GLOBAL`.
+
+    If it lists none, `has_kind(layer)` says which layers are of `kind`.
+    """
     if (count := theirs.get("num_hidden_layers")) is None:
         raise UserError("config.json has no num_hidden_layers; add it")
     if count > _MOST_LAYERS:
         raise unsupported("num_hidden_layers", count, f"at most {_MOST_LAYERS:,}")
-    types = theirs.get("layer_types") or [LOCAL if is_local(n) else GLOBAL for n in range(count)]
-    if len(types) != count or not set(types) <= {LOCAL, GLOBAL}:
-        raise unsupported("layer_types", types, f"{LOCAL} or {GLOBAL} for each of {count} layers")
+    types = theirs.get("layer_types") or [kind if has_kind(n) else GLOBAL for n in range(count)]
+    if len(types) != count or not set(types) <= {kind, GLOBAL}:
+        raise unsupported("layer_types", types, f"{kind} or {GLOBAL} for each of {count} layers")
     return list(types)
 
 
 def for_config(config: ModelConfig) -> list[str]:
-    return [LOCAL if is_local else GLOBAL for is_local in config.local_layers]
+    pairs = zip(config.linear_layers, config.local_layers, strict=True)
+    return [LINEAR if is_linear else LOCAL if is_local else GLOBAL for is_linear, is_local in pairs]
 
 
 def first_layer(kind: str, config: ModelConfig, start: int = 0) -> int:
@@ -34,8 +41,7 @@ def first_layer(kind: str, config: ModelConfig, start: int = 0) -> int:
 
 def pattern(types: list[str]) -> str:
     """The shortest `model.layer_pattern` that repeats to give `types`."""
-    letters = "".join("L" if kind == LOCAL else "G" for kind in types)
-    return shortest(letters)
+    return shortest("".join(_LETTERS[kind] for kind in types))
 
 
 def shortest(letters: str) -> str:

@@ -26,6 +26,7 @@ _ROUTING = ("experts", "active_experts", "expert_width", "renormalize_experts")
 # since a run may set it before `init_from` has given the family.
 EXPERTS = (*_ROUTING, "balance_loss")
 _ROUTED = (*_ROUTING, "shared_expert_width", "mlp_pattern")
+LINEAR = ("linear_heads", "linear_key_heads", "linear_key_dim", "linear_value_dim", "linear_taps")
 ROTARY = ("rotary_fraction", "local_rotary_base", *SCALING)
 # A family lists those that it takes in `Family.options`.
 ALL = (
@@ -37,6 +38,7 @@ ALL = (
     *WINDOWS,
     *MULTIPLIERS,
     *_ROUTED,
+    *LINEAR,
 )
 
 
@@ -58,7 +60,9 @@ def check(config: Any) -> None:
     config.require_at_least(0, "head_dim", "query_scalar", "window")
     if config.pooling:
         config.require_one_of("pooling", ["cls", "mean"])
-    if set(config.layer_pattern) - set("LG"):
+    if "linear_heads" in config.traits.options:
+        _check_linear(config)
+    elif set(config.layer_pattern) - set("LG"):
         raise config.error("layer_pattern", "must be made of L for local and G for global layers")
     if "L" in config.layer_pattern and not config.window:
         raise config.error("layer_pattern", "has local layers, which need model.window")
@@ -78,6 +82,24 @@ def _check_experts(config: Any) -> None:
         raise config.error("mlp_pattern", "must be made of D for dense layers and E for experts")
     if config.balance_loss != -1:
         config.require_at_least(0, "balance_loss")
+
+
+def linear_shapes(config: Any) -> list[tuple[int, int]]:
+    """How many heads linear attention's queries, keys and values have, and how wide each is."""
+    heads = config.linear_heads or config.heads
+    keys = config.linear_key_heads or heads, config.linear_key_dim or config.head_width
+    return [keys, keys, (heads, config.linear_value_dim or config.head_width)]
+
+
+def _check_linear(config: Any) -> None:
+    if set(config.layer_pattern) - set("RG"):
+        problem = "must be made of R for recurrent and G for global layers"
+        raise config.error("layer_pattern", problem)
+    config.require_at_least(0, *LINEAR)
+    config.require_at_least(1, "linear_taps")
+    (key_heads, _), _, (heads, _) = linear_shapes(config)
+    if heads % key_heads:
+        raise config.error("linear_key_heads", f"must divide the {heads} of model.linear_heads")
 
 
 def _check_rotary(config: Any) -> None:

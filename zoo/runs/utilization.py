@@ -6,7 +6,7 @@ from collections.abc import Collection
 from flax import nnx
 from jax.sharding import Mesh
 
-from zoo.models import Model, ModelConfig, sharding, weights
+from zoo.models import Model, ModelConfig, options, sharding, weights
 from zoo.runtime import chips
 
 _ONCE_A_SEQUENCE = ("pooler/", "classifier/", "next_sentence/")
@@ -44,7 +44,10 @@ def flops_per_token(model: ModelConfig, length: int, frozen: Collection[str] = (
         sizes["embed/embedding"] = model.vocabulary * model.width
     dense = sum((4 if name in frozen else 6) * size for name, size in sizes.items())
     keys = sum(min(model.window, length) if is_local else length for is_local in model.local_layers)
-    return dense + 12 * model.heads * model.head_width * keys
+    # Linear attention sees no keys. It reads its state twice, and writes to it once.
+    linear, ((_, key_width), _, values) = sum(model.linear_layers), options.linear_shapes(model)
+    recurrent = 18 * linear * key_width * math.prod(values)
+    return dense + recurrent + 12 * model.heads * model.head_width * (keys - linear * length)
 
 
 def peak_tokens_per_second(

@@ -52,6 +52,25 @@ _MODERN = {
     "norm_eps": 0.1,
     **dict.fromkeys(["pad_token_id", "cls_token_id", "sep_token_id"], 1),
 }
+_QWEN3_5 = {
+    **_GROUPED,
+    "head_dim": 8,
+    "partial_rotary_factor": 0.5,
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 5,
+    "linear_value_head_dim": 3,
+    "linear_conv_kernel_dim": 3,
+}
+_QWEN3_5_MOE = {
+    **{key: value for key, value in _QWEN3_5.items() if key != "intermediate_size"},
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 4,
+    "shared_expert_intermediate_size": 10,
+    "tie_word_embeddings": True,
+}
 MODELS = {
     "gpt2": ("GPT2LMHeadModel", {"n_inner": 12, "n_positions": 12}),
     "gpt_neox": (
@@ -101,6 +120,8 @@ MODELS = {
         "GraniteMoeForCausalLM",
         {**_GRANITE, "num_local_experts": 4, "num_experts_per_tok": 3, "tie_word_embeddings": True},
     ),
+    "qwen3_5": ("Qwen3_5ForCausalLM", {**_QWEN3_5, "num_hidden_layers": 3}),
+    "qwen3_5_moe": ("Qwen3_5MoeForCausalLM", _QWEN3_5_MOE),
     "pythia": (
         "GPTNeoXForCausalLM",
         {**_MLP, "num_attention_heads": 2, "rotary_pct": 0.5, "rotary_emb_base": 50},

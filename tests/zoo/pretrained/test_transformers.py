@@ -61,6 +61,8 @@ SHAPES = [
     {"family": "gemma3"},
     {"family": "qwen3_moe", "experts": 3, "expert_width": 8, "mlp_pattern": "ED", **WINDOW},
     {"family": "granite_moe", "experts": 3, "head_dim": 6},
+    {"family": "qwen3_5", "layer_pattern": "GR", "rotary_fraction": 0.5, **LINEAR},
+    {"family": "qwen3_5_moe", "experts": 4, "expert_width": 8, "shared_expert_width": 4},
 ]
 # Each shape runs once, and untied and tied heads take turns.
 EXPORTS = list(zip(SHAPES, itertools.cycle([False, True])))

@@ -152,10 +152,12 @@ def _refuse_unsupported(theirs: Mapping[str, Any], family: Family, kind: Archite
 
 
 def _windows(types: list[str], window: int, family: Family) -> dict[str, Any]:
-    if set(types) <= {layer_types.GLOBAL}:
-        return {"window": 0}
-    if not window:
-        raise unsupported("layer_types", types, f"{layer_types.GLOBAL} where there is no window")
+    if "linear_heads" not in family.options:
+        if set(types) <= {layer_types.GLOBAL}:
+            return {"window": 0}
+        if not window:
+            instead = f"{layer_types.GLOBAL} where there is no window"
+            raise unsupported("layer_types", types, instead)
     pattern = layer_types.pattern(types)
     return {"layer_pattern": "" if pattern == family.layer_pattern else pattern}
 
