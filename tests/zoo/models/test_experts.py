@@ -165,8 +165,8 @@ def test_only_training_adds_the_balance_loss_and_padding_is_left_out():
     model = randomized(abstract(config_of(layers=1, balance_loss=0.5)))
     short = {name: PADDED[name][:, :5] for name in ("inputs", "targets", "weights")}
     loss = jax.jit(data.Text().loss)
-    trained, metrics = loss(model, PADDED, jax.random.key(0))
-    held_out, held_out_metrics = loss(model, short, None)
+    trained, metrics = jax.device_get(loss(model, PADDED, jax.random.key(0)))
+    held_out, held_out_metrics = jax.device_get(loss(model, short, None))
     assert metrics["balance_loss"] > 0.5
     assert trained == pytest.approx(held_out + metrics["balance_loss"], rel=1e-5)
     for name, value in metrics.items():
