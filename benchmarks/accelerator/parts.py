@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 import policies
-from policies.optimizers.kernels.target import Target
+from policies.tracing.target import Target
 from zoo.models import ModelConfig, placement
 from zoo.runtime import meshes
 

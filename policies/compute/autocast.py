@@ -14,10 +14,18 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from policies.compute import custom_derivatives, lookup, operations, quantized_matmul, scopes
+from policies.compute import (
+    custom_derivatives,
+    grouped,
+    lookup,
+    operations,
+    quantized_matmul,
+    scopes,
+)
 from policies.compute.stats import TENSORS, StatsTable
 from policies.compute.value import Value
 from policies.errors import EscapedMatmulWarning, PolicyError
+from policies.numerics import Quantized
 from policies.scaling import hints
 from policies.spec import Spec, routers
 from policies.spec.base import PRESETS
@@ -121,7 +129,8 @@ class Autocast(interpreter.Rules[Value]):
         if self.policy.compute_dtype != "float32" or self.policy.recipes:
             warnings.warn(message, EscapedMatmulWarning, stacklevel=2)
 
-    def _matmul(self, eqn: Equation, values: list[Value]) -> jax.Array:
+    def _matmul(self, written: Equation, values: list[Value]) -> jax.Array:
+        eqn = grouped.adopted(written)
         if not all(_is_unquantized(value) for value in values[:2]):
             return _as_traced(eqn, values)[0]
         weights = [value.weight for value in values if value.weight is not None]
@@ -141,17 +150,19 @@ class Autocast(interpreter.Rules[Value]):
             paths.absolute_scope(label),
             jax.named_scope(f"{scopes.MATMUL}/{self._name}"),
         ):
-            operands = [v.astype(dtype) if paths.is_float(v) else v.array for v in values]
-            is_empty = not all(jnp.size(operand) for operand in operands)
+            operands = [_operand(value, dtype) for value in values]
+            is_empty = any(0 in var.aval.shape for var in eqn.invars)
             if not is_empty and self._quantizes(eqn, settings, bool(weights)):
-                return self._quantized(eqn, settings, values, operands, label).astype(wanted)
+                return self._quantized(written, settings, values, operands, label).astype(wanted)
             precision = None
             if dtype == jnp.float32:
                 # By default, accelerators round float32 operands to bfloat16 or TF32.
                 precision = (lax.Precision.HIGHEST,) * 2
                 if self.policy.propagates:
-                    operands[:2] = [hints.cast(x, dtype, gradient=dtype) for x in operands[:2]]
+                    operands[:2] = [_cast(x, dtype, gradient=dtype) for x in operands[:2]]
             total = wanted if wanted.itemsize > dtype.itemsize else dtype
+            if eqn.primitive is grouped.PRIMITIVE:
+                return grouped.bind(eqn, operands, total, precision).astype(wanted)
             (result,) = bind(eqn, operands, precision=precision, preferred_element_type=total)
             return result.astype(wanted)
 
@@ -177,7 +188,7 @@ class Autocast(interpreter.Rules[Value]):
         for side, value in enumerate(values[:2]):
             if value.weight is not None and settings.gradient_dtype is not None:
                 # Narrow the weight's gradient where it is made, so a scan stacks it narrow.
-                operands[side] = hints.cast(operands[side], gradient=settings.gradient_dtype)
+                operands[side] = _cast(operands[side], None, gradient=settings.gradient_dtype)
         row, rates = None, False
         if self._cursor is not None:
             sides = ["input" if value.weight is None else "weight" for value in values[:2]]
@@ -185,6 +196,7 @@ class Autocast(interpreter.Rules[Value]):
             row, rates = self._cursor.row(eqn, label, tensors), self._cursor.stats.rates
         assert settings.fp8 is not None
         weights = [side for side, value in enumerate(values[:2]) if value.weight is not None]
+        eqn = grouped.adopted(eqn)  # The cursor knows only the equation as it was written.
         return quantized_matmul.matmul(
             settings.fp8, eqn, operands, row, rates, weights, self._straight_through
         )
@@ -217,6 +229,18 @@ class Autocast(interpreter.Rules[Value]):
 def _is_unquantized(value: Value) -> bool:
     """Whether `value` is a float of 16 bits or more, and so not already quantized."""
     return paths.is_float(value) and value.dtype.itemsize > 1
+
+
+def _operand(value: Value, dtype: Any) -> Any:
+    """A matmul's operand in `dtype`. A grouped matmul widens frozen kernels itself."""
+    is_cast = paths.is_float(value) and not isinstance(value.array, Quantized)
+    return value.astype(dtype) if is_cast else value.array
+
+
+def _cast(operand: Any, dtype: Any, gradient: Any) -> Any:
+    if isinstance(operand, Quantized):
+        return operand
+    return hints.cast(operand, dtype, gradient=gradient)
 
 
 def _widened(eqn: Equation, values: list[Value]) -> list[Value]:

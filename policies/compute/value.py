@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax.typing import DTypeLike
 
+from policies.numerics import Quantized
 from policies.tracing import paths
 
 
@@ -15,7 +16,7 @@ class Value(struct.PyTreeNode):
 
     Attributes:
       array: may still be float32 when `dtype` is narrow, so that a chain such as a norm's
-        shift, scale and bias rounds once.
+        shift, scale and bias rounds once. Frozen kernels reach a grouped matmul as `Quantized`.
       dtype: the dtype that it is rounded to when it is stored or multiplied.
       weight: the parameter's path, if this is a weight or is made of weights alone.
       logarithmic: whether it comes from a logarithm, which keeps what follows in float32.
@@ -35,6 +36,8 @@ class Value(struct.PyTreeNode):
         return paths.is_float(self) and self.dtype.itemsize < 4
 
     def astype(self, dtype: DTypeLike) -> Any:
+        if isinstance(self.array, Quantized):
+            return self.array.dequantize().astype(dtype)
         if jax.typeof(self.array).dtype == dtype:
             return self.array
         return jnp.asarray(self.array).astype(dtype)

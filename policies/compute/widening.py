@@ -1,21 +1,23 @@
 """Widens a frozen weight only where it is used, and again there in the backward pass.
 
-Until then the weight passes through calls, loops and checkpoints in its frozen format. So a scan
-over layers slices the codes, and neither pass keeps a wide copy.
+Until then the weight passes through calls, loops, checkpoints and `shard_map` in its frozen format.
+So a scan over layers slices the codes, and neither pass keeps a wide copy. A grouped matmul gets
+the codes themselves, and widens a few experts at a time.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
+from policies.compute import frozen_views, grouped
 from policies.compute.autocast import Autocast
 from policies.compute.value import Value
-from policies.numerics import FrozenArray, is_frozen
+from policies.numerics import FrozenArray, Quantized, is_frozen
 from policies.spec import Spec
-from policies.tracing import Aval, Equation, interpreter, primitives
+from policies.tracing import Aval, Equation, Jaxpr, interpreter, primitives
 
 
 class Deferred(struct.PyTreeNode):
@@ -41,6 +43,24 @@ def weight(settings: Spec, name: str, held: Any, is_whole: bool) -> Value:
 class Widening(Autocast):
     """`Autocast`, for values that may be `Deferred`."""
 
+    _is_shard = False  # whether the current jaxpr is the body of a `shard_map`
+
+    def enter(self, eqn: Equation, jaxpr: Jaxpr, iteration: jax.Array | None = None) -> Self:
+        inner = super().enter(eqn, jaxpr, iteration)
+        inner._is_shard = eqn.primitive.name == "shard_map"
+        return inner
+
+    def run(self, jaxpr: Jaxpr, values: Sequence[Value]) -> list[Value]:
+        if not self._is_shard:
+            return super().run(jaxpr, values)
+        shards = [
+            value.replace(array=Deferred(frozen_views.sized(value.array.held, var.aval)))
+            if _is_deferred(value)
+            else value
+            for value, var in zip(values, jaxpr.invars, strict=True)
+        ]
+        return [self.widened(result) for result in super().run(jaxpr, shards)]
+
     def widened(self, value: Value) -> Value:
         if not _is_deferred(value):
             return value
@@ -54,6 +74,8 @@ class Widening(Autocast):
 
         def handle(rules: Widening, eqn: Equation, values: list[Value]) -> list[Value]:
             def use(values: list[Value]) -> list[Value]:
+                if grouped.adopted(eqn).primitive is grouped.PRIMITIVE:
+                    values = [values[0], _as_experts(values[1]), *values[2:]]
                 return run(rules, eqn, [rules.widened(value) for value in values])
 
             if not any(map(_is_deferred, values)):
@@ -63,13 +85,24 @@ class Widening(Autocast):
             if name not in interpreter.CONTROL_FLOW:
                 # The checkpoint makes the backward pass widen the weight again.
                 return jax.checkpoint(use)(values)
-            if name == "shard_map" or run is not interpreter.CONTROL_FLOW[name]:
+            if run is not interpreter.CONTROL_FLOW[name]:
                 return use(values)
+            if name == "shard_map":
+                pairs = zip(values, eqn.params["in_specs"], strict=True)
+                values = [rules._for_shards(v, eqn.params["mesh"], spec) for v, spec in pairs]
             return run(rules, eqn, values)
 
         return handle
 
+    def _for_shards(self, value: Value, mesh: Any, spec: jax.P) -> Value:
+        value = _settled(value)
+        is_held = _is_deferred(value) and not value.array.views
+        if is_held and frozen_views.divides(value.array.held, mesh, spec):
+            return value
+        return self.widened(value)
+
     def materialize(self, value: Value) -> Value:
+        value = _settled(value)
         if _is_deferred(value) and not value.array.views:
             return value
         return super().materialize(self.widened(value))
@@ -91,6 +124,30 @@ class Widening(Autocast):
 
 def _is_deferred(value: Value) -> bool:
     return isinstance(value.array, Deferred)
+
+
+def _settled(value: Value) -> Value:
+    """`value`, with its views applied to what it holds, if all of them can be."""
+    if not _is_deferred(value):
+        return value
+    held = value.array.held
+    for eqn in value.array.views:
+        if eqn.params.get("new_dtype") == value.dtype:  # Widening gives this dtype anyway.
+            continue
+        if (held := frozen_views.apply(eqn, held)) is None:
+            return value
+    return value.replace(array=Deferred(held))
+
+
+def _as_experts(value: Value) -> Value:
+    """Deferred kernels as a `Quantized`, if each expert can be decoded without the others."""
+    value = _settled(value)
+    if not _is_deferred(value) or value.array.views or value.array.held.ndim != 3:
+        return value
+    held = value.array.held
+    if not is_frozen(held):
+        return value.replace(array=Quantized(held, jnp.ones_like(held[:, :1, :1]), held.dtype.name))
+    return value if held.axis == -held.ndim else value.replace(array=held)
 
 
 def _viewed(deferred: Deferred, eqn: Equation) -> Deferred:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from policies.compute import scopes
+from policies.compute import grouped, scopes
 from policies.diagnostics.memory import Memory, memory
 from policies.diagnostics.saved import Saved, saved_in
 from policies.errors import EscapedMatmulWarning, PolicyError
@@ -233,6 +233,8 @@ class _Recorder(interpreter.Rules[Any]):
 
     def _record(self, eqn: Equation, stack: str) -> None:
         left, right = (var.aval.dtype.name for var in eqn.invars[:2])
+        if eqn.primitive is grouped.PRIMITIVE and grouped.widens_kernels(eqn):
+            right = left
         if not paths.is_float(eqn.outvars[0].aval) and scopes.MATMUL not in stack:
             return
         direction = "backward" if "transpose(" in stack else "forward"

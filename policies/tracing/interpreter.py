@@ -79,7 +79,7 @@ class Rules(Generic[V]):
         return value
 
     def into_shards(self, value: V) -> V:
-        """`value` for entering or leaving `shard_map`: its array, then scalars that all share."""
+        """`value` for entering or leaving `shard_map`: its arrays, then scalars that all share."""
         return value
 
     def predicate(self, value: V) -> jax.Array:
@@ -277,14 +277,17 @@ def _checkpoint(rules: Rules[V], eqn: Equation, values: list[V]) -> list[V]:
 def _shard_map(rules: Rules[V], eqn: Equation, values: list[V]) -> list[V]:
     def apart(values: list[V]) -> tuple[tuple[Any, ...], list[V]]:
         """The values' arrays, which are sharded, and the rest of them, which isn't."""
-        flat = [jax.tree.flatten(rules.into_shards(value)) for value in values]
-        # False holds the array's place, since None would change the tree's structure.
-        rest = [jax.tree.unflatten(tree, [False, *leaves[1:]]) for leaves, tree in flat]
-        return tuple(leaves[0] for leaves, _ in flat), rest
+        arrays, rest = [], []
+        for leaves, tree in (jax.tree.flatten(rules.into_shards(value)) for value in values):
+            count = 1 + sum(bool(jax.typeof(leaf).ndim) for leaf in leaves[1:])
+            arrays.append(leaves[:count])
+            # False holds an array's place, since None would change the tree's structure.
+            rest.append(tree.unflatten([False] * count + leaves[count:]))
+        return tuple(arrays), rest
 
     def together(arrays: Sequence[Any], rest: list[V]) -> list[V]:
         flat = zip(arrays, map(jax.tree.flatten, rest), strict=True)
-        return [jax.tree.unflatten(tree, [array, *leaves[1:]]) for array, (leaves, tree) in flat]
+        return [tree.unflatten(own + leaves[len(own) :]) for own, (leaves, tree) in flat]
 
     mapped = jax.shard_map(
         lambda *inputs: apart(_run(rules, eqn, body_of(eqn), together(*inputs))),

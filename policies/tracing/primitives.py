@@ -26,7 +26,7 @@ KEEP_OWN_RESIDUALS = _names("scan cond shard_map")
 # Primitives that only move or pick elements of their first operand, and so are exact in any dtype.
 
 SHARDINGS = _names("sharding_constraint reshard")
-_MARKERS = SHARDINGS | _names("copy stop_gradient pvary")
+MARKERS = SHARDINGS | _names("copy stop_gradient pvary")
 _HINTS = _names("name set_scale rescale cast_data")
 _SPLITS = _names("split unstack")
 _LOCAL_MOVES = _names(
@@ -36,11 +36,11 @@ ALL_GATHERS = _names("all_gather all_gather_invariant")
 _COSTLY_MOVES = ALL_GATHERS | _names(
     "gather device_put ppermute all_to_all reduce_window_max reduce_window_min"
 )
-MOVEMENT = _MARKERS | _HINTS | _SPLITS | _LOCAL_MOVES | _COSTLY_MOVES
+MOVEMENT = MARKERS | _HINTS | _SPLITS | _LOCAL_MOVES | _COSTLY_MOVES
 
 # Arithmetic.
 
-MATMULS = _names("dot_general conv_general_dilated ragged_dot_general scaled_dot")
+MATMULS = _names("dot_general conv_general_dilated ragged_dot_general grouped_matmul scaled_dot")
 REDUCTIONS = _names("reduce_sum reduce_max reduce_min reduce_prod")
 LOGARITHMS = _names("log log1p log2")
 ORDERINGS = _names("lt le gt ge")
@@ -65,7 +65,7 @@ COPIES = MOVES_AND_CASTS - {"gather"}
 # These have one result, so they can be put off until a frozen weight has been widened.
 VIEWS = MOVES_AND_CASTS - _SPLITS
 # NNX's transforms apply these to a variable that they only pass in and out again.
-IDENTITIES = _MARKERS | {"device_put", "optimization_barrier"}
+IDENTITIES = MARKERS | {"device_put", "optimization_barrier"}
 # These fuse into whatever reads their results, so recomputing them costs little. Reductions, sines
 # and random bits are too slow for that.
 CHEAP = (MOVEMENT - _COSTLY_MOVES) | _STABLE | _STABLE_BUT_WIDE | _LOGIC | _FAST_FUNCTIONS

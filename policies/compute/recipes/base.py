@@ -66,6 +66,12 @@ class Recipe:
         """Whether scales follow the contracted axes, so the backward pass must quantize again."""
         return self._blocks != {"tensor"}
 
+    @property
+    def unscaled_dtype(self) -> DTypeLike:
+        """What a product of floating-point elements is rounded to before it is scaled."""
+        # Rounding to bfloat16 commutes with a power of two, so the matmul can write half the bytes.
+        return self.dtype if self._scales_exactly and self.dtype == jnp.bfloat16 else jnp.float32
+
     def peak(self, x: jax.Array, past: jax.Array) -> jax.Array | None:
         """The magnitude to compute the scale of `x` from; None to measure its maximum."""
         return None
@@ -105,10 +111,7 @@ class Recipe:
         integers = [jnp.issubdtype(x.dtype, jnp.integer) for x in operands]
         if any(integers) and not all(integers):  # bfloat16 holds both kinds of element exactly.
             operands = left.data.astype(jnp.bfloat16), right.data.astype(jnp.bfloat16)
-        # Rounding to bfloat16 commutes with a power of two, so the matmul can write half the bytes.
-        rounds_first = self._scales_exactly and self.dtype == jnp.bfloat16
-        floating = self.dtype if rounds_first else jnp.float32
-        dtype = jnp.int32 if all(integers) else floating
+        dtype = jnp.int32 if all(integers) else self.unscaled_dtype
         total = lax.dot_general(*operands, numbers, precision, dtype, out_sharding=place)
         return scaled(scaled(total, left.scale, LEFT, numbers), right.scale, RIGHT, numbers)
 

@@ -8,9 +8,9 @@ from jax.sharding import NamedSharding
 
 from policies.errors import KernelWarning, PolicyError, check_choice
 from policies.optimizers.kernels import check, cpu, pallas, xla
-from policies.optimizers.kernels.target import Target
 from policies.optimizers.parameter import Parameter
 from policies.tracing import PyTree, paths
+from policies.tracing.target import Target
 
 NAMES = ("auto", "xla", "pallas")
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from policies.numerics.noise import Noise
 from policies.optimizers.kernels import pallas, xla
-from policies.optimizers.kernels.target import Target
 from policies.optimizers.parameter import Parameter
 from policies.storage import Stored
+from policies.tracing.target import Target
 
 _SHAPE = (2, 64, 256)
 # The two paths may round a division differently, which moves a few elements to the next code.

@@ -10,13 +10,13 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from policies.numerics import blocking, is_scaled
 from policies.optimizers.kernels import xla
-from policies.optimizers.kernels.target import Target
 from policies.optimizers.parameter import Parameter
 from policies.optimizers.sharding import devices_along
 from policies.storage import Stored
 from policies.storage.block import Block
 from policies.storage.low_bits import LowBits
 from policies.tracing.sharing import traced_once
+from policies.tracing.target import Target
 
 UNKNOWN_SHARDING = "its sharding isn't known; give shardings= to wrap or prepare"
 _LANES = 128

@@ -11,15 +11,20 @@ from policies.tracing import Equation, interpreter
 
 
 @rule(
-    "dot_general ragged_dot_general conv_general_dilated", "a · b · √K, for K contracted elements"
+    "dot_general ragged_dot_general grouped_matmul conv_general_dilated",
+    "a · b · √K, for K contracted elements",
 )
 def _product(eqn: Equation, values: list[Any]) -> list[Any]:
     traced = eqn.outvars[0].aval.dtype
+    if len(values) > 3:  # A quantized operand of a grouped matmul brings its own scales.
+        arrays = [value.value() if isinstance(value, Tensor) else value for value in values]
+        (array,) = interpreter.bind(eqn, arrays, preferred_element_type=FLOAT32)
+        return [Tensor(array, None, common_dtype(tensors_in(values[:1]), traced)).measured("l2")]
     if len(tensors_in(values)) < 2:
         (array,) = run_on_values(eqn, values)
         return [Tensor(array, None, traced).measured("l2") if traced.kind in "fV" else array]
 
-    values, sizes = values[:2], values[2:]  # A ragged matmul also has the sizes of its groups.
+    values, sizes = values[:2], values[2:]  # A grouped matmul also has the sizes of its groups.
     both_fp8 = all(value.dtype is not None and value.dtype.itemsize == 1 for value in values)
     widest = max((var.aval.dtype for var in eqn.invars[:2]), key=lambda dtype: dtype.itemsize)
     operand_dtype = common_dtype(values, widest)
@@ -44,7 +49,9 @@ def _product(eqn: Equation, values: list[Any]) -> list[Any]:
 
 def _contracted(eqn: Equation) -> int:
     left, right = (var.aval for var in eqn.invars[:2])
-    if ragged := eqn.params.get("ragged_dot_dimension_numbers"):
+    if form := eqn.params.get("form"):
+        numbers = form.numbers
+    elif ragged := eqn.params.get("ragged_dot_dimension_numbers"):
         numbers = ragged.dot_dimension_numbers
     else:
         numbers = eqn.params["dimension_numbers"]

@@ -15,10 +15,10 @@ import policies
 from policies import scaling, storage
 from policies.optimizers.gradients import Gradients
 from policies.optimizers.kernels import check, cpu, pallas, tpu, xla
-from policies.optimizers.kernels.target import Target
 from policies.storage import block
 from policies.storage.two_pass import find_scales
 from policies.tracing import sharing
+from policies.tracing.target import Target
 from tests.excess_precision import COMPILERS
 from tests.helpers import bits, equations, flat, mostly_slow
 

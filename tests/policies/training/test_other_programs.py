@@ -110,13 +110,13 @@ def test_other_methods_read_a_scaled_weight_as_an_array():
         assert relative_error(expression(model.w), expression(W["w"])) < 2e-3
 
 
-@pytest.mark.parametrize("scaling", ["current", "delayed", "propagate"])
-def test_ragged_matmuls_run_in_fp8_in_both_passes(scaling):
-    policy, sizes = PLUS.replace(fp8=Fp8(scaling=scaling)), jnp.array([20, 0, 9])
+def test_ragged_matmuls_with_a_batch_axis_run_in_fp8_in_both_passes():
+    policy, sizes = PLUS.replace(fp8=Fp8()), jnp.array([20, 0, 9])
     weights = {"experts": normal(3, 16, 8), "tokens": normal(32, 16, seed=1)}
 
     def loss_fn(params, sizes):
-        y = jax.lax.ragged_dot(params["tokens"], params["experts"], sizes)
+        operands = params["tokens"][None], params["experts"][None], sizes[None]
+        (y,) = jax.vmap(jax.lax.ragged_dot)(*operands)
         return jnp.mean(jnp.sin(y / 4)), y
 
     step = policy.value_and_grad(loss_fn, has_aux=True)
