@@ -84,7 +84,7 @@ class Architecture:
         `{"blocks/mlp/up": "~h.#.mlp.c_fc"}`. In its names, `~` stands for the prefix and a dot, `#`
         for a layer's number, and `*` for an expert's. A path such as `blocks/mlp/{gate,up}` stands
         for those that it fuses. An entry applies in the layers that have all of its parts, and the
-        first that applies names a parameter.
+        first that applies names a parameter. Layers that are given one name are fused too.
       in_layer: takes a `ModelConfig` and a layer's number, and gives entries that come before
         `modules` in that layer.
       forms: the ways in which files may hold some parameters, such as experts, each as `modules`.

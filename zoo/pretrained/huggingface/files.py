@@ -45,6 +45,10 @@ class Place(NamedTuple):
             raise UserError(f"{self.path} was cut short while it was being read; fetch it again")
         return content.view(self.dtype).reshape(self.shape)
 
+    def mapped(self) -> NDArray[Any]:
+        """As `load`, but nothing is read until it is used."""
+        return np.memmap(self.path, self.dtype, "r", self.offset, self.shape)
+
 
 def places_in(path: pathlib.Path) -> list[Place]:
     """A file's tensors.

@@ -47,6 +47,11 @@ class Tensor(NamedTuple):
         return [self.name.replace("*", str(expert)) for expert in range(self.parts[0].shape[0])]
 
     @property
+    def spans_layers(self) -> bool:
+        """Whether its parts are the layers of one parameter."""
+        return len(self.parts) > 1 and len({depths.uncut(part.name) for part in self.parts}) == 1
+
+    @property
     def shape(self) -> tuple[int, ...]:
         """The shape of each piece."""
         shape = list(self.parts[0].shape)
@@ -89,6 +94,7 @@ def tensors(config: ModelConfig, form: Names | None = None) -> Iterator[Tensor]:
     """The model's tensors, layer by layer. `form` is one of `Architecture.forms`, or the first."""
     kind = architecture_of(config)
     usual = [*(kind.forms[0] if form is None else form).items(), *kind.modules.items()]
+    found: dict[str, Tensor] = {}
     for layer, unnamed in _parts(config).items():
         own = {} if layer is None else kind.in_layer(config, layer)
         for paths, theirs in _by_parameter([*own.items(), *usual]):
@@ -102,12 +108,14 @@ def tensors(config: ModelConfig, form: Names | None = None) -> Iterator[Tensor]:
             if theirs.interleaved == "columns":
                 runs = parts[0].shape[-1]
             name = _full_name(kind, theirs.name).replace("#", str(layer))
-            yield Tensor(name, parts, transposed, runs, theirs.unit_axis)
+            earlier = found[name].parts if name in found else ()
+            found[name] = Tensor(name, (*earlier, *parts), transposed, runs, theirs.unit_axis)
         if unnamed:
             raise UserError(
                 f"{kind.model_type} has no name for the parameter {min(unnamed)}; "
                 "add one to its Architecture.modules"
             )
+    yield from found.values()
 
 
 def aliases(config: ModelConfig) -> dict[str, str]:

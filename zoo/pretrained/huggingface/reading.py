@@ -161,6 +161,8 @@ def _unread(shape: tuple[int, ...], dtype: Any, sources: list[Any]) -> Lazy:
     """One of our parameters. For each layer, `sources` has the arguments of `ours`."""
 
     def ours(tensor: names.Tensor, part: names.Part, places: list[Place]) -> Any:
+        if tensor.spans_layers:  # It may be gigabytes, of which each layer needs a few columns.
+            return np.array(tensor.take(part, places[0].mapped()[None]), dtype)
         pieces = [place.load().astype(dtype, copy=False) for place in places]
         # Stacking would copy a lone tensor, which may be a whole embedding.
         return tensor.take(part, np.stack(pieces) if len(pieces) > 1 else pieces[0][None])

@@ -33,8 +33,19 @@ def tensors(config: ModelConfig, weights: Mapping[str, Any]) -> Iterator[tuple[s
         stack = unread[name]
         return stack.on_host(layer)[0] if lazy.is_stack(stack) else vectors(name)[layer, ...]
 
+    def side_by_side(tensor: names.Tensor) -> NDArray[Any]:
+        """It is filled a layer at a time, since joining the layers would hold it twice."""
+        dtypes = {unread[part.name].decoded().dtype for part in tensor.parts}
+        whole = np.empty(tensor.shape, dtypes.pop() if len(dtypes) == 1 else np.float32)
+        for part, columns in zip(tensor.parts, np.hsplit(whole, len(tensor.parts)), strict=True):
+            columns[...] = ours(part.name, part.index)
+        return whole
+
     for tensor in _exported(config):
-        yield from tensor.join([ours(part.name, part.index) for part in tensor.parts]).items()
+        if tensor.spans_layers:
+            yield tensor.name, side_by_side(tensor)
+        else:
+            yield from tensor.join([ours(part.name, part.index) for part in tensor.parts]).items()
 
 
 def write(
