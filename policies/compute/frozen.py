@@ -17,7 +17,7 @@ _SENSITIVE = ("*embed*", "head", "lm_head")
 # These are vectors, even though a stack of them has two axes.
 _VECTORS = ("bias", "scale", "*norm*")
 # So are these, in a model with experts. In any other, saved states have them quantized.
-_EXPERTS_VECTORS = ("*_bias", "*_scale")
+_EXPERTS_VECTORS = ("*_bias", "*_scale", "sinks")
 
 
 def freeze(policy: Spec, params: PyTree) -> PyTree:
