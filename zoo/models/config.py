@@ -78,6 +78,14 @@ class ModelConfig(Section):
       embedding_multiplier: what the token embeddings are multiplied by, but not a tied head.
       residual_multiplier: what each branch is multiplied by, before it joins the residual stream.
       logits_scaling: what the logits are divided by.
+      logit_softcap: the bound that a tanh keeps the logits within; 0 for none.
+      global_head_dim: the size of a head in global layers; 0 for `head_dim`.
+      global_kv_heads: key-value heads in global layers; 0 for `kv_heads`.
+      keys_as_values: whether global layers take their values from the keys' projection.
+      kv_shared_layers: how many of the last layers have no keys and values of their own. Each uses
+        those of the last layer before them that is local or global, as it is itself.
+      double_wide_mlp: whether the MLPs of those layers have twice `mlp_width`.
+      per_layer_width: the size of the embedding that each layer has of each token; 0 for none.
       experts: how many experts a routed layer has; 0 for a dense model.
       active_experts: how many of them each token is sent to.
       expert_width: an expert's hidden size; 0 for `mlp_width`.
@@ -145,6 +153,13 @@ class ModelConfig(Section):
     embedding_multiplier: float = 1.0
     residual_multiplier: float = 1.0
     logits_scaling: float = 1.0
+    logit_softcap: float = 0.0
+    global_head_dim: int = 0
+    global_kv_heads: int = 0
+    keys_as_values: bool = False
+    kv_shared_layers: int = 0
+    double_wide_mlp: bool = False
+    per_layer_width: int = 0
     experts: int = 0
     active_experts: int = 2
     expert_width: int = 0

@@ -39,6 +39,8 @@ class Parts(NamedTuple):
         is called as `y, cache = mixer(x, key, context, cache)`, and its `empty_cache(batch,
         capacity)` makes one layer's cache, of zeros. To make room for more tokens, `generate`
         copies each of its arrays into the start of a larger one.
+      block: a subclass of `Block` to use in its place.
+      config: the shape of this layer, where that isn't the model's.
     """
 
     norm: Callable[[ModelConfig, nnx.Rngs], nnx.Module]
@@ -49,6 +51,8 @@ class Parts(NamedTuple):
     post_norms: bool = False
     embedding_scale: float = 1.0
     mixer: Callable[..., nnx.Module] | None = None
+    block: type[Block] | None = None
+    config: ModelConfig | None = None
 
     def decoder(self, config: ModelConfig, rngs: nnx.Rngs) -> Decoder:
         """A decoder whose every layer has these parts. It serves as a `Family`'s `model`."""
@@ -107,14 +111,16 @@ class Block(nnx.Module):
         if self.has_post_norms:
             attended = self.post_attention_norm(layers.stream(attended))
         halfway = layers.stream(x + self._branch(attended, key, 0))
-        normed = self.mlp_norm(x if self.is_parallel else halfway)
-        if isinstance(self.mlp, layers.MixtureOfExperts):
-            fed, load = self.mlp(normed, context.is_token)
-        else:
-            fed, load = self.mlp(normed), None
+        fed, load = self._feed(x if self.is_parallel else halfway, context)
         if self.has_post_norms:
             fed = self.post_mlp_norm(layers.stream(fed))
         return halfway + self._branch(fed, key, 1), cache, load
+
+    def _feed(self, x: jax.Array, context: Context) -> tuple[jax.Array, layers.Load | None]:
+        """The MLP's result for the residual stream `x`, and its router's load."""
+        if isinstance(self.mlp, layers.MixtureOfExperts):
+            return self.mlp(self.mlp_norm(x), context.is_token)
+        return self.mlp(self.mlp_norm(x)), None
 
     def _branch(self, y: jax.Array, key: jax.Array | None, site: int) -> jax.Array:
         """What a branch's result adds to the residual stream."""
@@ -153,7 +159,11 @@ class Decoder(layers.Stacked):
         self.embed = layers.embedding("vocabulary", config.vocabulary, width, rngs)
         if config.positions == "learned":
             self.position_embed = layers.embedding("position", config.max_length, width, rngs)
-        self.build_blocks(functools.partial(Block, config), by_layer, rngs)
+
+        def block(parts: Parts, rngs: nnx.Rngs) -> Block:
+            return (parts.block or Block)(parts.config or config, parts, rngs)
+
+        self.build_blocks(block, by_layer, rngs)
         self.final_norm = by_layer[0].norm(config, rngs)
         self.head = layers.Head(config, rngs)
 
@@ -227,16 +237,20 @@ class Decoder(layers.Stacked):
     ) -> tuple[jax.Array, Cache | None, layers.Load | None]:
         config = self.config
         layers.check_length(config, tokens.shape[1])
-        context = _context(tokens, cache, segments, lengths)
-        x = layers.scaled(self.embed(tokens), self.embedding_scale)
-        if config.positions == "learned":
-            x += self.position_embed(context.positions)
+        x, context = self._embedded(tokens, _context(tokens, cache, segments, lengths))
         x = layers.dropout(x, config.dropout, key, config.layers)
         held = None if cache is None else self._in_own_dtypes(cache.layers)
         x, held, load = self.run_blocks(x, key, context, held)
         if cache is not None:
             cache = Cache(held, cache.length + context.is_token.sum(axis=1))
         return self.final_norm(x), cache, load
+
+    def _embedded(self, tokens: jax.Array, context: Context) -> tuple[jax.Array, Context]:
+        """The first block's input, and the context that all blocks get."""
+        x = layers.scaled(self.embed(tokens), self.embedding_scale)
+        if self.config.positions == "learned":
+            x += self.position_embed(context.positions)
+        return x, context
 
     def _in_own_dtypes(self, held: Any) -> Any:
         """`Cache.empty` knows no policy, and a scan can't change the dtypes that it carries."""

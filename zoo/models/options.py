@@ -27,6 +27,14 @@ _ROUTING = ("experts", "active_experts", "expert_width", "renormalize_experts")
 EXPERTS = (*_ROUTING, "balance_loss")
 _ROUTED = (*_ROUTING, "shared_expert_width", "mlp_pattern")
 LINEAR = ("linear_heads", "linear_key_heads", "linear_key_dim", "linear_value_dim", "linear_taps")
+UNLIKE_LAYERS = (
+    "global_head_dim",
+    "global_kv_heads",
+    "keys_as_values",
+    "kv_shared_layers",
+    "double_wide_mlp",
+    "per_layer_width",
+)
 ROTARY = ("rotary_fraction", "local_rotary_base", *SCALING)
 # A family lists those that it takes in `Family.options`.
 ALL = (
@@ -34,6 +42,8 @@ ALL = (
     "query_scalar",
     "parallel_residual",
     "pooling",
+    "logit_softcap",
+    *UNLIKE_LAYERS,
     *ROTARY,
     *WINDOWS,
     *MULTIPLIERS,
@@ -69,6 +79,23 @@ def check(config: Any) -> None:
     if config.positions == "rotary":
         _check_rotary(config)
     _check_experts(config)
+    _check_unlike_layers(config)
+
+
+def _check_unlike_layers(config: Any) -> None:
+    config.require_at_least(0, "global_head_dim", "global_kv_heads", "kv_shared_layers")
+    config.require_at_least(0, "per_layer_width", "logit_softcap")
+    if config.global_head_dim % 2:
+        raise config.error("global_head_dim", "must be even for rotary positions")
+    if config.global_kv_heads and config.heads % config.global_kv_heads:
+        raise config.error("global_kv_heads", f"must divide model.heads={config.heads}")
+    if config.double_wide_mlp and not config.kv_shared_layers:
+        raise config.error("double_wide_mlp", "needs model.kv_shared_layers")
+    if shared := config.kv_shared_layers:
+        kinds = config.local_layers
+        if not set(kinds[-shared:]) <= set(kinds[:-shared]):
+            problem = "must leave an earlier layer of each kind, local or global, to share from"
+            raise config.error("kv_shared_layers", problem)
 
 
 def _check_experts(config: Any) -> None:

@@ -71,6 +71,24 @@ _QWEN3_5_MOE = {
     "shared_expert_intermediate_size": 10,
     "tie_word_embeddings": True,
 }
+_GEMMA4 = {
+    **_MLP,
+    "num_key_value_heads": 2,
+    "rms_norm_eps": 0.1,
+    "head_dim": 4,
+    "global_head_dim": 8,
+    "sliding_window": 3,
+    "final_logit_softcapping": 2.0,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 5.0},
+        "full_attention": {
+            "rope_type": "proportional",
+            "partial_rotary_factor": 0.5,
+            "rope_theta": 50.0,
+        },
+    },
+}
+_ALTERNATING = ["sliding_attention", "full_attention"]
 MODELS = {
     "gpt2": ("GPT2LMHeadModel", {"n_inner": 12, "n_positions": 12}),
     "gpt_neox": (
@@ -132,9 +150,52 @@ MODELS = {
         {**_MODERN, **_LABELS, "classifier_pooling": "mean"},
     ),
     "xlm_roberta": ("XLMRobertaForMaskedLM", {**_MLP, "tie_word_embeddings": False}),
+    "gemma4": (  # as E2B
+        "Gemma4ForCausalLM",
+        {
+            **_GEMMA4,
+            "num_hidden_layers": 8,
+            "layer_types": _ALTERNATING * 4,
+            "num_kv_shared_layers": 4,
+            "use_double_wide_mlp": True,
+            "hidden_size_per_layer_input": 4,
+            "vocab_size_per_layer_input": 32,
+        },
+    ),
+    "gemma4_moe": (  # as 26B-A4B
+        "Gemma4ForCausalLM",
+        {
+            **_GEMMA4,
+            "layer_types": _ALTERNATING,
+            "hidden_size_per_layer_input": 0,
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+            "enable_moe_block": True,
+            "num_experts": 4,
+            "top_k_experts": 3,
+            "moe_intermediate_size": 8,
+        },
+    ),
+    "gpt_oss": (
+        "GptOssForCausalLM",
+        {
+            **_GROUPED,
+            "head_dim": 12,
+            "sliding_window": 3,
+            "num_local_experts": 4,
+            "num_experts_per_tok": 3,
+            "swiglu_limit": 7.0,
+            "rope_scaling": {
+                "rope_type": "yarn",
+                "factor": 4.0,
+                "original_max_position_embeddings": 20,
+                "truncate": False,
+            },
+        },
+    ),
 }
 # These are published with fused experts, which save_pretrained would write one by one.
-FUSED = ()
+FUSED = ("gemma4_moe", "gpt_oss")
 
 
 def settings(name):
@@ -183,6 +244,11 @@ def randomize(model):
     buffers = [buffer for name, buffer in model.named_buffers() if name in saved]
     for tensor in (*model.parameters(), *buffers):
         tensor.data.normal_(0, 0.5)
+    for name, tensor in saved.items():
+        if name.endswith("gate_up_proj_bias"):
+            tensor *= 10  # so that gpt-oss clamps some of its experts' values
+        elif name.endswith("layer_scalar"):
+            tensor.sigmoid_().add_(0.4)  # Near 0, it would hide the layers before it.
     return model
 
 

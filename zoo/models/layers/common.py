@@ -154,7 +154,7 @@ class Head(nnx.Module):
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         sizes = {"embed": config.width, "vocabulary": config.vocabulary}
         self.dense = None if config.tied_head else linear(sizes, rngs, bias=False)
-        self.divisor = config.logits_scaling
+        self.divisor, self.cap = config.logits_scaling, config.logit_softcap
 
     def __call__(self, x: jax.Array, embed: Any) -> jax.Array:
         if self.dense is None:
@@ -162,7 +162,10 @@ class Head(nnx.Module):
             logits = _on_flat_tokens(attend, x)
         else:
             logits = self.dense(x)
-        return constrain(scaled(logits, 1 / self.divisor), "batch", "length", "vocabulary")
+        logits = scaled(logits, 1 / self.divisor)
+        if self.cap:
+            logits = self.cap * jnp.tanh(logits / self.cap)
+        return constrain(logits, "batch", "length", "vocabulary")
 
 
 def _is_decoding_on_a_cpu(x: jax.Array) -> bool:

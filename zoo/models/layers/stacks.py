@@ -9,6 +9,7 @@ if a pattern names a depth. Then `blocks` is a dict, whose keys say which layers
 import dataclasses
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -86,6 +87,13 @@ class Stacked(nnx.Module):
 
         self._set_blocks(stack)
 
+    def source_of(self, layer: int) -> int | None:
+        """The layer whose returned cache `layer` gets as `context.shared`, if there is one.
+
+        All the layers of a stack must have the same source, which an earlier scan must run.
+        """
+        return None
+
     def run_blocks(
         self, x: jax.Array, key: jax.Array | None, context: Any, caches: Any = None
     ) -> tuple[jax.Array, dict[int, Any], Load | None]:
@@ -94,7 +102,8 @@ class Stacked(nnx.Module):
         Caches go in and come out by each stack's first layer. The load has a row for each router.
         """
         keys = None if key is None else jax.random.split(key, self.config.layers)
-        new_caches, loads = {}, []
+        new_caches: dict[int, Any] = {}
+        loads = []
         previous = self
         # The stacks of a repeating pattern have the same end.
         for _, group in itertools.groupby(self.stacks().items(), lambda item: item[0].stop):
@@ -103,7 +112,10 @@ class Stacked(nnx.Module):
             # A scan keeps the residual stream in the dtype that it enters with.
             if self.config.depths and compute_dtype(first) != compute_dtype(previous):
                 x, previous = to_compute_dtype(x, binding_of(first).path), first
-            x, results = _scan(stacks, self.config, x, keys, context, caches or {})
+            contexts = {
+                its: context._replace(shared=self._shared(its, new_caches)) for its in stacks
+            }
+            x, results = _scan(stacks, self.config, x, keys, contexts, caches or {})
             for layers, (cache, load, written) in zip(stacks, results, strict=True):
                 nnx.update(stacks[layers], written)
                 new_caches[layers.start] = cache
@@ -111,6 +123,13 @@ class Stacked(nnx.Module):
                     loads.append(load)
         joined = Load(*map(jnp.concatenate, zip(*loads, strict=True))) if loads else None
         return x, new_caches, joined
+
+    def _shared(self, layers: range, caches: dict[int, Any]) -> Any:
+        """The part of `caches` that the source of `layers` returned."""
+        if (source := self.source_of(layers.start)) is None:
+            return None
+        held = next(each for each in self.stacks() if source in each)
+        return layer_of(caches[held.start], held.index(source))
 
     def _set_blocks(self, stack: Callable[[range], nnx.Module]) -> None:
         plan, total = self._plan(), self.config.layers
@@ -163,15 +182,16 @@ def _repeating_start(marks: list[Any]) -> tuple[int, int]:
 
 
 def _scan(
-    stacks: dict[range, Any], config: ModelConfig, x: Any, keys: Any, context: Any, caches: Any
+    stacks: dict[range, Any], config: ModelConfig, x: Any, keys: Any, contexts: Any, caches: Any
 ) -> tuple[jax.Array, list[Any]]:
     """One scan, whose every step runs a layer of each of `stacks`."""
 
-    def run_layer(graphdef: Any, x: jax.Array, inputs: Any) -> tuple[jax.Array, Any]:
-        state, key, cache, index = inputs
+    def run_layer(graphdef: Any, context: Any, x: jax.Array, inputs: Any) -> tuple[jax.Array, Any]:
+        state, key, cache, index, layer_input = inputs
+        context = context._replace(layer=index, layer_input=layer_input)
         before = {path: variable.get_raw_value() for path, variable in nnx.to_flat_state(state)}
         block = nnx.merge(graphdef, state)
-        y, cache, load = block(stream(x), key, context._replace(layer=index), cache)
+        y, cache, load = block(stream(x), key, context, cache)
         written = nnx.state(block, lambda path, now: now.get_raw_value() is not before.get(path))
         # A direct call of `features` applies the policy to each block alone, and a block's result
         # may then have another dtype than the scan carries.
@@ -186,7 +206,7 @@ def _scan(
     runs, inputs = [], []
     for layers, stack in stacks.items():
         graphdef, state = nnx.split(stack)
-        run: Any = functools.partial(run_layer, graphdef)
+        run: Any = functools.partial(run_layer, graphdef, contexts[layers])
         if config.remat != "none":
             # A loop already keeps the compiler from sharing the recomputed work. The compiler
             # removes a loop of one step, so a layer that was cut off alone needs the barrier.
@@ -195,17 +215,20 @@ def _scan(
         runs.append(run)
         own_keys = None if keys is None else keys[_slice(layers)]
         indices = jnp.arange(config.layers)[_slice(layers)]
-        inputs.append((state, own_keys, sliced.get(layers.start), indices))
+        given = jax.tree.map(operator.itemgetter(_slice(layers)), contexts[layers].layer_input)
+        inputs.append((state, own_keys, sliced.get(layers.start), indices, given))
 
     def step(carry: Any, inputs: list[Any]) -> tuple[Any, list[Any]]:
         x, held, results = carry[0], dict(carry[1]), []
-        for layers, run, (state, key, cache, index) in zip(stacks, runs, inputs, strict=True):
+        for layers, run, (state, key, cache, index, given) in zip(
+            stacks, runs, inputs, strict=True
+        ):
             if (start := layers.start) in held:
                 place = (index - start) // layers.step
-                x, (cache, *rest) = run(x, (state, key, layer_of(held[start], place), index))
+                x, (cache, *rest) = run(x, (state, key, layer_of(held[start], place), index, given))
                 held[start], cache = with_layer(held[start], place, cache), None
             else:
-                x, (cache, *rest) = run(x, (state, key, cache, index))
+                x, (cache, *rest) = run(x, (state, key, cache, index, given))
             results.append((cache, *rest))
         return (x, held), results
 
