@@ -18,6 +18,7 @@ from zoo.pretrained import huggingface
 from zoo.runtime import meshes
 
 NAMES = "llama3 qwen2 qwen3 mistral gemma3 pythia modernbert modernbert_classifier".split()
+NAMES += ["qwen3_moe", "granite_moe"]
 # The most that the gradient may differ from float32's, by the narrowest type that computes it.
 ERRORS = {"collage_6byte": 0.05, "scalify_fp16": 0.01, "collage_fp8": 0.4, "collage_scalify": 0.4}
 
@@ -71,6 +72,7 @@ def test_gradients_trace(name, preset):
         ("qwen3", "scalify_fp16"),
         ("gemma3", "collage_scalify"),
         ("pythia", "collage_fp8"),
+        ("granite_moe", "collage_6byte"),
         ("modernbert", "collage_6byte"),
     ],
 )

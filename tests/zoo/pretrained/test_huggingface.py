@@ -15,10 +15,11 @@ from tests.zoo.models.make_reference import FOLDER, MODELS, at_text, inputs, set
 from zoo.commands import main
 from zoo.errors import UserError
 from zoo.models import ModelConfig, options, weights
-from zoo.pretrained import huggingface
-from zoo.pretrained.huggingface import configs
+from zoo.pretrained import generation, huggingface
+from zoo.pretrained.huggingface import configs, names
 
 SLOW = ("gpt_neox", "llama", "roberta_classifier", "xlm_roberta", "modernbert_classifier")
+EXPERT = "model.layers.2.mlp.experts.3.up_proj.weight"
 
 
 def changed(name, tmp_path, tensors=lambda found: found, **keys):
@@ -116,12 +117,45 @@ def test_gemmas_text_model_loads_from_beside_its_vision_tower(before, tmp_path):
     (tmp_path / folder / "config.json").write_text(json.dumps(theirs))
     assert_same_weights(folder, "gemma3")
     assert configs.read(theirs) == huggingface.Published(str(FOLDER / "gemma3")).config
+    assert generation.read(folder).stops == [2]
 
 
 def test_gemma_4b_has_the_sizes_that_its_config_leaves_to_defaults():
     text = {"hidden_size": 2560, "intermediate_size": 10_240, "num_hidden_layers": 34}
     shapes = weights.shapes(configs.read({"model_type": "gemma3", "text_config": text}))
     assert sum(map(math.prod, shapes.values())) == 3_880_263_168  # as transformers counts
+
+
+def test_qwen3_30b_has_the_published_tensors():
+    sizes = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 48}
+    sizes |= {"vocab_size": 151_936, "num_attention_heads": 32, "head_dim": 128}
+    tensors = names.tensors(configs.read({"model_type": "qwen3_moe", **sizes}))
+    shapes = {piece: tensor.shape for tensor in tensors for piece in tensor.pieces}
+    assert (len(shapes), sum(map(math.prod, shapes.values()))) == (18_867, 30_532_122_624)
+    assert shapes["model.layers.47.mlp.experts.127.down_proj.weight"] == (2048, 768)
+
+
+@pytest.mark.parametrize(
+    ("value", "named"),
+    [
+        ({}, f"has no tensor {EXPERT};"),
+        ({EXPERT: np.ones((16, 8), "f4")}, rf"{EXPERT} has shape \(16, 8\)"),
+        ({EXPERT: np.ones((8, 16), "u1")}, f"{EXPERT} is U8"),
+    ],
+)
+def test_a_missing_or_wrong_expert_is_named(value, named, tmp_path):
+    def replaced(found):
+        return {name: tensor for name, tensor in found.items() if name != EXPERT} | value
+
+    with pytest.raises(UserError, match=named):
+        zoo.from_pretrained(changed("qwen3_moe", tmp_path, replaced))
+
+
+def test_a_file_that_shrinks_after_it_was_opened_is_refused(tmp_path):
+    unread = huggingface.Published(folder := changed("llama", tmp_path)).lazy_weights()
+    (tmp_path / folder / "model.safetensors").write_bytes(b"")
+    with pytest.raises(UserError, match="was cut short"):
+        unread["embed/embedding"].whole()
 
 
 def test_an_export_states_no_token_id_outside_its_vocabulary(tmp_path):
@@ -157,6 +191,11 @@ def test_an_export_states_no_token_id_outside_its_vocabulary(tmp_path):
         ("qwen2", {"use_sliding_window": False}, "layer_types"),
         ("qwen2", {"num_hidden_layers": 10**12}, "num_hidden_layers"),
         ("qwen3", {"attention_bias": True}, "attention_bias"),
+        ("qwen3_moe", {"attention_bias": True}, "attention_bias"),
+        ("qwen3_moe", {"num_local_experts": 0}, "num_experts=0"),
+        ("qwen3_moe", {"decoder_sparse_step": 2}, r"no tensor model\.layers\.2\.mlp\.gate_proj"),
+        ("granite_moe", {"attention_multiplier": 0}, "attention_multiplier=0"),
+        ("granite_moe", {"num_local_experts": 5}, "router.layer.weight has shape"),
         ("gemma3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3", {"rope_parameters": None, "rope_scaling": {"type": "linear"}}, "rope_type"),

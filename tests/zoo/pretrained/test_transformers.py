@@ -83,6 +83,16 @@ def test_transformers_loads_our_models(shape, tied, tmp_path):
     np.testing.assert_allclose(at_text(ours, given), at_text(expected, given), atol=1e-4)
 
 
+@pytest.mark.parametrize("name", [name for name in MODELS if "moe" in name])
+def test_experts_load_in_each_form_that_transformers_saves(name, tmp_path):
+    theirs = getattr(transformers, MODELS[name][0]).from_pretrained(FOLDER / name)
+    expected = huggingface.Published(str(FOLDER / name)).weights()
+    for is_original in (False, True):
+        folder = tmp_path / str(is_original)
+        theirs.save_pretrained(folder, save_original_format=is_original, max_shard_size=5000)
+        np.testing.assert_equal(huggingface.Published(str(folder)).weights(), expected)
+
+
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 300}
 
 
