@@ -26,7 +26,7 @@ from zoo.checkpoints import workdir
 from zoo.errors import UserError
 from zoo.runs import metrics, setup
 
-MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+MODEL, CONFIG = "ibm-granite/granite-3.1-1b-a400m-instruct", "finetune_qlora"
 SETTINGS = {"steps": "20", "epochs": "0", "batch_size": "1", "seq_len": "256", "eval_batches": "6"}
 TEXT = "A router sends each token to 8 of 32 experts, so most of the weights lie idle. Déjà vu!"
 # The run computes in bfloat16, and `transformers` in float32.
@@ -98,7 +98,7 @@ def _their_log_probabilities(name: str, texts: list[np.ndarray]) -> list[np.ndar
 
 def _their_loss(name: str, keys: dict[str, str]) -> float:
     """The loss on the run's held-out rows, with each of their conversations read alone."""
-    run, dataset = setup.read_data(config.resolve("finetune_qlora", keys))
+    run, dataset = setup.read_data(config.resolve(CONFIG, keys))
     chats = []
     for batch in dataset.eval_batches(run.batch_size, run.eval_batches):
         for row, segments in enumerate(batch["segments"]):
