@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -10,13 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from policies.extend import is_frozen, paths, widen
+from policies.extend import is_frozen, paths, stacks, widen
 from zoo import models
 from zoo.config import Run, objects
 from zoo.models import lazy
-from zoo.models.weights import by_name
+from zoo.models.weights import by_name, parameters
 from zoo.runtime import pruning
 from zoo.state import State, StateSpec, flattened
+
+_LARGE = 2**30  # elements
 
 
 class FirstState:
@@ -26,9 +29,19 @@ class FirstState:
         self._run, self._spec = run, spec
         self.fresh = functools.cache(self._fresh)
         self.encoder = functools.cache(self._encoder)
+        self.fresh_layer = functools.cache(self._fresh_layer)
+        # To quantize a fresh stack, XLA stores it in float32. So a large one is made by layer.
+        self.made_by_layer = frozenset(
+            name
+            for name, like in spec.frozen.items()
+            if is_frozen(like) and lazy.is_stack(like) and math.prod(like.shape) > _LARGE
+        )
 
     def __call__(self, seed: int, weights: Mapping[str, Any]) -> State:
         """Each of `weights` is written into its arrays a part at a time. The others are fresh."""
+        weights = {name: self._lazily(name, seed) for name in sorted(self.made_by_layer)} | {
+            **weights
+        }
         buffers = lazy.allocate({name: self.arrays_of[name] for name in weights})
         state = dict(self.fresh(frozenset(weights))(np.uint32(seed)))
         for name, weight in weights.items():
@@ -56,6 +69,20 @@ class FirstState:
             return {key: state[key] for key in placed}
 
         return jax.jit(fresh_state, out_shardings=placed)
+
+    def _lazily(self, name: str, seed: int) -> lazy.Lazy:
+        """The fresh value of the stack `name`."""
+        like = jax.ShapeDtypeStruct(self._spec.frozen[name].shape, jnp.float32)
+        return lazy.Lazy(like, lambda layer: self.fresh_layer(name)(np.uint32(seed), layer))
+
+    def _fresh_layer(self, name: str) -> Any:
+        """The program for one layer of a fresh stack. An accelerator draws only that layer."""
+
+        def draw(seed: jax.Array, layer: jax.Array) -> jax.Array:
+            built = models.build(self._run.model, nnx.Rngs(jax.random.key(seed)))
+            return stacks.layer_of(parameters(built)[name], layer)
+
+        return jax.jit(draw, out_shardings=self._spec.weight_shardings[name])
 
     def _encoder(self, name: str) -> lazy.Encode:
         """The function from a part of the weight `name` to its part of each of its arrays."""
