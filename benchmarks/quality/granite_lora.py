@@ -48,9 +48,7 @@ def main(args: argparse.Namespace) -> int:
     keys = SETTINGS | {"init_from": args.model, "data.source": args.source} | dict(args.set)
     with tempfile.TemporaryDirectory() as folder:
         given = [f"--config.{key}={value}" for key, value in keys.items()]
-        said = _apart(
-            _command, "train", "--config=finetune_qlora", f"--workdir={folder}/run", *given
-        )
+        said = _apart(_command, "train", f"--config={CONFIG}", f"--workdir={folder}/run", *given)
         said += _apart(_command, "export", f"--model={folder}/run", f"--output={folder}/export")
         print(said, flush=True)
         records = metrics.read(workdir.absolute(f"{folder}/run"))

@@ -61,7 +61,7 @@ def test_the_experts_adapters_train_over_nf4_on_a_mesh_and_serve_every_command(t
     huggingface.write(base, shape, drawn, "bfloat16", {})
     keys = {"init_from": base, "policy": "collage_qlora", "log_edq": False, "model__dropout": 0}
     keys |= {"lora__rank": 2, "lora__targets": "experts", "optimizer__learning_rate": 0.01}
-    keys |= {"mesh__data": 1, "mesh__expert": 2, "mesh__tensor": 2, "eval_batches": 100}
+    keys |= {"mesh__data": 1, "mesh__expert": 2, "eval_batches": 100}
     assert runs.train(run, runs.write_text(tmp_path / "text.txt"), **keys) == 0
     first, *_, last = (record["eval_loss"] for record in runs.records(run) if "eval_loss" in record)
     assert last < first - 0.1
