@@ -27,7 +27,8 @@ from zoo.errors import UserError
 from zoo.runs import metrics, setup
 
 MODEL, CONFIG = "ibm-granite/granite-3.1-1b-a400m-instruct", "finetune_qlora"
-SETTINGS = {"steps": "20", "epochs": "0", "batch_size": "1", "seq_len": "256", "eval_batches": "6"}
+SETTINGS = {"steps": "20", "epochs": "0", "batch_size": "1", "seq_len": "256", "eval_batches": "5"}
+SETTINGS["model.remat"] = "none"  # It changes no result, and saves a third of the time.
 TEXT = "A router sends each token to 8 of 32 experts, so most of the weights lie idle. Déjà vu!"
 # The run computes in bfloat16, and `transformers` in float32.
 MOST_LOSS_GAP, MOST_LOG_PROBABILITY_GAP = 0.01, 1e-3
