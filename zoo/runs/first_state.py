@@ -39,9 +39,8 @@ class FirstState:
 
     def __call__(self, seed: int, weights: Mapping[str, Any]) -> State:
         """Each of `weights` is written into its arrays a part at a time. The others are fresh."""
-        weights = {name: self._lazily(name, seed) for name in sorted(self.made_by_layer)} | {
-            **weights
-        }
+        drawn = {name: self._lazily(name, seed) for name in sorted(self.made_by_layer)}
+        weights = {**drawn, **weights}
         buffers = lazy.allocate({name: self.arrays_of[name] for name in weights})
         state = dict(self.fresh(frozenset(weights))(np.uint32(seed)))
         for name, weight in weights.items():
