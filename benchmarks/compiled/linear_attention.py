@@ -77,7 +77,5 @@ def main(args: argparse.Namespace) -> None:
             config = ModelConfig(**SHAPE, remat=args.remat).completed(1, length)
             program = compile_layer(config, policies.get(preset), mesh, args.rows, length)
             size, tokens = program.memory_analysis().temp_size_in_bytes, args.rows * length
-            print(
-                f"{preset:16}{tokens:8,}{size / 2**30:8.2f}{size / tokens / 2**10:13.0f}",
-                flush=True,
-            )
+            figures = f"{size / 2**30:8.2f}{size / tokens / 2**10:13.0f}"
+            print(f"{preset:16}{tokens:8,}{figures}", flush=True)

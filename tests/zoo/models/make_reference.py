@@ -138,7 +138,7 @@ MODELS = {
         "GraniteMoeForCausalLM",
         {**_GRANITE, "num_local_experts": 4, "num_experts_per_tok": 3, "tie_word_embeddings": True},
     ),
-    "qwen3_5": ("Qwen3_5ForCausalLM", {**_QWEN3_5, "num_hidden_layers": 3}),
+    "qwen3_5": ("Qwen3_5ForCausalLM", _QWEN3_5),
     "qwen3_5_moe": ("Qwen3_5MoeForCausalLM", _QWEN3_5_MOE),
     "pythia": (
         "GPTNeoXForCausalLM",

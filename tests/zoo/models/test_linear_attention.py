@@ -1,6 +1,8 @@
 """The linear attention layer, against the gated delta rule taken token by token in float64."""
 
+import dataclasses
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +12,18 @@ import pytest
 from flax import nnx
 
 import policies
-from policies.extend import paths
+from benchmarks.compiled.linear_attention import compile_layer
+from policies.extend import is_frozen, paths
 from tests.excess_precision import COMPILERS
 from tests.helpers import relative_error
 from zoo.models import ModelConfig, weights
 from zoo.models.layers import linear_attention
 from zoo.models.layers.attention import Context
 from zoo.models.layers.masks import Mask, positions_in
+from zoo.runtime import meshes
 
 KEY_HEADS, HEADS, KEY_WIDTH, VALUE_WIDTH, TAPS, WIDTH = 2, 4, 8, 6, 3, 16
+COLLECTIVE = r" (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)\("
 CONFIG = ModelConfig(
     family="qwen3_5",
     width=WIDTH,
@@ -212,3 +217,38 @@ def test_the_state_of_a_long_row_is_float32_under_a_narrow_policy(name, compiler
     for key in ("conv/key", "conv/value", "gates/step/kernel"):
         assert relative_error(grads[key], expected["params"][key]) < 4e-3, key
     assert relative_error(grads["key/kernel"], expected["params"]["key/kernel"]) < 0.1
+
+
+def test_the_backward_pass_keeps_the_projections_and_a_state_for_each_span(monkeypatch):
+    monkeypatch.setattr(linear_attention, "SPAN", 1024)
+    config = dataclasses.replace(CONFIG, linear_key_dim=128, linear_value_dim=128)
+    layer = nnx.eval_shape(lambda: linear_attention.LinearAttention(config, nnx.Rngs(0), out_std=1))
+
+    def kept(length):
+        context = context_for(np.arange(length)[None])
+        call = policies.get("bf16").transform(lambda layer, x: layer(x, None, context)[0])
+        x = jax.ShapeDtypeStruct((1, length, WIDTH), jnp.bfloat16)
+        pull = jax.eval_shape(lambda *inputs: jax.vjp(call, *inputs)[1], layer, x)
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(pull))
+
+    # Queries, keys, values, gates and results, in bfloat16. A state for each chunk is as much again.
+    needed = 2 * 128 * (2 * KEY_HEADS + 3 * HEADS)
+    assert needed < (kept(8192) - kept(4096)) / 4096 < 1.15 * needed
+
+
+@pytest.mark.slow
+def test_devices_that_split_the_heads_only_add_up_results_and_gradients():
+    mesh = meshes.make_mesh(meshes.MeshConfig(data=1, tensor=2), 2)
+    text = compile_layer(CONFIG, policies.get("fp32"), mesh, 2, 256).as_text()
+    collectives = [line for line in text.splitlines() if re.search(COLLECTIVE, line)]
+    assert collectives and all("all-reduce(" in x and "while" not in x for x in collectives)
+
+
+def test_a_new_layer_has_short_and_long_memories_and_freezes_only_its_large_matrices():
+    config = dataclasses.replace(CONFIG, linear_heads=64)
+    layer = nnx.jit(lambda: linear_attention.LinearAttention(config, nnx.Rngs(0), out_std=1))()
+    memories = -1 / np.asarray(layer.gates(np.zeros((1, WIDTH), "f4"))[1])
+    assert 0.6 < memories.min() < 3 and 100 < memories.max() < 1000
+    frozen = jax.eval_shape(policies.get("collage_qlora").freeze, nnx.state(layer))
+    quantized = {name for name, weight in paths.weights(frozen).items() if is_frozen(weight)}
+    assert quantized == {f"{x}/kernel" for x in ("query", "key", "value", "out_gate", "out")}

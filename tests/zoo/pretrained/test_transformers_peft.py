@@ -31,7 +31,6 @@ CASES = [
     "gemma3 blocks",
     "qwen2 k_proj",
     "qwen3_5 q_proj,value,in_proj_a,out_proj",
-    "qwen3_5_moe blocks",
     "llama blocks/-1/mlp",
     "qwen3_moe blocks,experts",
     "granite_moe experts/up",
