@@ -10,6 +10,7 @@ from flax import nnx
 import zoo
 from policies.extend import paths
 from tests.zoo import runs
+from tests.zoo.models import make_reference
 from tests.zoo.models.make_reference import FOLDER, at_text, inputs, their_logits
 from tests.zoo.runs.test_untrained_tokens import train, write_base
 from zoo.commands import main
@@ -34,6 +35,8 @@ CASES = [
     "llama blocks/-1/mlp",
     "qwen3_moe blocks,experts",
     "granite_moe experts/up",
+    "gpt_oss blocks,experts",
+    "gemma4 per_layer,v_proj",
 ]
 
 
@@ -62,12 +65,11 @@ def test_peft_gives_the_logits_of_the_adapted_model(case, tmp_path):
     np.testing.assert_allclose(at_text(ours, given), at_text(expected, given), atol=2e-4)
 
 
-@pytest.mark.parametrize("name", ["gemma3", "pythia"])
-def test_peft_takes_trained_rows_in_tied_and_untied_heads(name, tmp_path):
-    source, rng = huggingface.Published(str(FOLDER / name)), np.random.default_rng(0)
+def assert_peft_takes_adapters_and_rows(base, targets, output):
+    source, rng = huggingface.Published(str(base)), np.random.default_rng(0)
     config, given = source.config, inputs(False)
     tokens = np.asarray(given["tokens"])[0, 1:3].tolist()
-    settings = lora.LoraConfig(rank=2, targets="up", tokens=tokens)
+    settings = lora.LoraConfig(rank=2, targets=targets, tokens=tokens)
     model = nnx.eval_shape(
         lambda m: lora.adapt(m, settings, jax.random.key(0)), weights.abstract(config)
     )
@@ -76,13 +78,34 @@ def test_peft_takes_trained_rows_in_tied_and_untied_heads(name, tmp_path):
     held = source.lazy_weights() | jax.tree.map(lazy.as_lazy, trained)
     merged = lazy.read_all(lora.merged(held, settings))
     tables = {key: merged[key] for key in lora.token_tables(config)}
-    adapter.write(tmp_path, config, settings, trained | tables, "float32", str(FOLDER / name))
+    adapter.write(output, config, settings, trained | tables, "float32", "", source.model_type)
 
-    base = transformers.AutoModelForCausalLM.from_pretrained(FOLDER / name)
-    expected = their_logits(peft.PeftModel.from_pretrained(base, tmp_path), given)["logits"]
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(base)
+    expected = their_logits(peft.PeftModel.from_pretrained(theirs, output), given)["logits"]
     apart = weights.filled(model, source.weights() | trained)
     for ours in (apart, weights.into_model(config, merged)):
         np.testing.assert_allclose(nnx.jit(lambda m: m(**given))(ours), expected, atol=2e-4)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "pythia"])
+def test_peft_takes_trained_rows_in_tied_and_untied_heads(name, tmp_path):
+    assert_peft_takes_adapters_and_rows(FOLDER / name, "up", tmp_path)
+
+
+TOWER = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2}
+NESTED = {
+    "qwen3_5_moe": ("Qwen3_5MoeForConditionalGeneration", {"vision_config": TOWER}),
+    "gemma4_moe": ("Gemma4ForConditionalGeneration", {}),
+}
+
+
+@pytest.mark.parametrize("name", NESTED)
+def test_peft_adapts_experts_that_are_nested_in_a_multimodal_model(name, tmp_path):
+    kind, towers = getattr(transformers, NESTED[name][0]), NESTED[name][1]
+    text = make_reference.settings(name)
+    whole = kind(kind.config_class(text_config=text, tie_word_embeddings=True, **towers))
+    make_reference.randomize(whole).save_pretrained(tmp_path / "base")
+    assert_peft_takes_adapters_and_rows(tmp_path / "base", "blocks,experts", tmp_path)
 
 
 def assert_peft_gives_the_runs_logits(base, run, output):

@@ -35,6 +35,8 @@ def adapted(name, targets):
     [
         ("granite_moe", "blocks", ATTENTION),
         ("granite_moe", "blocks,experts", ATTENTION | EXPERTS),
+        ("qwen3_5_moe", "mlp", {f"mlp/shared/{name}" for name in ("gate", "up", "down")}),
+        ("gemma4_moe", "mlp", {f"mlp/{name}" for name in ("gate", "up", "down")}),
         ("qwen3_moe", "down_proj", {"mlp/down"}),
         ("qwen3_moe", "experts/down", {"mlp/experts/down"}),
     ],
