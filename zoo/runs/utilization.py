@@ -43,11 +43,19 @@ def flops_per_token(model: ModelConfig, length: int, frozen: Collection[str] = (
     if model.tied_head and not model.labels:
         sizes["embed/embedding"] = model.vocabulary * model.width
     dense = sum((4 if name in frozen else 6) * size for name, size in sizes.items())
-    keys = sum(min(model.window, length) if is_local else length for is_local in model.local_layers)
-    # Linear attention sees no keys. It reads its state twice, and writes to it once.
-    linear, ((_, key_width), _, values) = sum(model.linear_layers), options.linear_shapes(model)
-    recurrent = 18 * linear * key_width * math.prod(values)
-    return dense + recurrent + 12 * model.heads * model.head_width * (keys - linear * length)
+    kinds = zip(model.local_layers, model.linear_layers, strict=True)
+    return dense + sum(_mixing_flops(model, length, *kind) for kind in kinds)
+
+
+def _mixing_flops(model: ModelConfig, length: int, is_local: bool, is_linear: bool) -> int:
+    """What one layer's attention costs for a token, beside its projections."""
+    if is_linear:
+        # It sees no keys. It reads its state twice, and writes to it once.
+        (_, key_width), _, values = options.linear_shapes(model)
+        return 18 * key_width * math.prod(values)
+    if is_local:
+        return 12 * model.heads * model.head_width * min(model.window, length)
+    return 12 * model.heads * (model.global_head_dim or model.head_width) * length
 
 
 def peak_tokens_per_second(

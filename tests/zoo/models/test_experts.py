@@ -11,6 +11,7 @@ import pytest
 from flax import nnx
 
 from tests.helpers import equations
+from tests.zoo.runs import ROOT
 from zoo import Trainer, data, models
 from zoo.config import Run
 from zoo.errors import UserError
@@ -169,15 +170,19 @@ def test_only_training_adds_the_balance_loss_and_padding_is_left_out():
     held_out, held_out_metrics = jax.device_get(loss(model, short, None))
     assert metrics["balance_loss"] > 0.5
     assert trained == pytest.approx(held_out + metrics["balance_loss"], rel=1e-5)
+    manual = {}
+    exec((ROOT / "docs/experts.md").read_text().split("```python")[1].split("```")[0], manual)
+    own, _ = jax.jit(manual["loss"])(model, PADDED, jax.random.key(0))
+    assert float(own) == pytest.approx(trained, rel=1e-5)
     for name, value in metrics.items():
         assert value == pytest.approx(held_out_metrics[name], rel=1e-5)
 
 
 def test_remat_never_chooses_again_and_keeps_the_experts_products_if_it_says_so():
     def counts(remat):
-        layer_zero = abstract(config_of(layers=1, remat=remat))
+        model = abstract(config_of(layers=1, remat=remat))
         gradient = jax.grad(lambda model: data.Text().loss(model, PADDED, jax.random.key(0))[0])
-        found = list(equations(jax.make_jaxpr(gradient)(layer_zero)))
+        found = list(equations(jax.make_jaxpr(gradient)(model)))
         names = [eqn.params["name"] for eqn in found if eqn.primitive.name == "name"]
         return sum(eqn.primitive.name == "top_k" for eqn in found), names.count("expert_product")
 

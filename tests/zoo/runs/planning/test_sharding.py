@@ -141,8 +141,11 @@ def test_a_step_compiles_with_the_update_kernel(chips, release, call):
 
 
 @pytest.mark.slow
-def test_a_mesh_of_eight_devices_trains_like_one():
-    command = [sys.executable, "-m", "benchmarks", "sharded_agreement", "fp32", "--meshes=2x2x2"]
+@pytest.mark.parametrize(
+    "flags", ["--meshes=2x2x2", "--meshes=1x2x2x2 --experts --keys batch_size=8 log_edq=false"]
+)
+def test_a_mesh_of_eight_devices_trains_like_one(flags):
+    command = [sys.executable, "-m", "benchmarks", "sharded_agreement", "fp32", *flags.split()]
     *_, gradient, losses = subprocess.check_output(command, cwd=ROOT, text=True).split()
     assert float(gradient) < 1e-5 and float(losses) < 1e-4
 
