@@ -9,7 +9,9 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from jax.interpreters import partial_eval
 
+import policies
 from tests.helpers import equations
 from tests.zoo.runs import ROOT
 from zoo import Trainer, data, models
@@ -178,16 +180,26 @@ def test_only_training_adds_the_balance_loss_and_padding_is_left_out():
         assert value == pytest.approx(held_out_metrics[name], rel=1e-5)
 
 
-def test_remat_never_chooses_again_and_keeps_the_experts_products_if_it_says_so():
-    def counts(remat):
-        model = abstract(config_of(layers=1, remat=remat))
-        gradient = jax.grad(lambda model: data.Text().loss(model, PADDED, jax.random.key(0))[0])
-        found = list(equations(jax.make_jaxpr(gradient)(model)))
-        names = [eqn.params["name"] for eqn in found if eqn.primitive.name == "name"]
-        return sum(eqn.primitive.name == "top_k" for eqn in found), names.count("expert_product")
-
-    assert counts("none") == counts("matmuls") == (1, 4)
-    assert counts("full") == (1, 6)  # The gate and up run again, and down doesn't.
+@pytest.mark.parametrize(
+    ("remat", "devices", "products"),
+    [
+        ("matmuls", 1, 9),
+        ("full", 1, 11),  # The gate and up run again, and down doesn't.
+        pytest.param("none", 2, 9, marks=pytest.mark.slow),
+        pytest.param("matmuls", 2, 9, marks=pytest.mark.slow),
+        pytest.param("full", 2, 11, marks=pytest.mark.slow),
+    ],
+)
+def test_remat_never_chooses_again_and_repeats_only_what_it_says(remat, devices, products):
+    model = abstract(config_of(layers=1, remat=remat))
+    batch = jax.tree.map(lambda x: x.repeat(2, 0), PADDED)
+    loss = policies.get("mixed_bf16").transform(data.Text().loss)
+    gradient = jax.grad(lambda model: loss(model, batch, jax.random.key(0))[0])
+    mesh = meshes.as_mesh(jax.sharding.Mesh(jax.devices()[:devices], "expert"))
+    jaxpr = jax.make_jaxpr(placement.on_mesh(gradient, mesh))(model).jaxpr
+    used, _ = partial_eval.dce_jaxpr(jaxpr, True)
+    names = [eqn.primitive.name for eqn in equations(used)]
+    assert (names.count("top_k"), names.count("grouped_matmul")) == (1, products)
 
 
 def test_only_the_chosen_experts_count_as_active():
