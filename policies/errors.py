@@ -13,7 +13,7 @@ class EscapedMatmulWarning(UserWarning):
 
 
 class KernelWarning(UserWarning):
-    """The Pallas kernel failed its check on this device, so the update takes the XLA path."""
+    """A Pallas kernel failed its check on this device, so XLA's own operations do its work."""
 
 
 class OffloadWarning(UserWarning):

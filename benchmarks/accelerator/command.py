@@ -14,6 +14,7 @@ import optax
 import policies
 from benchmarks.accelerator import (
     attention,
+    experts,
     fp8,
     generation,
     kernel,
@@ -35,6 +36,7 @@ PARTS = {
     "attention": attention.PART,
     "fp8": fp8.PART,
     "matmuls": matmuls.PART,
+    "experts": experts.PART,
     "update": update.PART,
     "step": step.PART,
     "long_context": long_context.PART,

@@ -39,6 +39,8 @@ class Sizes:
     attention: tuple[int, int, int, int]  # batch, length, heads, head width
     fp8_width: int
     mlp: tuple[int, int, int]  # tokens, width, hidden width
+    experts: tuple[int, int, int, int]  # their count, the active ones, the width, the hidden width
+    expert_tokens: tuple[int, ...]
     update_matrices: tuple[int, int, int]  # their count, rows and columns
     model: ModelConfig
     batch_size: int
@@ -66,6 +68,8 @@ FULL = Sizes(
     attention=(2, 2048, 8, 128),
     fp8_width=2048,
     mlp=(16_384, 4096, 16_384),
+    experts=(128, 8, 2048, 768),  # Qwen3-30B-A3B
+    expert_tokens=(2048, 16_384),
     update_matrices=(2, 8192, 8192),
     # configs/gpt_1b3.py with its head tied.
     model=ModelConfig(layers=24, width=2048, heads=16, remat="full").completed(50_304, 2048),
@@ -83,6 +87,8 @@ TOY = Sizes(
     attention=(1, 128, 2, 64),
     fp8_width=32,
     mlp=(64, 32, 128),
+    experts=(4, 2, 32, 16),
+    expert_tokens=(16,),
     update_matrices=(1, 256, 128),
     model=ModelConfig(layers=1, width=32, heads=2, remat="full").completed(64, 16),
     batch_size=2,

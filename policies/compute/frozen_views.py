@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from policies.numerics import FrozenArray, is_frozen
-from policies.tracing import Aval, Equation, interpreter, primitives
+from policies.tracing import Equation, interpreter, primitives
 
 
 def apply(eqn: Equation, held: Any) -> Any:
@@ -29,7 +29,7 @@ def apply(eqn: Equation, held: Any) -> Any:
     return sized(moved, eqn.outvars[0].aval)
 
 
-def sized(held: Any, aval: Aval) -> Any:
+def sized(held: Any, aval: Any) -> Any:
     """`held`, whose blocks have been split among devices or gathered, with the shape of `aval`."""
     return held.replace(length=aval.shape[held.axis]) if is_frozen(held) else held
 

@@ -18,6 +18,7 @@ from policies.compute.grouped.forms import Form, Operand
 from policies.compute.quantized_products import FULL_ACCUMULATION, Product
 from policies.compute.recipes.base import GRADIENT, LEFT, RIGHT, Recipe
 from policies.numerics import Axes, Quantized
+from policies.tracing import manual
 
 
 class Grouped(Product):
@@ -75,9 +76,11 @@ class Grouped(Product):
 
     def backward(
         self, saved: Any, gradient: jax.Array, past: jax.Array, sizes: jax.Array
-    ) -> list[jax.Array]:
-        sides = [LEFT] if self.is_frozen else [LEFT, RIGHT]
-        return [self._gradient(side, saved[1 - side], gradient, past, sizes) for side in sides]
+    ) -> list[Any]:
+        def of(side: int) -> jax.Array:
+            return self._gradient(side, saved[1 - side], gradient, past, sizes)
+
+        return [of(LEFT), None if self.is_frozen else of(RIGHT)]
 
     def _gradient(
         self, side: int, partner: Any, gradient: jax.Array, past: jax.Array, sizes: jax.Array
@@ -128,19 +131,21 @@ class Grouped(Product):
             kernel = jax.tree.map(lambda array: array[expert], kernels)
             return fn(kernel.dequantize().astype(self.dtype))
 
-        return _in_turn(one, kernels.shape[0])
+        return _in_turn(one, kernels.data)
 
 
-def _in_turn(fn: Callable[[jax.Array], Any], count: int) -> Any:
-    """`fn` of each index, stacked. From a scan, JAX would hoist NF4's levels as 16 whole arrays."""
+def _in_turn(fn: Callable[[jax.Array], Any], like: jax.Array) -> Any:
+    """`fn` of each index of `like`, stacked. From a scan, JAX would hoist NF4's 16 levels."""
 
     def step(carry: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
         index, stacks = carry
         return index + 1, jax.tree.map(lambda stack, x: stack.at[index].set(x), stacks, fn(index))
 
-    first = jnp.int32(0)
-    stacks = jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), fn(first))
-    return jax.lax.while_loop(lambda carry: carry[0] < count, step, (first + 1, stacks))[1]
+    def empty(x: jax.ShapeDtypeStruct) -> jax.Array:
+        return manual.varying_like(jnp.ones((len(like), *x.shape), x.dtype), like)
+
+    start = jnp.int32(0), jax.tree.map(empty, jax.eval_shape(fn, 0))
+    return jax.lax.while_loop(lambda carry: carry[0] < len(like), step, start)[1]
 
 
 def _scaled(result: jax.Array, scale: Any, form: Form, side: int, sizes: jax.Array) -> jax.Array:
@@ -148,7 +153,7 @@ def _scaled(result: jax.Array, scale: Any, form: Form, side: int, sizes: jax.Arr
     if scale is None:
         return result
     if form.operands[side] is Form.KERNELS:
-        scale = tiles.take(scale.reshape(len(sizes), -1), tiles.owners(sizes, len(result)))
+        scale = tiles.take(scale.reshape(len(sizes), -1), tiles.owners(sizes, result.shape[0]))
     elif form is Form.KERNELS and side == LEFT:
         scale = scale.T
     return result.astype(jnp.float32) * scale

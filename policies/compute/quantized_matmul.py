@@ -85,7 +85,6 @@ def matmul(
         saved, row, stats, groups = residuals
         gradient = product.cleared(GRADIENT, higher_order.not_differentiated(gradient), *groups)
         grads = product.backward(saved, gradient, past(GRADIENT, row), *groups)
-        grads = [grads[LEFT], None if is_frozen else grads[RIGHT]]
         stats = [*stats, measure(GRADIENT, gradient, row)]
         return *grads, None if row is None else jnp.stack(stats), None
 

@@ -282,12 +282,12 @@ def _shard_map(rules: Rules[V], eqn: Equation, values: list[V]) -> list[V]:
             count = 1 + sum(bool(jax.typeof(leaf).ndim) for leaf in leaves[1:])
             arrays.append(leaves[:count])
             # False holds an array's place, since None would change the tree's structure.
-            rest.append(tree.unflatten([False] * count + leaves[count:]))
+            rest.append(jax.tree.unflatten(tree, [False] * count + leaves[count:]))
         return tuple(arrays), rest
 
     def together(arrays: Sequence[Any], rest: list[V]) -> list[V]:
         flat = zip(arrays, map(jax.tree.flatten, rest), strict=True)
-        return [tree.unflatten(own + leaves[len(own) :]) for own, (leaves, tree) in flat]
+        return [jax.tree.unflatten(tree, own + leaves[len(own) :]) for own, (leaves, tree) in flat]
 
     mapped = jax.shard_map(
         lambda *inputs: apart(_run(rules, eqn, body_of(eqn), together(*inputs))),

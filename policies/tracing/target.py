@@ -11,7 +11,7 @@ _AMPERE, _HOPPER = 8.0, 9.0
 
 
 class Target(NamedTuple):
-    """The chip that an update is traced for, and how its parameter is split.
+    """The chip that a kernel is traced for, and how its array is split.
 
     Attributes:
       platform: such as "tpu", "cuda" or "cpu".
@@ -19,6 +19,7 @@ class Target(NamedTuple):
       devices: how many the array is spread over; 0 if the trace doesn't say.
       sharding: how it is spread over several; None if that isn't known.
       is_manual: whether the trace is inside `shard_map` or `pmap`.
+      kind: the chip's name, such as "NVIDIA H200".
     """
 
     platform: str
@@ -26,6 +27,7 @@ class Target(NamedTuple):
     devices: int
     sharding: NamedSharding | None
     is_manual: bool = False
+    kind: str = ""
 
     @classmethod
     def for_array(
@@ -49,6 +51,7 @@ class Target(NamedTuple):
             devices,
             sharding if devices > 1 else None,
             bool(jax.sharding.get_abstract_mesh().manual_axes),
+            chip.device_kind,
         )
 
     @property
@@ -57,7 +60,7 @@ class Target(NamedTuple):
 
     @property
     def missing(self) -> str | None:
-        """What this GPU needs for the kernel and doesn't have."""
+        """What this GPU needs for the update's kernel and doesn't have."""
         if self.platform != "cuda":
             return None
         capability = _HOPPER if self.device is None else float(self.device.compute_capability)

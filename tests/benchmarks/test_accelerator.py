@@ -57,6 +57,8 @@ def test_the_toy_run_needs_only_jax_flax_and_optax(tmp_path):
     assert fp8["total error"] == pytest.approx(fp8["quantization error"], rel=1e-3)
     int8, e4m3 = (row["figures"]["result error"] for row in found["matmuls"].values())
     assert 0 < int8 < e4m3 / 2
+    (experts,) = (row["figures"] for row in found["experts"].values())
+    assert 0 < experts["weights' gradient error"] < 0.02 and experts["time over dense"] > 0
     for kernel in ("pallas", "xla"):
         assert None not in found["update"][f"collage_6byte, {kernel}"]["figures"].values()
     _, stock, ours = (row["figures"] for row in found["step"].values())

@@ -21,27 +21,34 @@ from policies.numerics import Quantized, round_to
 _FETCH_IN_ROWS = 16
 # An accelerator needs many tiles in each step to be busy. Their kernels should still fit its cache.
 _ELEMENTS_A_STEP, _MOST_TILES_A_STEP = 2**24, 64
-# So few rows, as in generation, need no loop. XLA can then read their kernels straight from a stack
-# of layers, where for a loop it would first copy all of the layer's.
-_FEW_ROWS = 16
 # This CPU compiler widens a whole bfloat16 stack to read one entry.
 _COPIES_STACKS = jax.__version_info__ < (0, 11)
 
 
+def are_few(rows: int, groups: int) -> bool:
+    """Whether to gather each row's kernel with no loop, as for a token that is being generated.
+
+    XLA can then read the kernels straight from a stack of layers. For a loop or a Pallas kernel, it
+    would first copy all of the layer's.
+    """
+    return not jax.export.is_symbolic_dim(rows) and 2 * rows <= groups
+
+
 def tile_height(rows: int, groups: int) -> int:
     """The power of two that balances the unfilled places against the fetches of kernels."""
-    if rows <= min(_FEW_ROWS, groups):
+    if are_few(rows, groups):
         return 1
-    mean = rows / groups
-    best = min(math.sqrt(2 * _FETCH_IN_ROWS * mean), 2 * mean + 1)
-    return 1 << int(math.log2(best))
+    mean = _FETCH_IN_ROWS if jax.export.is_symbolic_dim(rows) else rows / groups
+    return 1 << int(math.log2(min(math.sqrt(2 * _FETCH_IN_ROWS * mean), 2 * mean)))
 
 
 def tiles_a_step(rows: int, groups: int, kernel_size: int, is_cpu: bool) -> int:
+    if are_few(rows, groups):
+        return rows
+    if is_cpu or jax.export.is_symbolic_dim(rows):
+        return 1
     most = most_tiles(rows, groups, tile_height(rows, groups))
-    if rows <= min(_FEW_ROWS, groups):
-        return most
-    return 1 if is_cpu else max(1, min(most, _MOST_TILES_A_STEP, _ELEMENTS_A_STEP // kernel_size))
+    return max(1, min(most, _MOST_TILES_A_STEP, _ELEMENTS_A_STEP // kernel_size))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +90,7 @@ class Loop:
             return lax.dynamic_update_slice_in_dim(results, jax.vmap(one)(*some), index * count, 0)
 
         tiles_and_rows = tiles.groups, tiles.rows
-        if count == len(tiles.groups):
+        if count == tiles.groups.shape[0]:
             results = jax.vmap(one)(*tiles_and_rows)
         else:
             dtype = self._sum_dtype(left, kernels) if self.is_cpu else self.dtype
@@ -92,7 +99,7 @@ class Loop:
         return tiles.untiled(results).astype(self.dtype)
 
     def _by_group(self, left: jax.Array, right: jax.Array, sizes: jax.Array) -> jax.Array:
-        tiles = Tiles.cut(sizes, len(left), tile_height(len(left), len(sizes)))
+        tiles = Tiles.cut(sizes, left.shape[0], tile_height(left.shape[0], len(sizes)))
         zeros = jnp.zeros((left.shape[1], right.shape[1]), self._sum_dtype(left, right))
         left, right = self._operand(left), self._operand(right)
 

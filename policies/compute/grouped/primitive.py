@@ -168,7 +168,7 @@ def _compute(
 
 
 def _lower(platform: str | None, context: Any, *values: Any, **params: Any) -> Any:
-    # Inside `shard_map` all operands vary alike, and Pallas refuses types that say so.
+    # Inside `shard_map` all operands vary alike, which the loops and kernels needn't then track.
     def unvarying(aval: Aval) -> Aval:
         return jax.core.ShapedArray(aval.shape, aval.dtype, sharding=aval.sharding)
 

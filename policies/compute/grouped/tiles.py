@@ -4,7 +4,6 @@ A tile starts where its group does. So only a group's last tile is partly filled
 has none.
 """
 
-import math
 from typing import Self
 
 import jax
@@ -33,7 +32,7 @@ class Tiles(struct.PyTreeNode):
     @classmethod
     def cut(cls, sizes: jax.Array, rows: int, height: int, multiple: int = 1) -> Self:
         """Tiles of `height` rows. Their number is rounded up to a `multiple`."""
-        room = math.ceil(most_tiles(rows, len(sizes), height) / multiple) * multiple
+        room = (most_tiles(rows, len(sizes), height) + multiple - 1) // multiple * multiple
         counts = lax.div(sizes + (height - 1), np.int32(height))
         ends, bounds = totals_before(sizes)[1:], totals_before(counts)
         # A row moves by the padding of all the groups before its own.
@@ -60,6 +59,8 @@ class Tiles(struct.PyTreeNode):
 
 
 def most_tiles(rows: int, groups: int, height: int) -> int:
+    if jax.export.is_symbolic_dim(rows):
+        return rows // height + groups
     return (rows + min(groups, rows) * (height - 1)) // height
 
 
@@ -81,7 +82,8 @@ def take(array: jax.Array, indices: jax.Array) -> jax.Array:
 
 def only_grouped(rows: jax.Array, sizes: jax.Array) -> jax.Array:
     """`rows`, with zeros in those that are in no group."""
-    return jnp.where(jnp.arange(len(rows))[:, None] < sizes.sum(), rows, jnp.zeros((), rows.dtype))
+    is_grouped = jnp.arange(rows.shape[0])[:, None] < sizes.sum()
+    return jnp.where(is_grouped, rows, jnp.zeros((), rows.dtype))
 
 
 def _sum_reached(points: jax.Array, marks: jax.Array, values: jax.Array | int) -> jax.Array:

@@ -1,8 +1,6 @@
 """Checks the Pallas kernel against the XLA path, on a small sample on the actual device."""
 
-import concurrent.futures
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,29 +10,19 @@ from policies.numerics.noise import Noise
 from policies.optimizers.kernels import pallas, xla
 from policies.optimizers.parameter import Parameter
 from policies.storage import Stored
+from policies.tracing import trials
 from policies.tracing.target import Target
 
 _SHAPE = (2, 64, 256)
 # The two paths may round a division differently, which moves a few elements to the next code.
 _MAX_DIFFERENT, _MAX_ERROR = 0.01, 0.02
 
-_results: dict[Any, str | None] = {}
-
 
 def disagreement(like: Parameter, target: Target) -> str | None:
     """How the kernel fails for a parameter like this, or None. Each kind is checked once."""
     formats = tuple(tensor.format for tensor in like.tensors)
     key = (target.device, like.layout, formats, like.grad.dtype, like.rule.signature)
-    if key not in _results:
-        # A thread of its own puts the check outside the caller's trace and mesh.
-        with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            trial = thread.submit(_compare, like, target._replace(sharding=None))
-        if error := trial.exception():
-            first_line = str(error).partition("\n")[0][:200]
-            _results[key] = f"it failed with {type(error).__name__}: {first_line}"
-        else:
-            _results[key] = trial.result()
-    return _results[key]
+    return trials.fault(key, functools.partial(_compare, like, target._replace(sharding=None)))
 
 
 def _compare(like: Parameter, target: Target) -> str | None:

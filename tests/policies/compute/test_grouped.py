@@ -61,7 +61,7 @@ def assert_close(found, expected, tolerance):
     ("rows", "loads"),
     [
         (40, [SIZES, [0, 0, 0, 0], [0, 0, 0, 40], [16, 16, 8, 0], [30, 0, 30, 5]]),
-        (3, [[0, 2, 0, 1], [1, 0, 0, 0]]),  # too few for a loop
+        (2, [[0, 1, 0, 1], [0, 0, 2, 0], [1, 0, 0, 0]]),  # too few for a loop
     ],
 )
 def test_both_passes_agree_with_loops(rows, loads):
@@ -78,9 +78,18 @@ def test_an_accelerators_loop_takes_several_tiles_a_step(monkeypatch):
     assert_close([found], by_loops(*inputs)[:1], 1e-6)
 
 
+@pytest.mark.slow
+def test_it_exports_for_any_number_of_rows():
+    x, kernels, _ = inputs = problem()
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("m, 32"), x.dtype)
+    exported = jax.export.export(jax.jit(grouped_matmul))(rows, kernels, SIZES)
+    assert_close([exported.call(x, kernels, SIZES)], by_loops(*inputs)[:1], 1e-6)
+
+
 def test_bfloat16_is_summed_in_float32():
-    ones, sizes = jnp.ones((4096, 1), jnp.bfloat16), np.array([4096] + [0] * 511)
-    assert product(Form.KERNELS, ones, ones, sizes, jnp.bfloat16)[0, 0, 0] == 4096
+    # A tile has 16 rows here, and a bfloat16 sum of 16s would stop at 4,096.
+    ones, sizes = jnp.ones((8192, 1), jnp.bfloat16), np.array([8192] + [0] * 511)
+    assert product(Form.KERNELS, ones, ones, sizes, jnp.bfloat16)[0, 0, 0] == 8192
 
 
 @pytest.mark.parametrize(
@@ -264,6 +273,20 @@ def test_frozen_experts_are_never_widened_all_at_once(name):
     for eqn in equations(traced.jaxpr):
         for aval in (var.aval for var in eqn.outvars):
             assert aval.dtype.itemsize <= width or aval.size <= values[0, 0].size, eqn
+
+
+@pytest.mark.slow
+def test_activations_that_are_saved_in_fp8_reach_its_backward_pass():
+    x, kernels, gradient = map(np.nan_to_num, problem())
+    policy = PLUS.replace(saved_activations="float8")
+
+    def matmul(x, kernels, sizes):
+        return grouped_matmul(x @ np.eye(32, dtype="f"), kernels, sizes)
+
+    loss_fn, *inputs = training(policy, matmul, {"x": x, "kernels": kernels}, gradient)
+    grads = jax.jit(policy.value_and_grad(loss_fn, has_aux=True))(*inputs)[1]
+    expected = by_loops(x, kernels, gradient)[2]
+    assert 0.01 < relative_error(policies.gradient_tree(grads)["kernels"], expected) < 0.05
 
 
 def test_explicit_axes_give_a_whole_result():

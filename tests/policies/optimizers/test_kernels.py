@@ -14,10 +14,10 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 import policies
 from policies import scaling, storage
 from policies.optimizers.gradients import Gradients
-from policies.optimizers.kernels import check, cpu, pallas, tpu, xla
+from policies.optimizers.kernels import cpu, pallas, tpu, xla
 from policies.storage import block
 from policies.storage.two_pass import find_scales
-from policies.tracing import sharing
+from policies.tracing import sharing, trials
 from policies.tracing.target import Target
 from tests.excess_precision import COMPILERS
 from tests.helpers import bits, equations, flat, mostly_slow
@@ -235,7 +235,7 @@ def test_auto_checks_the_kernel_on_the_device(kernel, fault, monkeypatch):
     monkeypatch.setattr(Target, "is_interpreted", False)
     monkeypatch.setattr(Target, "may_be_split", False)
     use_kernel(kernel, monkeypatch)
-    monkeypatch.setattr(check, "_results", {})
+    monkeypatch.setattr(trials, "_faults", {})
     if fault is None:
         assert updates("collage_6byte", ADAMW, "auto", normal(0))["matrix"].kernel == "pallas"
         return
@@ -248,7 +248,7 @@ def test_the_check_passes_a_kernel_for_one_byte_of_state(monkeypatch):
     monkeypatch.setattr(Target, "is_interpreted", False)
     monkeypatch.setattr(Target, "may_be_split", False)
     use_kernel(lambda *args: tpu.update(*args[:3], True), monkeypatch)
-    monkeypatch.setattr(check, "_results", {})
+    monkeypatch.setattr(trials, "_faults", {})
     assert updates("collage_5byte", ADAMW, "auto", normal(0))["matrix"].kernel == "pallas"
 
 
