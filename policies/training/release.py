@@ -144,7 +144,6 @@ def _update(
         totals = meter.add(totals, propose, layer)
         # The meter must read the state before it is overwritten, or XLA would keep a copy. We hold
         # back the gradients and not the state, so that the state can be fetched during the matmuls.
-        if host.holds(state):
-            totals, grads = jax.lax.optimization_barrier((totals, grads))
+        totals, grads = jax.lax.optimization_barrier((totals, grads))
     new = step.take(tx.inner, tx.kernels, grads, state, params, {}, allowed, layer)
     return _Progress(*new, totals)

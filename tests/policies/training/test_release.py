@@ -9,6 +9,7 @@ from flax import nnx
 
 import policies
 from policies import PolicyError
+from policies.tracing import parts
 from tests.excess_precision import COMPILERS
 from tests.helpers import bits, equations, flat, relative_error
 
@@ -180,12 +181,12 @@ def test_what_release_cannot_do_is_refused(name, tx, model, message):
 def test_a_narrow_sum_gives_the_whole_batchs_gradient():
     policy = policies.get("collage_6byte")
     model, optimizer = policy.prepare(Stack(), optax.adamw(1e-2))
-    whole, parts = (
+    whole, summed = (
         nnx.jit(policy.value_and_grad(loss_fn, microbatches=count))(model, optimizer, TOKENS)
         for count in (1, 8)
     )
-    assert {leaf.dtype.name for leaf in jax.tree.leaves(parts[1])} == {"bfloat16"}
-    assert relative_error(parts[1], whole[1]) < 0.02
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(summed[1])} == {"bfloat16"}
+    assert relative_error(summed[1], whole[1]) < 0.02
     by_role = policies.memory(model, optimizer, microbatches=8).bytes
     assert by_role["gradients"] == 2 * (50 * WIDTH + WIDTH * WIDTH + WIDTH + 1)
     assert by_role["accumulator"] == by_role["weights"]
@@ -211,3 +212,19 @@ def test_a_narrow_sum_of_many_parts_does_not_stall(compile):
     grads = compile(mean)(params, state, jnp.full(1024, 0.75))[1].astype(jnp.float32)
     assert float(grads.mean()) == pytest.approx(0.75, rel=0.003)
     assert float(jnp.abs(grads - 0.75).max()) < 0.05
+
+
+def test_a_layer_is_written_only_after_it_has_been_measured():
+    """If nothing ordered the two, a GPU's compiler would keep a second copy of the whole state."""
+    policy = policies.get("collage_6byte")
+    graphdef, state = nnx.split(nnx.eval_shape(lambda: policy.prepare(Stack(), optax.adamw(1e-2))))
+
+    def step(state, asked):
+        return policy.release(loss_fn, measure=asked)(*nnx.merge(graphdef, state), TOKENS)
+
+    scans = [e for e in equations(jax.make_jaxpr(step)(state, True)) if e.primitive.name == "scan"]
+    (body,) = (scan.params["jaxpr"] for scan in scans if scan.params["reverse"])
+    measured = next(eqn for eqn in body.eqns if eqn.primitive.name == "cond")
+    later = parts.downstream(body.eqns, measured.outvars)
+    stacks = [var for var in body.outvars if var.aval.shape == (LAYERS, WIDTH, WIDTH)]
+    assert len(stacks) == 3 and later.issuperset(stacks)
