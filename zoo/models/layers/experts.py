@@ -82,10 +82,13 @@ class Experts(nnx.Module):
         """The hidden values, from the results of the two inward layers."""
         return activate(self.config.activation_name, gate) * up
 
-    def _in_tiles(self, split: Split, x: jax.Array, *routes: jax.Array) -> jax.Array:
+    def _in_tiles(
+        self, split: Split, x: jax.Array, chosen: jax.Array, weights: jax.Array
+    ) -> jax.Array:
         """One device's work. Tiles bound a long row's memory, and the tokens that it gathers."""
         config, feed = self.config, functools.partial(self._exchanged, split)
-        arrays = [each.reshape(1, -1, each.shape[-1]) for each in (x, *routes)]
+        # Zeros fill the last tile. With the experts counted from 1, they go to none.
+        arrays = [each.reshape(1, -1, each.shape[-1]) for each in (x, chosen + 1, weights)]
         if jax.export.is_symbolic_dim(tokens := arrays[0].shape[1]):
             return feed(*arrays).reshape(x.shape)
         widest = config.active_experts * max(self.up.kernel.shape[1:])
@@ -101,9 +104,9 @@ class Experts(nnx.Module):
         return jax.lax.psum_scatter(self._feed(split, *gathered), split.exchanged, tiled=True)[None]
 
     def _feed(self, split: Split, x: jax.Array, chosen: jax.Array, weights: jax.Array) -> jax.Array:
-        """What this device's experts add to each of the tokens `x`."""
+        """What this device's experts add to each of the tokens `x`. `chosen` counts from 1."""
         count = self.up.kernel.shape[0]
-        first = count * jax.lax.axis_index(split.experts) if split.experts else 0
+        first = 1 + (count * jax.lax.axis_index(split.experts) if split.experts else 0)
         order = dispatch.by_expert(chosen - first, count)
         rows, weights = order.rows_of(x), order.sorted(weights)
 
