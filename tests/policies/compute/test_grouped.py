@@ -171,6 +171,14 @@ def test_a_policy_reaches_both_passes(name):
     assert not operand_dtypes(step.jaxpr, ["ragged_dot_general", "dot_general"])
 
 
+def test_a_recipe_with_a_product_of_its_own_is_not_passed_over(monkeypatch):
+    monkeypatch.setattr(Fp8().kind, "dot", lambda *_: None)
+    run = PLUS.replace(fp8=Fp8(), strict=True).transform(lambda w, x: grouped_matmul(x, w, SIZES))
+    x, kernels, _ = problem()
+    with pytest.raises(PolicyError, match=r"grouped_matmul at .* can't run under"):
+        jax.eval_shape(run, kernels, x)
+
+
 def test_the_report_lists_each_product():
     x, kernels, gradient = problem()
     policy = PLUS.replace(fp8=Fp8())
@@ -217,11 +225,15 @@ def frozen_layers(format):
     return held, np.asarray(jax.jit(lambda held: held[...])(held))
 
 
+def two_devices():
+    return jax.make_mesh((2,), ("d",), axis_types=(AxisType.Auto,))
+
+
 def in_shards(matmul, check_vma):
     """`matmul` on two devices, which gather the kernels along their blocks' axis."""
 
     @jax.shard_map(
-        mesh=jax.make_mesh((2,), ("d",), axis_types=(AxisType.Auto,)),
+        mesh=two_devices(),
         in_specs=(P(), P(None, "d"), P()),
         out_specs=P(None, "d"),
         check_vma=check_vma,
@@ -233,9 +245,14 @@ def in_shards(matmul, check_vma):
     return sharded
 
 
+def constrained(x, kernels, sizes):
+    placed = jax.NamedSharding(two_devices(), P(None, "d"))
+    return lax.ragged_dot(x, lax.with_sharding_constraint(kernels, placed), sizes)
+
+
 FROZEN = {
     "nf4 in shard_map": ("nf4", PLUS, in_shards(grouped_matmul, True), 0.01),
-    "int8, unrolled": ("int8", PLUS, lax.ragged_dot, 0.01),
+    "int8, unrolled": ("int8", PLUS, constrained, 0.01),
     "bfloat16 under fp32": ("bfloat16", policies.get("fp32"), grouped_matmul, 1e-5),
     "nf4 under int8": ("nf4", policies.get("collage_int8"), in_shards(grouped_matmul, False), 0.04),
     "int8 under delayed": ("int8", PLUS.replace(fp8=Fp8(scaling="delayed")), grouped_matmul, 0.15),
@@ -273,6 +290,14 @@ def test_frozen_experts_are_never_widened_all_at_once(name):
     for eqn in equations(traced.jaxpr):
         for aval in (var.aval for var in eqn.outvars):
             assert aval.dtype.itemsize <= width or aval.size <= values[0, 0].size, eqn
+
+
+@pytest.mark.slow
+def test_frozen_blocks_that_devices_would_split_are_widened_first():
+    held = jax.jit(frozen_array.quantize, static_argnums=1)(normal(4, 64, 128), "nf4")
+    x, matmul = normal(40, 64), in_shards(grouped_matmul, True)
+    y = jax.jit(PLUS.transform(lambda kernels, x: matmul(x, kernels, SIZES)))(held, x)
+    assert_close([y], by_loops(x, held[...], np.zeros((40, 128)))[:1], 0.01)
 
 
 @pytest.mark.slow
