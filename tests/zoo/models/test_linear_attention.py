@@ -231,7 +231,7 @@ def test_the_backward_pass_keeps_the_projections_and_a_state_for_each_span(monke
         pull = jax.eval_shape(lambda *inputs: jax.vjp(call, *inputs)[1], layer, x)
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(pull))
 
-    # Queries, keys, values, gates and results, in bfloat16. A state for each chunk is as much again.
+    # The queries, keys, values, gates and results. A state for each chunk would be as much again.
     needed = 2 * 128 * (2 * KEY_HEADS + 3 * HEADS)
     assert needed < (kept(8192) - kept(4096)) / 4096 < 1.15 * needed
 
