@@ -11,6 +11,7 @@ from rich import progress
 from zoo import config, tasks
 from zoo.commands import flag, options
 from zoo.data import prepared, tokenizers
+from zoo.data.config import PREFERENCE
 from zoo.data.readers import token_files
 from zoo.data.readers.records import Tally
 from zoo.pretrained import origins
@@ -38,7 +39,8 @@ def run(values: flag.Values, overrides: flag.Overrides) -> None:
     if prepared.exists(data.source) or token_files.find(data.source):
         raise data.error("source", "holds token ids already; train on it as it is")
     tokenizer = tokenizers.from_config(data)
-    is_chat = tasks.has_chat(data, model)
+    has_pairs = data.task == PREFERENCE
+    is_chat = has_pairs or tasks.has_chat(data, model)
     names_model = values.config or run.init_from
     for_encoder = model.is_encoder if names_model else tokenizer.suits_encoders
     write_text = functools.partial(prepared.write, for_encoder=for_encoder)
@@ -71,7 +73,7 @@ def run(values: flag.Values, overrides: flag.Overrides) -> None:
         train, held_out = write(folder, data, tokenizer, tally)
     for note in tally.notes():
         terminal.say(out, note)
-    kind = "conversation" if is_chat else "document"
+    kind = "pair" if has_pairs else "conversation" if is_chat else "document"
     if tally.documents > 1:
         kind += "s"
     terminal.say(

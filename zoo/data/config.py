@@ -14,6 +14,7 @@ from zoo.runtime.settings import Section
 HELD_OUT = "<held out>"
 # With this as its `task`, a config reads prompts, which need no answer.
 PROMPTS = "<prompts>"
+PREFERENCE = "preference"  # the `task` that reads pairs of a chosen and a rejected answer
 MANIFEST = "prepared.json"  # the file by which a prepared folder is known
 
 
@@ -48,6 +49,8 @@ class DataConfig(Section):
       date: the day that a chat template is told it is, as 2025-01-31; empty for today.
       chat_template: a Jinja file to render conversations with; empty for the tokenizer's template.
       ignored_fields: the fields of a conversation's record not to read, with commas between.
+      chosen_field: the column or JSON key that holds a pair's better answer.
+      rejected_field: the one that holds its worse answer.
     """
 
     prefix = "data."
@@ -75,6 +78,8 @@ class DataConfig(Section):
     date: str = ""
     chat_template: str = ""
     ignored_fields: str = ""
+    chosen_field: str = "chosen"
+    rejected_field: str = "rejected"
 
     def __post_init__(self) -> None:
         """Takes a config file's lists for the keys that hold several values."""
@@ -94,10 +99,13 @@ class DataConfig(Section):
             raise self.error("mask_rate", "must be a share between 0 and 1")
         if not self.source:
             raise self.error("source", "must be stdlib, a path, a glob, hf:NAME or tfds:NAME")
-        for key in ("tokenizer", "text_field", "split"):
+        for key in ("tokenizer", "text_field", "split", "chosen_field", "rejected_field"):
             if not getattr(self, key):
                 raise self.error(key, "must not be empty")
-        if bool(self.prompt_field) != bool(self.completion_field):
+        if self.task == PREFERENCE:
+            if self.completion_field:
+                raise self.error("completion_field", "isn't for pairs; set data.chosen_field")
+        elif bool(self.prompt_field) != bool(self.completion_field):
             raise UserError("data.prompt_field and data.completion_field go together; set both")
         if self.always_quoted and not self.quoted:
             raise self.error("always_quoted", "contradicts data.quoted=false; set only one")

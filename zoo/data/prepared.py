@@ -8,7 +8,7 @@
   `fingerprints` (a hash of each of those two), `settings` (the keys that the source was read with)
   and `split_rule`, which spares a mix the search for copies between sources that were split alike.
 
-A folder of conversations has the files of `zoo.data.chat.corpus` in place of the shards. Its
+A folder of conversations or pairs has the files of `zoo.data.chat.corpus`, and no shards. Its
 `prepared.json` has `task` and a fingerprint for each file, and no `shards`, `train` or `held_out`.
 """
 
@@ -24,7 +24,7 @@ import numpy as np
 
 from zoo.data import packing, tokenizers
 from zoo.data.chat import corpus, templates
-from zoo.data.config import MANIFEST, DataConfig
+from zoo.data.config import MANIFEST, PREFERENCE, DataConfig
 from zoo.data.readers import sources
 from zoo.data.readers.records import Tally
 from zoo.data.streams import Shard, Span, Stream
@@ -38,6 +38,7 @@ _SPLITS = ("train", "held_out")
 # These keys say how to read a source's files.
 READING_KEYS = (
     *("text_field", "prompt_field", "completion_field", "ignored_fields"),
+    *("chosen_field", "rejected_field"),
     *("columns", "quoted", "always_quoted", "split", "data_dir", "token_dtype"),
 )
 # These keys act only while a folder is written, so a run can't change them.
@@ -93,12 +94,12 @@ def write(
 def write_conversations(
     folder: pathlib.Path, config: DataConfig, tokenizer: Tokenizer, tally: Tally
 ) -> tuple[int, int]:
-    """As `write`, for a source of conversations."""
+    """As `write`, for a source of conversations or of pairs."""
     with contextlib.ExitStack() as stack:
         files = [stack.enter_context((folder / name).open("w+b")) for name in corpus.FILES]
         chats = corpus.write(config, tokenizer, files, tally)
     contents = {
-        "task": "chat",
+        "task": _chat_task(config),
         "fingerprints": dict(zip(corpus.FILES, chats.fingerprints(), strict=True)),
     }
     _finish(folder, config, tokenizer, tally, contents)
@@ -122,7 +123,8 @@ def read(config: DataConfig, asked: Tokenizer) -> tuple[Tokenizer, Stream, Strea
 
 
 def read_conversations(config: DataConfig, asked: Tokenizer) -> tuple[Tokenizer, corpus.Corpus]:
-    with _opened(config, asked, "chat") as (folder, manifest, own), contextlib.ExitStack() as stack:
+    opened = _opened(config, asked, _chat_task(config))
+    with opened as (folder, manifest, own), contextlib.ExitStack() as stack:
         tokenizer = _to_go_on_with(config, asked, own)
         if tokenizer.chat_templates != own.chat_templates:
             raise UserError(
@@ -131,7 +133,7 @@ def read_conversations(config: DataConfig, asked: Tokenizer) -> tuple[Tokenizer,
             )
         try:
             files = [stack.enter_context((folder / name).open("rb")) for name in corpus.FILES]
-            chats = corpus.Corpus.from_files(files, own.vocabulary)
+            chats = corpus.Corpus.from_files(files, own.vocabulary, config)
             found = chats.fingerprints()
         except (FileNotFoundError, ValueError):  # A bad size or id raises a `ValueError` too.
             raise _changed(config.source) from None
@@ -139,6 +141,10 @@ def read_conversations(config: DataConfig, asked: Tokenizer) -> tuple[Tokenizer,
             raise _changed(config.source)
         _check_keys(config, manifest, float(np.mean(chats.table["held_out"] != 0)))
     return tokenizer, chats
+
+
+def _chat_task(config: DataConfig) -> str:
+    return PREFERENCE if config.task == PREFERENCE else "chat"
 
 
 def _to_go_on_with(config: DataConfig, asked: Tokenizer, own: Tokenizer) -> Tokenizer:
@@ -175,7 +181,7 @@ def _finish(
     if tokenizer.name != tokenizers.BYTES or tokenizer.chat_templates:
         tokenizer.save(folder / TOKENIZER)
     settings = {key: getattr(config, key) for key in FIXED_KEYS}
-    is_dated = contents.get("task") == "chat" and templates.tells_date(tokenizer)
+    is_dated = "task" in contents and templates.tells_date(tokenizer)
     settings["date"] = config.day.isoformat() if is_dated else ""
     manifest = {
         "format_version": FORMAT_VERSION,
@@ -206,7 +212,8 @@ def _opened(
                 f"{FORMAT_VERSION}; upgrade precision-zoo"
             )
         if (held := manifest.get("task", "text")) != task:
-            raise config.error("source", f"holds {held}, not {task}; train a decoder on it as that")
+            remedy = f"train a decoder on it with data.task={held}"
+            raise config.error("source", f"holds {held}, not {task}; {remedy}")
         is_bytes = manifest["tokenizer"] == tokenizers.BYTES and not (folder / TOKENIZER).exists()
         own = tokenizers.load(tokenizers.BYTES if is_bytes else str(folder / TOKENIZER))
         if asked.name != tokenizers.BYTES and own.digest != asked.digest:

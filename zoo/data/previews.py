@@ -7,17 +7,25 @@ import numpy as np
 from zoo.data.batches import Batch, Data, Numbers
 from zoo.data.tokenizers import Tokenizer
 
+_SEQUENCE = ("inputs", "targets", "weights")
 
-def marked(row: Batch, dataset: Data, is_encoder: bool) -> str:
+
+def marked(row: Batch, dataset: Data, is_encoder: bool, *, has_pairs: bool = False) -> str:
     """The row's text, without its padding. Each target is between ⟦ and ⟧."""
     tokenizer = dataset.tokenizer
     if not is_encoder:
         segments = row.get("segments", np.ones_like(row["inputs"]))
         numbers = range(1, segments.max() + 1)
-        return "\n--- and, in the same row ---\n".join(
-            _sequence({name: array[segments == n] for name, array in row.items()}, tokenizer)
+        texts = [
+            _sequence({name: row[name][segments == n] for name in _SEQUENCE}, tokenizer)
             for n in numbers
-        )
+        ]
+        if has_pairs:
+            return "\n".join(
+                f"--- Pair {n // 2 + 1}, {('chosen', 'rejected')[n % 2]} ---\n{text}"
+                for n, text in enumerate(texts)
+            )
+        return "\n--- and, in the same row ---\n".join(texts)
     present = row.get("mask", np.ones_like(row["inputs"])) != 0
     if dataset.labels:
         label = dataset.labels[int(row["targets"])]

@@ -5,10 +5,13 @@
 - `conversations.bin` holds five little-endian uint32 for each conversation: its length, the place
   of its first target, a CRC-32 of its ids and targets, its line in the source, and 1 if it is held
   out.
+
+A pair of preferences is two conversations in a row: the chosen side, and then the rejected one.
 """
 
 import array
 import dataclasses
+import functools
 import hashlib
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,11 +23,12 @@ from numpy.typing import NDArray
 from zoo.data import packing
 from zoo.data.chat.encoding import Encoded, Encoder
 from zoo.data.chat.holding_out import Starts
-from zoo.data.config import DataConfig
+from zoo.data.config import PREFERENCE, DataConfig
 from zoo.data.readers import identity, sources
 from zoo.data.readers.records import Record, Tally
 from zoo.data.streams import Shard, Span, Stream
 from zoo.data.tokenizers import Tokenizer
+from zoo.errors import UserError
 
 FILES = ("tokens.bin", "targets.bin", "conversations.bin")
 _COLUMNS = ("length", "first_target", "checksum", "line", "held_out")
@@ -39,15 +43,38 @@ class Corpus:
     tokens: Stream
     is_target: Stream
     table: NDArray[Any]  # a row of `_COLUMNS` for each conversation
+    sides: int  # the conversations that are trained together: 2 for pairs, and otherwise 1
     starts: Starts | None = None  # These hash the text, so a prepared folder has none.
 
     @classmethod
-    def from_files(cls, files: Iterable[IO[bytes]], vocabulary: int) -> "Corpus":
+    def from_files(
+        cls, files: Iterable[IO[bytes]], vocabulary: int, config: DataConfig
+    ) -> "Corpus":
         """Maps the open `FILES`."""
         dtypes = (packing.dtype_for(vocabulary), np.uint8, np.uint32)
         shards = [Shard(f, dtype, str(f.name)) for f, dtype in zip(files, dtypes, strict=True)]
         ids, flags = ([Span(shard, 0, len(shard.ids))] for shard in shards[:2])
-        return cls(Stream(ids, vocabulary), Stream(flags, 2), shards[2].ids.view(_ROW))
+        sides = 2 if config.task == PREFERENCE else 1
+        return cls(Stream(ids, vocabulary), Stream(flags, 2), shards[2].ids.view(_ROW), sides)
+
+    @functools.cached_property
+    def lengths(self) -> NDArray[np.int64]:
+        return self.table["length"].astype(np.int64)
+
+    @functools.cached_property
+    def offsets(self) -> NDArray[np.int64]:
+        """Where each conversation starts in `tokens`."""
+        return np.cumsum(self.lengths) - self.lengths
+
+    def limits(self, length: int) -> NDArray[np.int64]:
+        """How many inputs each conversation may have in a row of `length`.
+
+        Both sides of a pair have the same limit: the largest under which they fit together.
+        """
+        if self.sides == 1:
+            return np.full(len(self.table), length)
+        shorter = self.lengths.reshape(-1, 2).min(axis=1)
+        return np.repeat(np.maximum(length // 2, length - shorter), 2)
 
     def fingerprints(self) -> list[str]:
         """A hash of each of `FILES`."""
@@ -55,9 +82,12 @@ class Corpus:
 
     def starts_by_ids(self, numbers: Iterable[int]) -> Iterator[list[int]]:
         """As `identity.starts`, but it hashes the ids. The last target is the end-of-turn token."""
-        stops = np.cumsum(self.table["length"], dtype=np.int64)
         for number in numbers:
-            start, stop = stops[number] - self.table["length"][number], stops[number]
+            start, stop = self.offsets[number], self.offsets[number] + self.lengths[number]
+            if self.sides > 1:  # A pair is known by its prompt.
+                prompt = self.tokens.read(start, start + self.table["first_target"][number])
+                yield [int.from_bytes(hashlib.sha256(prompt.data).digest()[:8])]
+                continue
             last_target = np.flatnonzero(self.is_target.read(start, stop))[-1]
             ids = self.tokens.read(start, start + last_target + 1)
             running, found = hashlib.sha256(), []
@@ -71,7 +101,7 @@ def write(
     config: DataConfig, tokenizer: Tokenizer, files: Sequence[IO[bytes]], tally: Tally
 ) -> Corpus:
     """Tokenizes into the open `FILES`. A hash of its text picks each conversation's split."""
-    records, share = sources.read(config, tally), config.held_out
+    records, share = _answered(sources.read(config, tally), config, tally), config.held_out
     dtype, rows = packing.dtype_for(tokenizer.vocabulary), array.array("I")
     starts, encoder = Starts(), Encoder(tokenizer, config.day)
     for record, sequences in _encoded(records, encoder, tally):
@@ -95,7 +125,23 @@ def write(
     files[2].write(table.data)
     for file in files:
         file.flush()
-    return dataclasses.replace(Corpus.from_files(files, tokenizer.vocabulary), starts=starts)
+    written = Corpus.from_files(files, tokenizer.vocabulary, config)
+    return dataclasses.replace(written, starts=starts)
+
+
+def _answered(records: Iterable[Record], config: DataConfig, tally: Tally) -> Iterator[Record]:
+    """Leaves out, and counts, the pairs in which a side has nothing to train on."""
+    found = False
+    for record in records:
+        if record.rejected and not all(
+            x and x.targets for x in (record.conversation, record.rejected)
+        ):
+            tally.unanswered.append(_line(record))
+        else:
+            found = True
+            yield record
+    if not found:
+        raise UserError(f"every pair in data.source={config.source} lacks an answer; give both")
 
 
 def _line(record: Record) -> int:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from zoo.data.chat import dialects, pipeline
 from zoo.data.chat.endings import Endings
+from zoo.data.chat.markers import MARK
 from zoo.data.chat.templates import Template, UnfitError
 from zoo.data.chat.transcripts import Transcriber, Transcript
 from zoo.data.readers import messages
@@ -44,12 +45,19 @@ class Encoder:
         self._transcriber = Transcriber(self.template, self._endings)
 
     def encode_all(self, records: Sequence[Record]) -> Iterator[list[Encoded]]:
-        """Each record's sequences. It has several if the template rewrites earlier turns."""
+        """Each record's sequences.
+
+        A conversation has several if the template rewrites earlier turns. A pair has two: its
+        chosen side, and then its rejected one.
+        """
         for record in records:
-            chat = self._guarded(_conversation(record))
-            with self._named(record.place):
-                transcripts, dialect = self._transcriber.transcribe(chat)
-            self._remark_on(chat, dialect, len(transcripts))
+            chat = _checked(record.conversation, record.place)
+            if record.rejected:
+                transcripts = self._pair(
+                    chat, _checked(record.rejected, record.place), record.place
+                )
+            else:
+                transcripts, _ = self._transcribe(chat, record.place)
             yield [self._encoded(each) for each in transcripts]
 
     def encode_prompt(self, conversation: Conversation, place: str = "the prompt") -> list[int]:
@@ -69,6 +77,52 @@ class Encoder:
     def end_of_turn(self) -> int:
         """The token that ends an answer."""
         return int(self._inner.token_to_id(self._endings.token))
+
+    def _transcribe(
+        self, chat: Conversation, place: str
+    ) -> tuple[list[Transcript], dialects.Dialect]:
+        chat = self._guarded(chat)
+        with self._named(place):
+            transcripts, dialect = self._transcriber.transcribe(chat)
+        self._remark_on(chat, dialect, len(transcripts))
+        return transcripts, dialect
+
+    def _pair(self, chosen: Conversation, rejected: Conversation, place: str) -> list[Transcript]:
+        """One text for each side, with the same prompt in both."""
+        question = chosen.messages[chosen.targets[0] - 1]["content"]
+        if self._prompt_end and question.rstrip().endswith(self._prompt_end):
+            raise UserError(
+                f"{place}: the prompt ends with {self._prompt_end!r}, so it has been through the "
+                "chat template, and would go through it twice; give the bare text, or messages"
+            )
+        sides = chosen, rejected
+        found = [self._transcribe(side, place) for side in sides]
+        if thinking := next((dialect for _, dialect in found if dialect.enable_thinking), None):
+            # An answer that doesn't reason must follow the same prompt as one that does.
+            options = thinking.setting(chosen).options
+            found = [self._transcribe(side._replace(options=options), place) for side in sides]
+        texts = [each for transcripts, _ in found for each in transcripts]
+        if len(texts) > len(sides):
+            raise UserError(
+                f"{place}: {self.template.name} rewrites earlier turns, so a side with several "
+                "answers isn't one sequence; end each side with its first answer, or name "
+                "another template in data.chat_template"
+            )
+        if len({each.text[: each.answers[0][0]] for each in texts}) > 1:
+            with self._named(place):
+                raise UnfitError("gives the chosen and the rejected answer different prompts")
+        return texts
+
+    @functools.cached_property
+    def _prompt_end(self) -> str:
+        """What the template puts after a user's last words; empty if that has no special token."""
+        mark = MARK.format("end")
+        try:
+            prompt = self._transcriber.prompt(Conversation([{"role": "user", "content": mark}]))
+        except UnfitError:
+            return ""
+        end = prompt.rpartition(mark)[2].strip()
+        return end if self._special.search(end) else ""
 
     @contextlib.contextmanager
     def _named(self, place: str) -> Iterator[None]:
@@ -162,13 +216,13 @@ class Encoder:
         return pipeline.dropping_joints(pipeline.template_tokenizer(self._tokenizer))
 
 
-def _conversation(record: Record) -> Conversation:
-    if (chat := record.conversation) is None:
-        raise UserError(f"{record.place} is plain text among conversations; leave it out")
+def _checked(chat: Conversation | None, place: str) -> Conversation:
+    if chat is None:
+        raise UserError(f"{place} is plain text among conversations; leave it out")
     content = [chat.messages, list(chat.tools), dict(chat.options)]
     if len(json.dumps(content, ensure_ascii=False, default=str)) > MAX_CHARACTERS:
         raise UserError(
-            f"{record.place}: the conversation has over {MAX_CHARACTERS:,} characters; "
+            f"{place}: the conversation has over {MAX_CHARACTERS:,} characters; "
             "shorten it, or leave it out"
         )
     return chat

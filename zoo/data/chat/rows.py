@@ -15,14 +15,14 @@ class PackedRows:
     """The conversations numbered `chosen`, cut to `length`.
 
     `segments` numbers a row's conversations from 1, and is 0 at padding. The model keeps them
-    apart by it.
+    apart by it. A pair goes by the number of its chosen side, and its rejected side is the next
+    segment of the same row.
     """
 
     def __init__(self, corpus: Corpus, chosen: Numbers, length: int) -> None:
         self._corpus, self._chosen, self.length = corpus, chosen, length
-        self._lengths = corpus.table["length"].astype(np.int64)
-        self._starts = np.cumsum(self._lengths) - self._lengths
-        sizes = np.minimum(self._lengths[chosen], length)
+        self._limits = corpus.limits(length)
+        sizes = np.minimum(corpus.lengths, self._limits)[self._with_sides(chosen)].sum(axis=1)
         rows = best_fit(sizes, length)
         self._by_row = chosen[np.argsort(rows, kind="stable")]
         self._bounds = np.concatenate([[0], np.cumsum(np.bincount(rows))])
@@ -35,12 +35,13 @@ class PackedRows:
         inputs, targets, segments = np.zeros((3, len(rows), self.length), np.int32)
         weights = np.zeros(inputs.shape, np.float32)
         for index, row in enumerate(rows):
-            at = 0
-            for segment, number in enumerate(self._by_row[slice(*self._bounds[row : row + 2])], 1):
+            at, numbers = 0, self._by_row[slice(*self._bounds[row : row + 2])]
+            for segment, number in enumerate(self._with_sides(numbers).flat, 1):
                 # We read one token more than fits, so that a cut conversation's last input still
                 # has a target.
-                start, count = self._starts[number], min(self._lengths[number], self.length + 1)
-                ids, size = self._corpus.tokens.read(start, start + count), min(count, self.length)
+                start, limit = self._corpus.offsets[number], self._limits[number]
+                count = min(self._corpus.lengths[number], limit + 1)
+                ids, size = self._corpus.tokens.read(start, start + count), min(count, limit)
                 own, predicted = np.s_[index, at : at + size], np.s_[index, at : at + count - 1]
                 inputs[own], segments[own], targets[predicted] = ids[:size], segment, ids[1:]
                 weights[predicted] = self._corpus.is_target.read(start + 1, start + count)
@@ -48,7 +49,8 @@ class PackedRows:
         return {"inputs": inputs, "targets": targets, "weights": weights, "segments": segments}
 
     def fingerprint(self) -> str:
-        return hashlib.sha256(self._corpus.table["checksum"][self._chosen].tobytes()).hexdigest()
+        checksums = self._corpus.table["checksum"][self._with_sides(self._chosen)]
+        return hashlib.sha256(checksums.tobytes()).hexdigest()
 
     def without(self, held_out: Sequence["PackedRows"]) -> tuple["PackedRows", int]:
         """Drops the conversations that overlap `held_out`. Returns the rest, and how many went."""
@@ -56,6 +58,9 @@ class PackedRows:
         held = identity.HeldOut(each for rows in held_out for each in rows._identities(by_text))
         overlaps = np.array([held.overlaps(each) for each in self._identities(by_text)], bool)
         return PackedRows(self._corpus, self._chosen[~overlaps], self.length), int(overlaps.sum())
+
+    def _with_sides(self, numbers: Numbers) -> Numbers:
+        return numbers[:, None] + np.arange(self._corpus.sides)
 
     def _identities(self, by_text: bool) -> Iterator[Sequence[int]]:
         if by_text and (starts := self._corpus.starts):

@@ -46,7 +46,7 @@ def optional_fields(layout: Mapping[str, str]) -> tuple[str, ...]:
 
 
 def _has_answers(roles: Mapping[str, Any]) -> bool:
-    return "messages" in roles or "completion" in roles
+    return "messages" in roles or "completion" in roles or "chosen" in roles
 
 
 def parse_conversation(values: Mapping[str, Any], place: str) -> Conversation:
@@ -58,11 +58,11 @@ def parse_conversation(values: Mapping[str, Any], place: str) -> Conversation:
         turns = _prompt(values["prompt"], given, place)
     else:
         listed = values.get("messages", values.get("turns"))
-        turns = _messages(_listed(listed, f"{place}: the conversation"), place)
+        turns = parse_messages(_listed(listed, f"{place}: the conversation"), place)
     if "completion" in values:
         turns += _turns(values["completion"], "assistant", place)
     for key in ("system", "system_prompt"):
-        turns = _with_system(turns, messages.text(given.get(key), f"{place}: the {key}"), place)
+        turns = with_system(turns, messages.text(given.get(key), f"{place}: the {key}"), place)
     # An assistant's turn before the first user's turn answers no prompt, so it isn't trained on.
     first_asked = next((n for n, turn in enumerate(turns) if turn["role"] == "user"), 1)
     for turn in turns[:first_asked]:
@@ -137,7 +137,7 @@ def _turns(value: Any, role: str, place: str) -> Messages:
     if isinstance(value, str) and _lists_messages(value, role):
         value = _listed(value, what)
     if isinstance(value, list) and value:
-        return _messages(value, place)
+        return parse_messages(value, place)
     return [messages.parse_message({"role": role, "content": messages.text(value, what)}, what)]
 
 
@@ -152,7 +152,7 @@ def _lists_messages(text: str, role: str) -> bool:
     return speakers[0] in assistants if role == "assistant" else speakers[-1] not in assistants
 
 
-def _messages(listed: list[Any], place: str) -> Messages:
+def parse_messages(listed: list[Any], place: str) -> Messages:
     if len(listed) > MAX_TURNS:
         raise UserError(
             f"{place}: the conversation has {len(listed):,} turns, and may have {MAX_TURNS:,}; "
@@ -161,7 +161,7 @@ def _messages(listed: list[Any], place: str) -> Messages:
     return [messages.parse_message(each, f"{place}: turn {n}") for n, each in enumerate(listed, 1)]
 
 
-def _with_system(turns: Messages, system: str, place: str) -> Messages:
+def with_system(turns: Messages, system: str, place: str) -> Messages:
     if not system.strip():
         return turns
     if not turns or turns[0]["role"] != "system":

@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from zoo.data.config import PROMPTS, DataConfig
-from zoo.data.readers import conversations, records
+from zoo.data.config import PREFERENCE, PROMPTS, DataConfig
+from zoo.data.readers import conversations, preferences, records
 from zoo.data.readers.records import Record
 from zoo.errors import UserError
 
@@ -27,6 +27,7 @@ def choose(
             f"{place}: no prompt ({names}) among {_shown(present)}; set data.text_field"
         )
     if not wanted:
+        _check_has_no_pairs(config, present, place)
         layouts = "; ".join(" and ".join(needed.values()) for needed in conversations.LAYOUTS)
         raise UserError(
             f"{place}: no conversation ({layouts}) among {_shown(present)}; "
@@ -39,7 +40,13 @@ def choose(
         if len(found) > 1:
             raise UserError(f"{place}: {len(found)} fields are called {name!r}; rename all but one")
         if not found:
+            _check_has_no_pairs(config, present, place)
             remedy = f"set data.{role}_field"
+            if config.task == PREFERENCE and role != "prompt":
+                remedy += (
+                    ". Preference tuning needs two answers to each prompt; to train on "
+                    "conversations with one, use --config=finetune_chat, or data.task=chat"
+                )
             if _may_be_chat(config):
                 remedy += ", or data.prompt_field and data.completion_field"
             raise UserError(f"{place}: no field {name!r} among {_shown(present)}; {remedy}")
@@ -67,9 +74,12 @@ def record(values: Mapping[str, Any], place: str) -> Record:
     """The record for a row. The keys of `values` are the roles that `choose` returned."""
     if "text" in values:
         found = Record(place=place, **{r: _text(value, r, place) for r, value in values.items()})
+    elif "chosen" in values:
+        chosen, rejected = preferences.parse_pair(_by_turns(values), place)
+        text = f"{chosen.text}\n{rejected.text}"
+        found = Record(text, place, conversation=chosen, rejected=rejected)
     else:
-        by_turn = {r: x if r == "chat_template_kwargs" else _by_turn(x) for r, x in values.items()}
-        conversation = conversations.parse_conversation(by_turn, place)
+        conversation = conversations.parse_conversation(_by_turns(values), place)
         found = Record(
             conversation.text,
             place,
@@ -90,6 +100,8 @@ def _wanted(config: DataConfig, present: Sequence[str]) -> dict[str, str]:
             x for x in _prompt_layouts(config) if usable >= {*map(records.normalized, x.values())}
         )
         return next((_with_optional(layout, usable) for layout in found), {})
+    if config.task == PREFERENCE:
+        return _with_optional(_pair_layout(config, usable), usable)
     if config.prompt_field:
         named = {"prompt": config.prompt_field, "completion": config.completion_field}
         return _with_optional(named, usable)
@@ -102,6 +114,29 @@ def _wanted(config: DataConfig, present: Sequence[str]) -> dict[str, str]:
         return {}
     named = {"text": config.text_field, "pair": config.pair_field, "label": config.label_field}
     return {role: name for role, name in named.items() if name}
+
+
+def _pair_layout(config: DataConfig, names: set[str]) -> dict[str, str]:
+    """The fields of a pair. It needs no prompt's, since its sides may be whole conversations."""
+    sides = {"chosen": config.chosen_field, "rejected": config.rejected_field}
+    if config.prompt_field:
+        return sides | {"prompt": config.prompt_field}
+    others = names - set(map(records.normalized, sides.values()))
+    return sides | next((x for x in preferences.PROMPT_LAYOUTS if others >= {*x.values()}), {})
+
+
+def _check_has_no_pairs(config: DataConfig, present: Sequence[str], place: str) -> None:
+    """Names the remedy for a row of preferences that another task can't read."""
+    if config.task != PREFERENCE and _has_sides(config, present):
+        raise UserError(
+            f"{place} is a pair of a chosen and a rejected answer; train on pairs with "
+            "--config=finetune_dpo, or data.task=preference"
+        )
+
+
+def _has_sides(config: DataConfig, present: Sequence[str]) -> bool:
+    sides = config.chosen_field, config.rejected_field
+    return all(any(_is_like(name, side) for name in present) for side in sides)
 
 
 def _prompt_layouts(config: DataConfig) -> Sequence[dict[str, str]]:
@@ -127,6 +162,10 @@ def _text(value: Any, role: str, place: str) -> Any:
     if role == "text" and isinstance(value, list):
         remedy += " to a field with text, or leave it out to read conversations"
     return records.as_text(value, f"{place}: the {role}", remedy)
+
+
+def _by_turns(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {r: x if r == "chat_template_kwargs" else _by_turn(x) for r, x in values.items()}
 
 
 def _by_turn(value: Any) -> Any:

@@ -3,7 +3,7 @@
 import pathlib
 from collections.abc import Callable, Iterator
 
-from zoo.data.config import DataConfig
+from zoo.data.config import PREFERENCE, DataConfig
 from zoo.data.readers import arrow, files, json_files, parquet, records, tables, workbooks
 from zoo.data.readers.records import Record, Tally
 from zoo.errors import UserError
@@ -46,7 +46,7 @@ def has_rows(path: pathlib.Path) -> bool:
 
 def _plain_text(path: pathlib.Path, config: DataConfig, tally: Tally) -> Iterator[Record]:
     """The whole file as one record."""
-    if config.label_field or config.prompt_field or config.task == "chat":
+    if config.label_field or config.prompt_field or config.task in ("chat", PREFERENCE):
         missing = "labels" if config.label_field else "conversations"
         raise UserError(
             f"{path} is plain text and has no {missing}; give .csv, .tsv, .jsonl or .parquet"

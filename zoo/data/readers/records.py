@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import textwrap
 import types
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -29,6 +30,12 @@ class Conversation(NamedTuple):
         return "\n".join(f"{each['role']}: {each['content'].strip()}" for each in self.messages)
 
     @property
+    def targets(self) -> list[int]:
+        """The places of the turns that are trained."""
+        turns = enumerate(self.messages)
+        return [n for n, x in turns if x["role"] == "assistant" and x.get("weight") != 0]
+
+    @property
     def lacks_a_prompt(self) -> bool:
         return any(x["role"] == "user" and not x["content"].strip() for x in self.messages)
 
@@ -42,6 +49,7 @@ class Record(NamedTuple):
     held_out: bool | None = None  # None: the source doesn't choose the split
     conversation: Conversation | None = None  # with one, `text` only identifies it
     is_written_as_turns: bool = False  # whether a row of prompts lists messages, even just one
+    rejected: Conversation | None = None  # a preference's worse side; `conversation` is the better
 
 
 @dataclasses.dataclass
@@ -55,6 +63,7 @@ class Tally:
     empty: int = 0
     overlapping: int = 0
     unasked: int = 0  # conversations with a user's turn that is empty
+    unanswered: list[int] = dataclasses.field(default_factory=list)  # the lines of such pairs
     remarks: list[str] = dataclasses.field(default_factory=list)
     on_progress: Callable[[], None] = lambda: None  # It is called after each batch is tokenized.
 
@@ -74,7 +83,15 @@ class Tally:
                 notes.append(f"Skipped {count:,} {'records' if count > 1 else 'record'} {why}")
         if self.unasked:
             notes.append(f"Conversations with an empty prompt: {self.unasked:,}")
+        if self.unanswered:
+            notes.append(f"Pairs left out, which lack an answer: {counted(self.unanswered)}")
         return notes
+
+
+def counted(lines: Sequence[int]) -> str:
+    """How many records there are, with the first of their lines."""
+    shown = textwrap.shorten(", ".join(map(str, dict.fromkeys(lines))), 80, placeholder=" ...")
+    return f"{len(lines):,} ({'lines' if len(lines) > 1 else 'line'} {shown})"
 
 
 def pieces(chunks: Iterable[str]) -> Iterator[str]:
