@@ -45,7 +45,7 @@ def dither(weights: PyTree, seed: int | jax.Array = 0) -> PyTree:
     Returns:
       A tree like `weights`, sharded as it is, with each weight as float32. A tensor is dithered
         only if bfloat16 holds all of it exactly, so a second call changes nothing. Zeros,
-        infinities, NaN and leaves that aren't weights keep their values.
+        infinities, NaN, a `scale` of one element, and leaves that aren't weights keep their values.
 
     Raises:
       PolicyError: if `weights` is an `nnx.Module`, or `seed` is no such number.
@@ -63,7 +63,7 @@ def dither(weights: PyTree, seed: int | jax.Array = 0) -> PyTree:
     seed, others = _checked_seed(seed), _other_variables(weights)
 
     def spread(name: str, weight: Any) -> Any:
-        if name in others or is_frozen(weight):
+        if name in others or is_frozen(weight) or _is_lone_scale(name, weight):
             return weight
         return _spread(unscale(weight), seed, _stream(name), True)
 
@@ -75,7 +75,7 @@ def dither_part(name: str, part: jax.Array, seed: int, layer: int = 0) -> jax.Ar
 
     A layer keeps its leading axis. The caller decides whether the weight needs them.
     """
-    return _moved(part, _checked_seed(seed), _stream(name), True, layer)
+    return _moved(part, _checked_seed(seed), _stream(name), not _is_lone_scale(name, part), layer)
 
 
 def unchanged(name: str, weight: Any) -> Any:
@@ -98,7 +98,7 @@ def if_published(
     key = jnp.asarray(seed % 2**32 if isinstance(seed, int) else seed, jnp.uint32)
 
     def start(name: str, weight: Any) -> Any:
-        if name not in names:
+        if name not in names or _is_lone_scale(name, weight):
             return weight
         return _spread(unscale(weight), key, _stream(name), is_published)
 
@@ -116,6 +116,11 @@ def unpublished(policy: Spec, params: PyTree) -> frozenset[str]:
     if isinstance(is_published, jax.core.Tracer):
         return frozenset()
     return frozenset(n for n, w in weights.items() if not (is_published and _fits_bfloat16(w)))
+
+
+def _is_lone_scale(name: str, weight: Any) -> bool:
+    """Whether a weight is one factor for a whole layer. No other offset would cancel its own."""
+    return name.rpartition("/")[2] == "scale" and weight.shape[-1:] == (1,)
 
 
 def _read_in_bfloat16(policy: Spec, params: PyTree) -> dict[str, jax.Array]:

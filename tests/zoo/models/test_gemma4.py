@@ -4,6 +4,7 @@ import math
 
 import jax
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 
@@ -12,8 +13,8 @@ import zoo
 from tests.zoo.models.make_reference import FOLDER, inputs, settings
 from tests.zoo.pretrained.test_huggingface import assert_same_weights, changed
 from zoo.errors import UserError
-from zoo.models import Cache, ModelConfig, weights
-from zoo.pretrained import huggingface
+from zoo.models import Cache, ModelConfig, lazy, weights
+from zoo.pretrained import huggingface, narrowing
 from zoo.pretrained.huggingface import configs
 
 E2B = {
@@ -99,6 +100,18 @@ def test_only_the_dense_layers_and_experts_are_frozen_in_nf4(name):
     matrices = {key for key in weights.parameters(model) if key.endswith("/kernel")}
     spared = {key for key in matrices if "router" in key or key.startswith("head")}
     assert wide == weights.parameters(model).keys() - matrices | spared
+
+
+def test_dither_leaves_the_layers_scalars_alone():
+    source = huggingface.Published(str(FOLDER / "gemma4_moe")).weights()
+    names = ("blocks/0:1_of_2/scale", "final_norm/scale")
+    published = {name: source[name].astype("bfloat16") for name in names}
+    in_a_run = {n: narrowing.dithered(lazy.as_lazy(x), 0, n).whole() for n, x in published.items()}
+    policy = policies.get("mixed_bf16")
+    tx = policy.wrap(optax.sgd(1))
+    state = policies.TrainState.create(apply_fn=None, params=published, tx=tx)
+    for found in (in_a_run, state.params, policies.dither(published)):
+        assert [np.all(found[name] == published[name]) for name in names] == [True, False]
 
 
 @pytest.mark.slow
