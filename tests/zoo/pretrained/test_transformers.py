@@ -59,6 +59,8 @@ SHAPES = [
     {"family": "modernbert", "labels": ("a", "b")},
     {"family": "xlm_roberta", "positions": "learned", "segments": 2},
     {"family": "gemma3"},
+    {"family": "gemma4", "layer_pattern": "LG", "window": 3, "global_kv_heads": 1},
+    {"family": "gpt_oss", "experts": 3},
     {"family": "qwen3_moe", "experts": 3, "expert_width": 8, "mlp_pattern": "ED", **WINDOW},
     {"family": "granite_moe", "experts": 3, "head_dim": 6},
     {"family": "qwen3_5", "layer_pattern": "GR", "rotary_fraction": 0.5, **LINEAR},
