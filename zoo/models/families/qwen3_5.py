@@ -91,7 +91,7 @@ def _with_vision(text: Architecture) -> Architecture:
 
     def read(theirs: Mapping[str, Any]) -> dict[str, Any]:
         inner = {**dict(text.keys.values()), **(theirs.get("text_config") or {})}
-        # The head is the outer model's, so its word comes first.
+        # The head belongs to the outer model, so that one's setting comes first.
         tied = theirs.get("tie_word_embeddings", inner["tie_word_embeddings"])
         outer = {"architectures": theirs.get("architectures"), "tie_word_embeddings": tied}
         return {**inner, **_read(inner), **outer}
@@ -127,6 +127,7 @@ DENSE = dataclasses.replace(
     fixed={"attention_bias": (False, False)},
     modules=qwen3.QWEN3.modules,
     in_layer=lambda config, layer: _LINEAR_NAMES if config.linear_layers[layer] else {},
+    rope_parameters=True,
     read=_read,
     write=_write,
     rename=_text_tensor,

@@ -180,9 +180,13 @@ def _mix(
         log_decay = jnp.where(positions[:, None] == 0, delta_rule.RESET, log_decay)
         if is_token is not None:
             strength, log_decay = (x * is_token[:, None] for x in (strength, log_decay))
-        query = _unit(query) * query.shape[-1] ** -0.5
-        tokens = delta_rule.Tokens(query, _unit(key), value, strength, log_decay)
+        # A GPU's compiler tries to fuse a norm with all that surrounds it. Without these barriers,
+        # its search for that kernel's tiles takes many minutes.
+        query, key = map(_unit, jax.lax.optimization_barrier((query, key)))
+        query, key = jax.lax.optimization_barrier((query * query.shape[-1] ** -0.5, key))
+        tokens = delta_rule.Tokens(query, key, value, strength, log_decay)
         state, mixed = delta_rule.run(cache.state, tokens)
+        mixed = jax.lax.optimization_barrier(mixed)
         mixed *= jax.lax.rsqrt(jnp.square(mixed).mean(-1, keepdims=True) + config.epsilon)
     mixed = scaling.set_scale(mixed, 1).astype(dtype).swapaxes(1, 2).reshape(features[-1].shape)
     cache = jax.tree.map(
