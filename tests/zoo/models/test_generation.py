@@ -126,7 +126,8 @@ def test_a_prompt_of_several_chunks_and_an_answer_that_outgrows_the_first_cache(
 def test_a_recurrent_state_goes_through_chunks_growth_and_a_refill_on_a_mesh(monkeypatch):
     monkeypatch.setattr(generation, "_LEAST_CAPACITY", 4)
     plain = with_max_length(loaded("qwen3_5"), 40)
-    model = zoo.Trainer(plain, optax.sgd(1), loss=next_token_loss, mesh={"tensor": 2}).model
+    settings = {"policy": "fp32", "loss": next_token_loss, "mesh": {"tensor": 2}}
+    model = zoo.Trainer(plain, optax.sgd(1), **settings).model
     monkeypatch.setattr(decoding.Decoding, "chunk_width", lambda *_: 16)
     prompts = [[*range(3, 23)], [7]]
     assert zoo.generate(model, prompts, 30) == [without_cache(plain, x, 30, 0.8) for x in prompts]

@@ -118,7 +118,7 @@ def _inverse(lower: Float[Array, "*at size size"]) -> Float[Array, "*at size siz
         """The part of `lower` that joins each pair of blocks of this size."""
         return lower * np.float32((index[:, None] ^ index) // block == 1)
 
-    inverse, block = np.eye(size, dtype=np.float32) - joining(1), 2
+    inverse, block = -joining(1) + np.eye(size, dtype=np.float32), 2
     while block < size:
         inverse -= _both_sides(inverse, joining(block))
         block *= 2

@@ -99,7 +99,7 @@ class LinearAttention(nnx.Module):
         cache: Recurrent | None = None,
     ) -> tuple[jax.Array, Recurrent | None]:
         config, (batch, length, _) = self.config, x.shape
-        inputs = (
+        inputs: tuple[Any, ...] = (
             *loops.in_tiles(self._project, config, x),
             jnp.broadcast_to(context.positions, (batch, length)),
             # Without a cache, padding is a text of its own, which no other text sees.
