@@ -40,11 +40,10 @@ class Tensor(NamedTuple):
     unit_axis: int | None
 
     @property
-    def pieces(self) -> list[str]:
+    def pieces(self) -> Iterator[str]:
         """Its names in a file."""
-        if "*" not in self.name:
-            return [self.name]
-        return [self.name.replace("*", str(expert)) for expert in range(self.parts[0].shape[0])]
+        count = self.parts[0].shape[0] if "*" in self.name else 1
+        return (self.name.replace("*", str(expert)) for expert in range(count))
 
     @property
     def spans_layers(self) -> bool:

@@ -96,7 +96,7 @@ class Published:
     def _tensors(self) -> list[names.Tensor]:
         """The model's tensors, in the form of which the files have the most."""
         forms = (list(names.tensors(self.config, form)) for form in self._architecture.forms)
-        return max(forms, key=lambda form: sum(p in self._places for t in form for p in t.pieces))
+        return max(forms, key=lambda form: sum(next(t.pieces) in self._places for t in form))
 
     def _without_aliases(self) -> dict[str, Place]:
         """The places, with each tied tensor under its first name alone."""
