@@ -21,6 +21,7 @@ from zoo.state import as_policy
 
 # Two ways to say one thing. The second counts unless it is 0, so setting only the first clears it.
 ALTERNATIVES = {"steps": "epochs", "optimizer.warmup_steps": "optimizer.warmup_fraction"}
+INIT = "init"  # As `teacher`, it stands for the model that the run starts from.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +58,10 @@ class Run(Section):
       lora: the `lora.*` keys. With a rank, only adapters and a classifier's head are trained.
       freeze: patterns for the paths of parameters that aren't trained.
       auto_float16: whether bfloat16 matmuls run in float16 on a GPU that has no bfloat16.
+      teacher: a frozen model to distil, named as `init_from` is; or "init" for the starting model.
+      teacher_policy: the teacher's policy, given as `policy` is. By default it is held in bfloat16,
+        and "init" follows the run's own policy.
+      teacher_weight: multiplies the KL divergence from the teacher, which is added to the loss.
 
     Examples:
       >>> from zoo.config import Run
@@ -92,6 +97,9 @@ class Run(Section):
     lora: LoraConfig = dataclasses.field(default_factory=LoraConfig)
     freeze: Any = ()
     auto_float16: bool = True
+    teacher: str = ""
+    teacher_policy: Any = ""
+    teacher_weight: float = 1.0
 
     def check(self) -> None:
         """Raises a `UserError` for an invalid key, and turns `policy` into a `Policy`."""
@@ -99,6 +107,10 @@ class Run(Section):
         self.require_at_least(1, "steps", "batch_size", "microbatches")
         self.require_at_least(1, "log_every", "eval_batches", "max_skipped")
         self.require_at_least(0, "seed", "seq_len", "eval_every", "sample_tokens", "epochs")
+        self.require_at_least(0, "teacher_weight")
+        if self.teacher_policy:
+            # One policy has one spelling, so that a resume can compare them.
+            object.__setattr__(self, "teacher_policy", as_policy(self.teacher_policy).name)
         self.require_one_of("offload", host.NAMES)
         self.read_list("freeze")
         overridden = [override.pattern for override in self.policy.overrides]

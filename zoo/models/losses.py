@@ -1,9 +1,9 @@
-"""Cross-entropy in little memory: a block of logits at a time, saved in their own dtype."""
+"""Cross-entropy and KL divergence, a block of logits at a time, saved in their own dtype."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -28,10 +28,26 @@ def perplexity(loss: float) -> float:
     return math.inf if loss > 700 else math.exp(loss)
 
 
-def by_position(score: Callable[..., Any], model: Any, features: jax.Array, targets: Any) -> Any:
-    """`score(logits, targets)`, with the head run on as many positions at a time as fit."""
-    size = _block_length(len(features), features.shape[1], model.config.vocabulary)
-    return layers.in_blocks(lambda x, y: score(model.logits(x), y), size, features, targets)
+def by_position(
+    score: Callable[..., Any],
+    model: Any,
+    features: jax.Array,
+    targets: Any,
+    beside: Sequence[tuple[Any, jax.Array]] = (),
+) -> Any:
+    """`score(logits, targets)`, with the head run on as many positions at a time as fit.
+
+    `beside` has other models with their features. `score` gets their logits too, last.
+    """
+    others, their_features = [each for each, _ in beside], [x for _, x in beside]
+
+    def block(own: jax.Array, targets: Any, *theirs: jax.Array) -> Any:
+        further = (other.logits(x) for other, x in zip(others, theirs, strict=True))
+        return score(model.logits(own), targets, *further)
+
+    width = sum(each.config.vocabulary for each in (model, *others))
+    size = _block_length(len(features), features.shape[1], width)
+    return layers.in_blocks(block, size, features, targets, *their_features)
 
 
 def _block_length(rows: int, length: int, vocabulary: int) -> int:
@@ -68,3 +84,38 @@ def _is_target(logits: jax.Array, targets: jax.Array) -> jax.Array:
 
 
 cross_entropy.defvjp(_forward, _backward)
+
+
+def kl_divergence(logits: jax.Array, taught: jax.Array) -> jax.Array:
+    """KL(teacher ‖ student) in float32, from their logits. The teacher's get no gradient.
+
+    The two tables may be padded differently. The teacher's further logits are left out, and the
+    student's are tokens that the teacher never predicts.
+    """
+    return _kl(logits, jax.lax.stop_gradient(taught[..., : logits.shape[-1]]))
+
+
+@jax.custom_vjp
+def _kl(logits: jax.Array, taught: jax.Array) -> jax.Array:
+    return _kl_forward(logits, taught)[0]
+
+
+def _kl_forward(logits: jax.Array, taught: jax.Array) -> tuple[jax.Array, Any]:
+    saved = [(x, jax.nn.logsumexp(x.astype(jnp.float32), axis=-1)) for x in (logits, taught)]
+    ours, theirs = (_log_probabilities(*each) for each in saved)
+    return jnp.sum(jnp.exp(theirs) * (theirs - ours[..., : taught.shape[-1]]), axis=-1), saved
+
+
+def _kl_backward(saved: Any, gradient: jax.Array) -> tuple[jax.Array, None]:
+    ours, theirs = (jnp.exp(_log_probabilities(*each)) for each in saved)
+    if missing := ours.shape[-1] - theirs.shape[-1]:
+        theirs = jnp.pad(theirs, [(0, 0)] * gradient.ndim + [(0, missing)])
+    (logits, _), _ = saved
+    return ((ours - theirs) * gradient[..., None]).astype(logits.dtype), None
+
+
+def _log_probabilities(logits: jax.Array, normaliser: jax.Array) -> jax.Array:
+    return logits.astype(jnp.float32) - normaliser[..., None]
+
+
+_kl.defvjp(_kl_forward, _kl_backward)

@@ -126,3 +126,7 @@ def _initial(config: ModelConfig, names: Collection[str], seed: int) -> Weights:
 def abstract(config: ModelConfig) -> models.Model:
     """The model with shapes in place of arrays."""
     return nnx.eval_shape(lambda: models.build(config, nnx.Rngs(0)))
+
+
+def is_abstract(model: nnx.Module) -> bool:
+    return any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(nnx.state(model)))

@@ -53,12 +53,25 @@ def per_device(mesh: Mesh) -> int | None:
 
 
 def state_bytes(trainer: RunTrainer, on_host: bool = False) -> int:
-    """Each device's part of the weights and the optimizer's state: in its own memory, or not."""
-    return sum(
-        math.prod(x.sharding.shard_shape(x.shape)) * jax.dtypes.itemsize_bits(x.dtype) // 8
-        for x in trainer.spec.shapes.values()
-        if (x.sharding.memory_kind == host.KIND) == on_host
-    )
+    """Each device's part of the weights and the optimizer's state: in its own memory, or not.
+
+    A teacher counts too.
+    """
+    shapes = trainer.spec.shapes.values()
+    held = (x for x in shapes if (x.sharding.memory_kind == host.KIND) == on_host)
+    own = sum(_shard_bytes(x, x.sharding) for x in held)
+    return own if on_host else own + sum(side_bytes(trainer).values())
+
+
+def side_bytes(trainer: RunTrainer) -> dict[str, int]:
+    """Each device's part of each side model, such as a teacher."""
+    objective = trainer.objective
+    sizes = jax.tree.map(_shard_bytes, objective.side_shapes, objective.side_shardings)
+    return {name: sum(jax.tree.leaves(each)) for name, each in sizes.items()}
+
+
+def _shard_bytes(like: jax.ShapeDtypeStruct, sharding: jax.sharding.Sharding) -> int:
+    return math.prod(sharding.shard_shape(like.shape)) * jax.dtypes.itemsize_bits(like.dtype) // 8
 
 
 def step_need(step: jax.stages.Compiled, trainer: RunTrainer) -> Need | None:
@@ -86,6 +99,8 @@ def check_inputs(trainer: RunTrainer) -> None:
     """Refuses a state or a batch that can't fit, without compiling. All hosts call it."""
     run, mesh = trainer.run, trainer.mesh
     what = f"the state of {trainer.memory.parameters:,} parameters"
+    if run.teacher:
+        what += f", with {terminal.size(side_bytes(trainer)['teacher'])} for the teacher,"
     _require(what, state_bytes(trainer), mesh, f"{_SMALLER_STATE}; {_FIT}")
     _require_on_host(state_bytes(trainer, on_host=True), mesh)
     ids = math.prod(meshes.batch_sharding(mesh).shard_shape((run.batch_size, run.seq_len)))

@@ -146,6 +146,8 @@ class Progress:
             left = datetime.timedelta(seconds=round(seconds))
             status = f"loss {record['loss']:.4f}  grad_norm {record['grad_norm']:.3g}"
             status += f"  {speed:,.0f} tokens/s  {left} left"
+            if "kl" in record:
+                status += f"  KL {record['kl']:.4f}"
             if "mfu" in record:
                 status += f"  MFU {record['mfu']:.1%}"
             if "expert_load" in record:
@@ -168,4 +170,6 @@ class Progress:
                 status += f"accuracy {record['accuracy']:.4f}"
             else:
                 status += f"perplexity {record['perplexity']:.2f}"
+            if "eval_kl" in record:
+                status += f"  KL {record['eval_kl']:.4f}"
             terminal.say(self._out, f"step {step}/{self._steps}  held-out {status}")

@@ -62,12 +62,16 @@ def check_tokenizer(run: Run, dataset: data.Data) -> None:
     origin = origins.read(run.init_from)
     if origin.tokenizer or origin.run.model.vocabulary == dataset.tokenizer.vocabulary:
         return
-    has_learned_bytes = not origin.published and not _holds_ids(origin.run.data.source)
-    if not (has_learned_bytes or _holds_ids(run.data.source)):
+    if not (has_learned_bytes(origin) or _holds_ids(run.data.source)):
         raise UserError(
             f"{run.init_from} comes with no tokenizer, and its {origin.run.model.vocabulary:,} "
             "tokens aren't bytes; name its own with data.tokenizer"
         )
+
+
+def has_learned_bytes(origin: origins.Origin) -> bool:
+    """Whether a model that has no tokenizer was trained on text, and not on ready-made ids."""
+    return not origin.published and not _holds_ids(origin.run.data.source)
 
 
 def _holds_ids(source: str) -> bool:

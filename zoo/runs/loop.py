@@ -23,6 +23,7 @@ from zoo.runs import (
     profiling,
     resume,
     saving,
+    teacher_loading,
     utilization,
 )
 from zoo.runs.fitting import Instruments, Outcome, fit
@@ -43,7 +44,7 @@ def train(
     """Trains in `folder`, from its newest checkpoint if it has one. `set_up` gives the rest."""
     root, run = workdir.absolute(folder), trainer.run
     say = functools.partial(terminal.say, out)
-    with contextlib.closing(leases.Lease(root)) as lease:
+    with contextlib.closing(leases.Lease(root)) as lease, contextlib.ExitStack() as stack:
         with hosts.together():
             if hosts.is_first():
                 workdir.check(root)
@@ -52,6 +53,7 @@ def train(
         display.show_devices(out, trainer.mesh)
         display.show_data(out, run, dataset)
         trainer = trainer.with_start(checkpoint=saving.with_kept_best(run, root))
+        dataset = stack.enter_context(teacher_loading.loaded(trainer, dataset, root, say))
         start, passed_over = resume.newest(trainer, root, dataset, say)
         stated = None
         if start is None:

@@ -9,10 +9,19 @@ import jax
 from zoo import data, tasks
 from zoo.checkpoints import store, workdir
 from zoo.config import Run
+from zoo.config.run import INIT
 from zoo.data import provenance, tokenizers
 from zoo.data.chat import templates
 from zoo.errors import UserError
-from zoo.runs import capacity, epochs, inherited, resume, same_run, untrained_tokens
+from zoo.runs import (
+    capacity,
+    epochs,
+    inherited,
+    resume,
+    same_run,
+    teacher_loading,
+    untrained_tokens,
+)
 from zoo.runs.trainer import RunTrainer
 from zoo.runtime import chips, hosts, hub, meshes
 from zoo.training import float16
@@ -29,7 +38,8 @@ def set_up(run: Run, folder: str = "", kernel: str = "auto") -> tuple[RunTrainer
     asked, run = run, run.for_devices(jax.device_count())
     with hosts.together():
         run, dataset = read_data(run, folder)
-        dataset = dataclasses.replace(dataset, provenance=_provenance(run, dataset))
+        notes = (*dataset.notes, *teacher_loading.check(run, dataset))
+        dataset = dataclasses.replace(dataset, notes=notes, provenance=_provenance(run, dataset))
         policy, note = _policy_for_devices(run, folder)
     run = dataclasses.replace(run, policy=policy)
     if note:
@@ -91,7 +101,8 @@ def _policy_for_devices(run: Run, folder: str) -> float16.Choice:
 
 
 def _provenance(run: Run, dataset: data.Data) -> dict[str, Any]:
-    models = [x for x in (run.init_from, run.data.tokenizer) if x not in ("", tokenizers.BYTES)]
+    names = (run.init_from, run.data.tokenizer, run.teacher)
+    models = [name for name in names if name not in ("", tokenizers.BYTES, INIT)]
     commits = {}
     for name in (*models, *provenance.repositories(run.data)):
         with contextlib.suppress(UserError):  # `init_from` may be gone once a run has begun

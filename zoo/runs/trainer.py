@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 from zoo.config import Run, objects
 from zoo.models import lazy, lora
 from zoo.models.weights import Weights
+from zoo.runs import teacher
 from zoo.runs.first_state import FirstState
 from zoo.state import State
 from zoo.training import Trainer
@@ -22,7 +23,8 @@ class RunTrainer(Trainer):
         model, tx = objects.model_and_optimizer(run)
         # The run's policy has been chosen for its devices already.
         settings: dict[str, Any] = vars(objects.settings(run, kernel)) | {"auto_float16": False}
-        super().__init__(model, tx, loss=run.task, mesh=mesh, edq=run.log_edq, **settings)
+        task = teacher.task_of(run, model, mesh)
+        super().__init__(model, tx, loss=task, mesh=mesh, edq=run.log_edq, **settings)
         self.run, self.first_state = run, FirstState(run, self.spec)
 
     def with_start(self, **keys: Any) -> "RunTrainer":
@@ -37,7 +39,11 @@ class RunTrainer(Trainer):
     def rebuilt(self, **keys: Any) -> "RunTrainer":
         """The trainer for other `keys`, such as `steps`, that change the compiled programs."""
         run = dataclasses.replace(self.run, **keys)
-        return self if run == self.run else RunTrainer(run, self.mesh, self.spec.settings.kernel)
+        if run == self.run:
+            return self
+        other = RunTrainer(run, self.mesh, self.spec.settings.kernel)
+        other.objective.lent = self.objective.lent
+        return other
 
     def weights(self, state: State) -> Weights:
         """The float32 weights on the host, with their low words and their adapters merged in."""

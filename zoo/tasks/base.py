@@ -62,16 +62,7 @@ class Task:
         Returns:
           The loss and a dict of metrics. Each is a mean over what `weight` counts.
         """
-        if isinstance(model, Decoder):
-            features, routed = model.forward(batch["inputs"], key=key, **masks(batch))
-        else:
-            features, routed = model.features(batch["inputs"], key=key, **masks(batch)), {}
-        score = functools.partial(scores, with_accuracy=key is None)
-        metrics = means(losses.by_position(score, model, features, batch["targets"]), batch)
-        loss = metrics.pop("loss")
-        if routed and key is not None:
-            loss += routed["balance_loss"]
-        return loss, metrics | routed
+        return token_loss(model, batch, key)
 
     def weight(self, batch: Batch) -> Any:
         """How much a batch counts in a mean over several: its targets, or else its examples."""
@@ -90,9 +81,35 @@ def is_too_little(config: DataConfig, train: Sized, held_out: Sized, whole: bool
     return not all(map(len, needed))
 
 
-def scores(logits: jax.Array, targets: jax.Array, with_accuracy: bool) -> dict[str, jax.Array]:
-    """Each target's cross-entropy in nats, and whether it has the largest logit."""
+def token_loss(
+    model: Any, batch: Batch, key: jax.Array | None, teacher: Decoder | None = None
+) -> tuple[jax.Array, dict[str, jax.Array]]:
+    """The targets' cross-entropy, as `Task.loss` gives it. A `teacher` adds the metric `kl`."""
+    if isinstance(model, Decoder):
+        features, routed = model.forward(batch["inputs"], key=key, **masks(batch))
+    else:
+        features, routed = model.features(batch["inputs"], key=key, **masks(batch)), {}
+    score = functools.partial(scores, with_accuracy=key is None)
+    beside = []
+    if teacher is not None:
+        beside.append((teacher, teacher.features(batch["inputs"], **masks(batch))))
+    metrics = means(losses.by_position(score, model, features, batch["targets"], beside), batch)
+    loss = metrics.pop("loss")
+    if routed and key is not None:
+        loss += routed["balance_loss"]
+    return loss, metrics | routed
+
+
+def scores(
+    logits: jax.Array, targets: jax.Array, taught: jax.Array | None = None, *, with_accuracy: bool
+) -> dict[str, jax.Array]:
+    """Each target's cross-entropy in nats, and whether it has the largest logit.
+
+    `taught` is a teacher's logits, and adds the KL divergence from those.
+    """
     found = {"loss": losses.cross_entropy(logits, targets)}
+    if taught is not None:
+        found["kl"] = losses.kl_divergence(logits, taught)
     return found | {"accuracy": logits.argmax(-1) == targets} if with_accuracy else found
 
 

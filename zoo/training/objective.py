@@ -10,7 +10,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from zoo.errors import UserError
-from zoo.models import sharding
+from zoo.models import sharding, weights
 from zoo.tasks import Task
 
 Metrics = dict[str, Any]
@@ -22,6 +22,10 @@ class Objective:
 
     The side models' arrays are arguments of the compiled programs. As constants they would be
     copied into each program, and as part of the state they would be saved with it.
+
+    Attributes:
+      abstract: the side models that have shapes in place of arrays, which is enough to compile.
+      lent: their arrays, on the mesh, once those are loaded. Until then the loss goes without them.
     """
 
     def __init__(
@@ -44,15 +48,22 @@ class Objective:
             for name, each in found.items()
         }
         self.side_shapes = jax.eval_shape(lambda side: side, self._side)
+        self.abstract: dict[str, Any] = {k: x for k, x in found.items() if weights.is_abstract(x)}
+        self.lent: dict[str, Any] = {}
+
+    @property
+    def side_arrays(self) -> Any:
+        return self._placed | self.lent
 
     @functools.cached_property
-    def side_arrays(self) -> Any:
+    def _placed(self) -> Any:
         """They go to the mesh on first use, since one that is only planned for can hold nothing."""
-        self._side = jax.device_put(self._side, self.side_shardings)
+        own = {name: each for name, each in self._side.items() if name not in self.abstract}
+        self._side = jax.device_put(own, {name: self.side_shardings[name] for name in own})
         return self._side
 
     def side_models(self, arrays: Any) -> dict[str, nnx.Module]:
-        found = {name: nnx.merge(each, arrays[name]) for name, each in self._graphdefs.items()}
+        found = {name: nnx.merge(self._graphdefs[name], each) for name, each in arrays.items()}
         for model in found.values():
             model.eval()
         return found

@@ -19,7 +19,7 @@ from policies.extend import host
 from zoo import tasks
 from zoo.data import DataConfig
 from zoo.errors import UserError
-from zoo.models import ModelConfig, sharding
+from zoo.models import ModelConfig, sharding, weights
 from zoo.pretrained import export
 from zoo.runtime import chips, interrupts, meshes
 from zoo.state import Settings, State, StateSpec, as_policy, flattened
@@ -120,7 +120,7 @@ class Trainer:
         self.evaluator = Evaluator(lambda x: spec.objects(x)[0], self.objective, policy, mesh)
         self.steps, self._is_stopping = 0, False
         self._state: State = {}
-        if not any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(nnx.state(model))):
+        if not weights.is_abstract(model):
             if offload != "none":
                 host.check(spec.weight_shardings.values())
             self._state = self._prepared(model, seed, dither)

@@ -13,6 +13,7 @@ import policies
 from policies.extend import check_release, host
 from zoo.config import Run
 from zoo.models import ModelConfig, lazy
+from zoo.runs import capacity
 from zoo.runs.planning import plan
 from zoo.runs.trainer import RunTrainer
 
@@ -83,6 +84,7 @@ def _estimated(run: Run, trainer: RunTrainer, memory: policies.Memory, one_layer
     fetched = state_on_host * _largest_part(trainer) // (memory.parameters - memory.frozen)
     update = roles["gradients"] + fetched * 3 // 2  # most of the new state lies beside the old
     device = sum(roles.values()) - roles["gradients"] - state_on_host + max(backward, update)
+    device += sum(capacity.side_bytes(trainer).values())
 
     crossing = plan.crossing_bytes(run, state_on_host, saved_on_host)
     model = trainer.run.model

@@ -24,7 +24,7 @@ class Plan:
 
     Attributes:
       microbatch: the sequences in a microbatch, on all devices together.
-      bytes_per_device_by_role: the state and the gradients, by arithmetic, offloaded or not.
+      bytes_per_device_by_role: the state, the gradients and any teacher, offloaded or not.
       capacity_bytes_per_device: what a run can use of a device.
       peak_bytes_per_device: the compiler's peak, without what is offloaded.
       largest_microbatch: the largest divisor of `batch_size` that fits; 0 if none does.
@@ -62,6 +62,7 @@ def make_plan(
     state_on_host = capacity.state_bytes(trainer, on_host=True)
     fits, need = (None, None) if topology.missing_extra else _fit(trainer, topology, run)
     saved = need.host_saved if need else 0
+    roles = trainer.spec.memory_of(shard_shapes(trainer)).bytes
     plan = Plan(
         policy=run.policy.name,
         topology=topology.name,
@@ -70,7 +71,7 @@ def make_plan(
         parameters=trainer.memory.parameters,
         active_parameters=utilization.active_parameters(trainer.spec.fresh),
         microbatch=run.batch_size // run.microbatches,
-        bytes_per_device_by_role=trainer.spec.memory_of(shard_shapes(trainer)).bytes,
+        bytes_per_device_by_role=roles | capacity.side_bytes(trainer),
         capacity_bytes_per_device=topology.bytes_per_device,
         peak_bytes_per_device=need.device if need else None,
         fits=fits,

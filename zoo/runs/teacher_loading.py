@@ -1,0 +1,170 @@
+"""Checks that a run's teacher has its vocabulary and hasn't changed, and loads its weights."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from etils import epath
+from flax import nnx
+
+import policies
+from policies.extend import is_frozen, paths, routers
+from zoo import data
+from zoo.checkpoints import store, workdir
+from zoo.config import Run
+from zoo.config.run import INIT
+from zoo.data import tokenizers
+from zoo.data.tokenizers import Tokenizer
+from zoo.errors import UserError
+from zoo.models import lazy, sharding, weights
+from zoo.models.lazy import Lazy
+from zoo.pretrained import bases, narrowing, origins
+from zoo.runs import init_from, teacher
+from zoo.runs.trainer import RunTrainer
+from zoo.runtime import hosts, terminal
+
+
+def check(run: Run, dataset: data.Data) -> list[str]:
+    """Refuses a teacher that doesn't suit the run, without reading its weights. Gives warnings."""
+    if not run.teacher:
+        is_set = run.teacher_policy or run.teacher_weight != Run.teacher_weight
+        return ["warning: the teacher_* keys do nothing; set teacher"] if is_set else []
+    teacher.check_student(run)
+    if run.teacher == INIT:
+        return []
+    size, ours = teacher.shape_of(run).vocabulary, dataset.tokenizer
+    theirs = _tokenizer_of(run.teacher)
+    has_own = dataset.vocabulary == ours.vocabulary  # Ready-made ids may come without a tokenizer.
+    if theirs and has_own and theirs.digest != ours.digest:
+        raise _other_vocabulary(run, _first_difference(theirs, ours))
+    if theirs and has_own and size >= ours.vocabulary:
+        return []
+    if size != (own_size := dataset.complete(run.model).vocabulary):
+        raise _other_vocabulary(run, f"it has {size:,} tokens, and the student {own_size:,}")
+    lacking = "the run" if theirs else run.teacher
+    return [f"warning: {lacking} has no tokenizer, so only the vocabularies' sizes are compared"]
+
+
+@contextlib.contextmanager
+def loaded(
+    trainer: RunTrainer, dataset: data.Data, root: epath.Path, say: terminal.Say
+) -> Iterator[data.Data]:
+    """Lends `trainer` its teacher's weights, if it has one. All hosts call it.
+
+    It yields `dataset` with their fingerprint in its provenance, for checkpoints to record.
+    """
+    run = trainer.run
+    with hosts.together():
+        saved = next((each for _, each in store.manifests(root / workdir.CHECKPOINTS)), None)
+        began = origins.saved_run(saved) if saved else run
+    _check_same_keys(run, began, root)
+    if not run.teacher:
+        yield dataset
+        return
+    if saved:
+        fingerprint = saved.data["provenance"]["teacher"]
+        name = hosts.from_first(lambda: _found_again(run, began, fingerprint, root))
+    else:
+        name = run.init_from if run.teacher == INIT else run.teacher
+        fingerprint = hosts.from_first(lambda: bases.identify(name).fingerprint)
+    say(f"Teacher: {name}")
+    if teacher.is_student_at_start(run):
+        start = trainer.with_start(init_from=name, init_dither=began.init_dither)
+        found = init_from.first_weights(start)
+    else:
+        found = _weights_of(name, trainer)
+    trainer.objective.lent["teacher"] = _filled(trainer, found)
+    try:
+        yield dataclasses.replace(dataset, provenance=dataset.provenance | {"teacher": fingerprint})
+    finally:
+        del trainer.objective.lent["teacher"]  # `compare` keeps its trainers, and needs the room.
+
+
+def _tokenizer_of(name: str) -> Tokenizer | None:
+    origin = origins.read(name)
+    if origin.tokenizer:
+        return tokenizers.load(origin.tokenizer)
+    return tokenizers.load(tokenizers.BYTES) if init_from.has_learned_bytes(origin) else None
+
+
+def _first_difference(theirs: Tokenizer, ours: Tokenizer) -> str:
+    first, second = (set(each.backend().get_vocab().items()) for each in (theirs, ours))
+    index = min(index for _, index in first ^ second)
+    tokens = (each.backend().id_to_token(index) for each in (theirs, ours))
+    there, here = ("unused" if token is None else repr(token) for token in tokens)
+    return f"the id {index} is {there} in its tokenizer, and {here} in {ours.name}"
+
+
+def _other_vocabulary(run: Run, cause: str) -> UserError:
+    remedy = "choose a teacher with the student's tokenizer"
+    return run.error("teacher", f"has another vocabulary: {cause}; {remedy}")
+
+
+def _check_same_keys(run: Run, began: Run, root: epath.Path) -> None:
+    """A teacher that has moved may have another name, since its weights identify it."""
+    names = (run.teacher, began.teacher)
+    if run.teacher != began.teacher and ("" in names or INIT in names):
+        key = "teacher"
+    elif run.teacher and run.teacher_policy != began.teacher_policy:
+        key = "teacher_policy"
+    else:
+        return
+    raise UserError(
+        f"{root} was trained with {key}={getattr(began, key)!r} and can't resume with "
+        f"{getattr(run, key)!r}; set it back, or use a new --workdir"
+    )
+
+
+def _found_again(run: Run, began: Run, fingerprint: str, root: epath.Path) -> str:
+    """The model that has the teacher's weights. In a workdir, it may be an earlier checkpoint."""
+    names = [began.init_from, run.init_from] if run.teacher == INIT else [run.teacher]
+    for name in filter(None, names):
+        if found := bases.Base(name, fingerprint).find():
+            return found
+    raise UserError(
+        f"the teacher {names[0]} is gone, or has other weights than {root} began with; put them "
+        f"back, or use a new --workdir, with --config.init_from={root} to keep the weights"
+    )
+
+
+def _weights_of(name: str, trainer: RunTrainer) -> dict[str, Lazy]:
+    """The weights of the model `name`. Those that bfloat16 will round are as in its export."""
+    model, policy = trainer.objective.abstract["teacher"], teacher.policy_of(trainer.run)
+    held = origins.held_weights(name, trainer.mesh)
+    merged = held.merged()
+    exact = weights.regrouped(merged, model.config)
+    narrow = exact
+    if "bfloat16" in (policy.param_dtype, policy.compute_dtype) or policy.frozen:
+        rounded = {key: narrowing.in_bfloat16(held, key, w) for key, w in merged.items()}
+        narrow = weights.regrouped(rounded, model.config)
+    places = weights.by_name(sharding.param_shardings(trainer.mesh, weights.abstract(model.config)))
+    found = {}
+    for key, like in paths.by_name(nnx.state(model, nnx.Param)).items():
+        dtypes = (like.dtype, routers.settings(policy, key).compute_dtype)
+        source = narrow if "bfloat16" in dtypes and not is_frozen(like) else exact
+        found[key] = source[key].placed(places[key])
+    return found
+
+
+def _filled(trainer: RunTrainer, found: Mapping[str, Lazy]) -> Any:
+    """The teacher's state on the mesh. A new adapter isn't in `found`, and stays zero."""
+    model, policy = trainer.objective.abstract["teacher"], teacher.policy_of(trainer.run)
+    shapes = paths.by_name(sharding.sharded_shapes(trainer.mesh, model))
+    arrays = lazy.allocate(shapes)
+    for name in sorted(shapes.keys() & found.keys()):
+        encode: lazy.Encode | None = None  # `fill` itself casts to a plain dtype.
+        if is_frozen(shapes[name]):
+            encode = functools.partial(_quantized, policy, name)
+        elif not isinstance(shapes[name], jax.ShapeDtypeStruct):
+            encode = policy.at(name).cast
+        arrays[name] = lazy.fill(arrays[name], found[name].decoded(), encode)
+    state = nnx.state(weights.filled(model, weights.by_name(arrays)))
+    return jax.device_put(state, trainer.objective.side_shardings["teacher"])
+
+
+def _quantized(policy: policies.Policy, name: str, part: jax.Array) -> Any:
+    return policy.freeze({name: part.astype(jnp.float32)})[name]
