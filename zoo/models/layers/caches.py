@@ -70,7 +70,7 @@ def as_bits(cache: Any) -> Any:
     return jax.tree.map(bits, cache, is_leaf=is_key_values)
 
 
-def layer_of(stacked: Any, layer: jax.Array | int) -> Any:
+def layer_of(stacked: Any, layer: jax.Array) -> Any:
     """One layer's cache, for its mixer.
 
     A token changes a tiny part of attention's cache, so attention writes straight into the stack.

@@ -129,7 +129,8 @@ class Stacked(nnx.Module):
         if (source := self.source_of(layers.start)) is None:
             return None
         held = next(each for each in self.stacks() if source in each)
-        return layer_of(caches[held.start], held.index(source))
+        # A policy widens what a loop only reads, so the loop gets one layer and not the stack.
+        return jax.tree.map(operator.itemgetter(held.index(source)), caches[held.start])
 
     def _set_blocks(self, stack: Callable[[range], nnx.Module]) -> None:
         plan, total = self._plan(), self.config.layers
