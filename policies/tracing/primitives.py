@@ -26,7 +26,7 @@ KEEP_OWN_RESIDUALS = _names("scan cond shard_map")
 # Primitives that only move or pick elements of their first operand, and so are exact in any dtype.
 
 SHARDINGS = _names("sharding_constraint reshard")
-MARKERS = SHARDINGS | _names("copy stop_gradient pvary")
+MARKERS = SHARDINGS | _names("copy layout_constraint stop_gradient pvary")
 _HINTS = _names("name set_scale rescale cast_data")
 _SPLITS = _names("split unstack")
 _LOCAL_MOVES = _names(

@@ -24,7 +24,7 @@ _SAME = "The operand's; the data is moved as it is"
     _SAME,
 )
 @rule("copy stop_gradient name keep_rows", _SAME, takes_many_scales=True)
-@rule("sharding_constraint reshard pvary", _SAME, takes_many_scales=True)
+@rule("sharding_constraint layout_constraint reshard pvary", _SAME, takes_many_scales=True)
 def _move(eqn: Equation, values: list[Any]) -> list[Any]:
     source, *indices = values
     if not isinstance(source, Tensor):

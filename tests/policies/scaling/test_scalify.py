@@ -8,6 +8,7 @@ import pytest
 from flax import nnx
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import policies
@@ -104,6 +105,7 @@ FUNCTIONS = {
         checkpoint_name(a, "a"),
         lax.optimization_barrier(a),
         lax.with_sharding_constraint(a, BY_ROW),
+        with_layout_constraint(a, Layout((0, 1))),
     ],
     "made": lambda a, b: [
         a * jnp.arange(8.0),

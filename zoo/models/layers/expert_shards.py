@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 
 import jax
 from flax import nnx
+from jax.experimental.layout import Layout, with_layout_constraint
 
+from policies.extend import paths
 from zoo.models.layers.common import axes_of
-from zoo.models.placement import Placement
+from zoo.models.placement import Placement, constrain
 
 
 class Split(NamedTuple):
@@ -60,15 +62,15 @@ def run(
     partial = tuple(name for name in (*split.experts, *split.mlp) if name not in rows)
 
     def spec_of(param: nnx.Variable[Any]) -> jax.P:
-        # Inside a scan, a parameter still names the axis of layers.
-        axes = axes_of(param)[-len(param.shape) :]
-        return jax.P(*(split._asdict().get(axis) or None for axis in axes))
+        return jax.P(*(split._asdict().get(axis) or None for axis in _own_axes(param)))
 
     def on_a_device(state: nnx.State, x: jax.Array, routes: Any) -> jax.Array:
         return fn(nnx.merge(graphdef, state), split, x, *routes)[None]
 
     graphdef, state = nnx.split(experts)
-    specs = jax.tree.map(spec_of, state, is_leaf=lambda node: isinstance(node, nnx.Variable))
+    if "fsdp" in rows and where.device.platform != "tpu":  # A TPU has tiled layouts of its own.
+        state = jax.tree.map(_in_row_major_order, state, is_leaf=paths.is_variable)
+    specs = jax.tree.map(spec_of, state, is_leaf=paths.is_variable)
     stream = rows or None, None, split.embed or None
     sharded = jax.shard_map(
         on_a_device,
@@ -80,3 +82,19 @@ def run(
     parts = sharded(state, x, routes)
     # A `psum` inside would be its own transpose, and so cost the backward pass a collective too.
     return parts.sum(0)
+
+
+def _own_axes(param: nnx.Variable[Any]) -> tuple[str, ...]:
+    """Inside a scan, a parameter still names the axis of layers. This leaves it out."""
+    return axes_of(param)[-len(param.shape) :]
+
+
+def _in_row_major_order(param: nnx.Variable[Any]) -> nnx.Variable[Any]:
+    """Pins the layout of a device's shard of a weight, and of its gradient.
+
+    A GPU gathers along the outermost axis in memory. To spare a layer's transpose, XLA would
+    otherwise keep a transposed copy of the whole stack of layers, and of its moments.
+    """
+    shard = constrain(param[...], *_own_axes(param))
+    pinned = with_layout_constraint(shard, Layout(tuple(range(shard.ndim))))
+    return param.replace(constrain(pinned, *_own_axes(param)))
