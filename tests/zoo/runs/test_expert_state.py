@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 
 from policies.extend import host, is_frozen
-from tests.helpers import bits, relative_error
+from tests.helpers import bits, equations, relative_error
 from zoo import config
 from zoo.checkpoints import checksums
 from zoo.config import objects
@@ -20,15 +20,8 @@ from zoo.runs.planning.topology import Topology
 from zoo.runs.trainer import RunTrainer
 from zoo.runtime import meshes
 
-KEYS = {"model.layers": 2, "model.width": 32, "model.heads": 2, "model.experts": 4}
-KEYS |= {"model.expert_width": 0, "model.mlp_width": 32}
-KEYS |= {"seq_len": 8, "batch_size": 2, "mesh.data": 1}
-    "model.expert_width": 0,
-    "model.mlp_width": 32,
-    "seq_len": 8,
-    "batch_size": 2,
-    "mesh.data": 1,
-}
+KEYS = {"model.layers": 2, "model.width": 32, "model.heads": 2, "model.mlp_width": 32}
+KEYS |= {"model.experts": 4, "model.expert_width": 0, "seq_len": 8, "batch_size": 2, "mesh.data": 1}
 EXPERTS = "blocks/mlp/experts/up"
 
 
@@ -108,6 +101,15 @@ def test_release_and_offload_give_the_experts_the_plain_step():
     assert relative_error(found, moved()[1]) < 1e-3
     (momentum,) = (x for key, x in trainer.spec.shapes.items() if f"trace/{EXPERTS}" in key)
     assert momentum.sharding.memory_kind == host.KIND
+
+
+def test_fsdp_gathers_frozen_experts_as_codes_in_their_own_layout():
+    run = run_of(policy="collage_qlora", lora__rank=2, model__width=128, mesh__fsdp=2)
+    trainer = RunTrainer(run, meshes.make_mesh(run.mesh, run.batch_size))
+    found = list(equations(trainer.program.trace(plan.batch_shapes(run)).jaxpr))
+    pinned = [eqn.invars[0].aval for eqn in found if eqn.primitive.name == "layout_constraint"]
+    assert (4, 64, 32) in {aval.shape for aval in pinned if aval.dtype == jnp.uint8}
+    assert (4, 128, 32) not in {var.aval.shape for eqn in found for var in eqn.outvars}
 
 
 def test_fit_counts_a_whole_layer_of_experts_and_only_the_active_ones_results(monkeypatch):
