@@ -93,11 +93,6 @@ class Mixed(Joined):
         return [share / sum(self.shares[n:]) for n, share in enumerate(self.shares)]
 
 
-def unmixed(examples: Examples) -> Examples:
-    """Each of the examples once. An epoch of a mix repeats some, and passes over others."""
-    return Joined(examples.parts) if isinstance(examples, Mixed) else examples
-
-
 def load(
     config: DataConfig, model: ModelConfig, load_one: Loader, kind: Kind, *, whole: bool
 ) -> Data:

@@ -33,7 +33,7 @@ class Chat(Task):
         return is_asked_for and not (model.is_encoder or config.label_field)
 
     def load(self, config: DataConfig, length: int, model: ModelConfig, whole: bool) -> Data:
-        tokenizer, notes, chats = _read(config)
+        tokenizer, notes, chats = _read(config, self.unit)
         sizes = chats.lengths.reshape(-1, chats.sides).sum(axis=1)
         length = length or lengths.for_sequences(sizes, model)
         limits, table = chats.limits(length), chats.table[:: chats.sides]
@@ -124,12 +124,12 @@ def _share_cut(chats: Corpus, limits: Numbers) -> float:
     return cut / sum(int(chats.is_target.read(start, start + _BLOCK).sum()) for start in blocks)
 
 
-def _read(config: DataConfig) -> tuple[Tokenizer, list[str], Corpus]:
+def _read(config: DataConfig, unit: str) -> tuple[Tokenizer, list[str], Corpus]:
     tokenizer, tally = tokenizers.from_config(config), Tally()
     if prepared.exists(config.source):
         tokenizer, chats = prepared.read_conversations(config, tokenizer)
     elif config.source == sources.STDLIB or token_files.find(config.source):
-        raise config.error("source", "has no conversations; give a file of them, such as .jsonl")
+        raise config.error("source", f"has no {unit}; give a file of them, such as .jsonl")
     else:
         with contextlib.ExitStack() as stack:
             temporary = [stack.enter_context(tempfile.TemporaryFile()) for _ in corpus.FILES]

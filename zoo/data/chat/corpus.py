@@ -130,12 +130,10 @@ def write(
 
 
 def _answered(records: Iterable[Record], config: DataConfig, tally: Tally) -> Iterator[Record]:
-    """Leaves out, and counts, the pairs in which a side has nothing to train on."""
+    """Leaves out, and counts, the pairs in which a side has no answer to the prompt."""
     found = False
     for record in records:
-        if record.rejected and not all(
-            x and x.targets for x in (record.conversation, record.rejected)
-        ):
+        if record.lacks_an_answer:
             tally.unanswered.append(_line(record))
         else:
             found = True

@@ -40,7 +40,8 @@ def choose(
         if len(found) > 1:
             raise UserError(f"{place}: {len(found)} fields are called {name!r}; rename all but one")
         if not found:
-            _check_has_no_pairs(config, present, place)
+            if name == DataConfig.text_field:
+                _check_has_no_pairs(config, present, place)
             remedy = f"set data.{role}_field"
             if config.task == PREFERENCE and role != "prompt":
                 remedy += (
@@ -117,7 +118,7 @@ def _wanted(config: DataConfig, present: Sequence[str]) -> dict[str, str]:
 
 
 def _pair_layout(config: DataConfig, names: set[str]) -> dict[str, str]:
-    """The fields of a pair. It needs no prompt's, since its sides may be whole conversations."""
+    """The fields of a pair. The prompt is optional, since the sides may hold it."""
     sides = {"chosen": config.chosen_field, "rejected": config.rejected_field}
     if config.prompt_field:
         return sides | {"prompt": config.prompt_field}
@@ -127,16 +128,13 @@ def _pair_layout(config: DataConfig, names: set[str]) -> dict[str, str]:
 
 def _check_has_no_pairs(config: DataConfig, present: Sequence[str], place: str) -> None:
     """Names the remedy for a row of preferences that another task can't read."""
-    if config.task != PREFERENCE and _has_sides(config, present):
+    sides = config.chosen_field, config.rejected_field
+    has_sides = all(any(_is_like(name, side) for name in present) for side in sides)
+    if has_sides and config.task != PREFERENCE:
         raise UserError(
             f"{place} is a pair of a chosen and a rejected answer; train on pairs with "
             "--config=finetune_dpo, or data.task=preference"
         )
-
-
-def _has_sides(config: DataConfig, present: Sequence[str]) -> bool:
-    sides = config.chosen_field, config.rejected_field
-    return all(any(_is_like(name, side) for name in present) for side in sides)
 
 
 def _prompt_layouts(config: DataConfig) -> Sequence[dict[str, str]]:

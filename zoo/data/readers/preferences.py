@@ -7,6 +7,7 @@ model is tuned on the prompt that it gets in use.
 
 import itertools
 import re
+import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
@@ -40,7 +41,7 @@ def parse_pair(values: Mapping[str, Any], place: str) -> tuple[Conversation, Con
     for name in _SIDES:
         where = f"{place}: the {name} side"
         sides.append(_whole(prompt.messages, _side(values[name], where), where))
-    count = _shared_turns(*sides, place)
+    count = _shared_turns(sides[0], sides[1], place)
     start = [x | {"weight": 0} if x["role"] == "assistant" else x for x in sides[0][:count]]
     chosen, rejected = (prompt._replace(messages=start + side[count:]) for side in sides)
     return chosen, rejected
@@ -56,12 +57,15 @@ def _without_transcript(values: Mapping[str, Any], place: str) -> Mapping[str, A
         return values
     sides = {name: values[name] for name in _SIDES}
     if turns[-1]["role"] == "assistant":
-        if not turns[-1]["content"]:
+        texts = {name: x for name, x in sides.items() if isinstance(x, str) and not _is_json(x)}
+        sides |= {name: x if _transcript(x) else text + x for name, x in texts.items()}
+        if len(texts) == len(sides) or not turns[-1]["content"]:
             turns.pop()
-        elif all(isinstance(side, str) for side in sides.values()):
-            turns.pop()
-            sides = {name: x if _transcript(x) else text + x for name, x in sides.items()}
     return {**values, **sides, "prompt": turns}
+
+
+def _is_json(text: str) -> bool:
+    return bool(_OBJECTS.fullmatch(text) and _SPEAKER.search(text))
 
 
 def _transcript(text: str) -> Messages:
@@ -86,7 +90,7 @@ def _side(value: Any, where: str) -> Messages:
     """The turns in `chosen` or `rejected`: a text, a transcript, a message or a list of them."""
     if not isinstance(value, dict | list):
         text = messages.text(value, where)
-        if _OBJECTS.fullmatch(text) and _SPEAKER.search(text):
+        if _is_json(text):
             value = messages.from_json(text, where)
         else:
             value = _transcript(text) or {"role": "assistant", "content": text}
@@ -108,7 +112,7 @@ def _whole(prompt: Messages, side: Messages, where: str) -> Messages:
         )
     opens_with_answer = not side or side[0]["role"] == "assistant"
     if prompt[-1]["role"] == "assistant" and opens_with_answer:
-        raise UserError(f"{where} follows a prompt that ends with an answer; take that out of it")
+        raise UserError(f"{where} follows an answer; end the prompt with the user's turn")
     if prompt[-1]["role"] == "user" and not opens_with_answer:
         raise UserError(
             f"{where} is a conversation that doesn't hold the record's prompt; make them agree, "
@@ -140,8 +144,10 @@ def _shared_turns(chosen: Messages, rejected: Messages, place: str) -> int:
 
 
 def _said(turn: Mapping[str, Any]) -> tuple[str, str]:
-    return turn["role"], turn["content"].strip()
+    """A turn's role and words, apart from how its spaces and accents are encoded."""
+    return turn["role"], " ".join(unicodedata.normalize("NFKC", turn["content"]).split())
 
 
 def _meaning(turn: dict[str, Any]) -> dict[str, Any]:
+    """What two turns must agree in to be the same turn."""
     return turn | {"content": turn["content"].strip(), "weight": None}

@@ -51,6 +51,14 @@ class Record(NamedTuple):
     is_written_as_turns: bool = False  # whether a row of prompts lists messages, even just one
     rejected: Conversation | None = None  # a preference's worse side; `conversation` is the better
 
+    @property
+    def lacks_an_answer(self) -> bool:
+        """Whether it is a pair, and a side has no answer right after the shared start."""
+        if not (self.conversation and self.rejected):
+            return False
+        chosen, rejected = self.conversation.targets, self.rejected.targets
+        return not (chosen and rejected and chosen[0] == rejected[0])
+
 
 @dataclasses.dataclass
 class Tally:
