@@ -1,4 +1,4 @@
-"""Measures perplexity, masked-token accuracy or classification accuracy.
+"""Measures perplexity, masked-token or classification accuracy, or DPO's margin.
 
 Change the data with --config.data.KEY=VALUE, --config.seq_len and --config.batch_size.
 """
@@ -9,6 +9,7 @@ import json
 import math
 import os
 import pathlib
+from collections.abc import Iterable
 from typing import Any
 
 from flax import nnx
@@ -20,16 +21,17 @@ from zoo import config, tasks
 from zoo.checkpoints import locating, store
 from zoo.commands import flag, options
 from zoo.config.run import Run
-from zoo.data import DataConfig, prepared
+from zoo.data import Batch, DataConfig, prepared
 from zoo.data.readers import sources
 from zoo.errors import UserError
-from zoo.models import sharding
+from zoo.models import Model, sharding
 from zoo.pretrained import origins
 from zoo.runs import metrics
 from zoo.runtime import terminal
 from zoo.tasks import chat
 from zoo.training.evaluation import Evaluator
 from zoo.training.objective import Objective
+from zoo.training.scoring import Scorer
 
 FLAGS = [
     *options.MODEL,
@@ -41,17 +43,21 @@ FLAGS = [
         "Of the data. By default all of a source or split that you name, unless it is the run's "
         "own, is prepared, or has a validation split.",
     ),
+    flag.string("reference", "", "The model to compare with on pairs; a DPO run's init_from."),
     flag.integer("batches", 0, "The most, evenly spread; 0: all.", 0),
     flag.boolean("json", False, "Print one JSON object."),
 ]
-KEYS = ("data", "seq_len", "batch_size", "policy")
+KEYS = ("data", "seq_len", "batch_size", "policy", "dpo")
 
 
 def run(values: flag.Values, overrides: flag.Overrides) -> None:
     name = options.model_name(values)
     options.check_overrides(overrides, *KEYS)
     origin = origins.read(name)
+    if values.reference:
+        overrides = {"data.task": tasks.Preference.name, **overrides}
     asked, is_other = _asked(origin.run, overrides)
+    reference = _reference(name, origin.run, asked, values.reference)
     tokenizer = values.tokenizer or overrides.get("data.tokenizer") or origin.tokenizer
     if not tokenizer and origin.published:
         raise UserError(f"{name} comes with no tokenizer; name one with --tokenizer")
@@ -78,20 +84,34 @@ def run(values: flag.Values, overrides: flag.Overrides) -> None:
         size = min(size, origin.run.batch_size // origin.run.microbatches)
     rows = values.batches * asked.batch_size if values.batches else len(dataset.held_out)
     batches = dataset.eval_batches(size, math.ceil(rows / size))
-    model = options.trained_model(name, values, overrides, asked, tokens=size * asked.seq_len)
+
+    if reference and "policy" not in overrides:
+        # The reference may be a fine-tune itself, which rounding to the run's dtype would undo.
+        asked = dataclasses.replace(asked, policy="fp32", log_fp8=False)
+    policy = options.policy(values, overrides, asked)
+    if reference and origin.run.quantized and policy.frozen in origin.run.quantized:
+        raise UserError(f"{policy.name} quantizes {name} and not its reference; leave out --policy")
+
+    def load(name: str) -> Model:
+        return options.trained_model(name, values, overrides, asked, tokens=size * asked.seq_len)
+
+    if reference:
+        batches = iter(_with_reference(load(reference), batches))
+    model = load(name)
     evaluator = evaluator_of(model, asked.task, sharding.one_device())
-    means, targets = evaluator(nnx.state(model), batches)
-    figures = {**asked.task.figures(means), "targets": round(targets)}
+    means, count = evaluator(nnx.state(model), batches)
+    unit = "pairs" if reference else "targets"
+    figures = {**asked.task.figures(means), unit: round(count)}
     if values.json:
         print(json.dumps(metrics.finite(figures)))
         return
     out = terminal.console()
-    policy = options.policy(values, overrides, asked)
     part = "all of" if whole else "the held-out part of"
-    for line in (*dataset.notes, f"{name} under {policy.name}, on {part} {asked.data.source}"):
+    what = f"{name} against {reference}" if reference else name
+    for line in (*dataset.notes, f"{what} under {policy.name}, on {part} {asked.data.source}"):
         terminal.say(out, line)
     for key, value in figures.items():
-        shown = f"{value:,}" if key == "targets" else f"{value:.4f}"
+        shown = f"{value:,}" if key == unit else f"{value:.4f}"
         terminal.say(out, f"  {key.replace('_', ' ')}: {shown}")
 
 
@@ -101,6 +121,27 @@ def evaluator_of(model: Any, task: tasks.Task, mesh: Mesh) -> Evaluator:
     assert isinstance(policy, policies.Policy)
     objective = Objective(task, model, mesh)
     return Evaluator(lambda arrays: nnx.merge(graphdef, arrays), objective, policy, mesh)
+
+
+def _reference(name: str, own: Run, asked: Run, given: str) -> str:
+    """The name of the model to compare with; empty unless the data are pairs."""
+    if not asked.is_dpo:
+        if given:
+            raise UserError(f"--reference is for pairs, and data.task={asked.data.task} has none")
+        return ""
+    if not (found := given or own.init_from):
+        raise UserError(f"pairs need the model that {name} began from; give it as --reference")
+    if origins.read(found).run.model.vocabulary != own.model.vocabulary:
+        raise UserError(f"{found} has another vocabulary than {name}; give another --reference")
+    return found
+
+
+def _with_reference(reference: Model, batches: Iterable[Batch]) -> list[Batch]:
+    """Scores all batches at once, so that the two models never share the device."""
+    (graphdef, arrays), policy = nnx.split(reference), binding_of(reference).policy
+    assert isinstance(policy, policies.Policy)
+    score = Scorer(lambda arrays: nnx.merge(graphdef, arrays), policy, sharding.one_device())
+    return [batch | {"reference": score(arrays, batch)} for batch in batches]
 
 
 def _asked(own: Run, overrides: flag.Overrides) -> tuple[Run, bool]:

@@ -18,6 +18,7 @@ from zoo.models.trained import Trained
 from zoo.runtime.meshes import MeshConfig, batch_ways
 from zoo.runtime.settings import Section
 from zoo.state import as_policy
+from zoo.tasks.preference import DpoConfig
 
 # Two ways to say one thing. The second counts unless it is 0, so setting only the first clears it.
 ALTERNATIVES = {"steps": "epochs", "optimizer.warmup_steps": "optimizer.warmup_fraction"}
@@ -62,6 +63,7 @@ class Run(Section):
       teacher_policy: the teacher's policy, given as `policy` is. By default it is held in bfloat16,
         and "init" follows the run's own policy.
       teacher_weight: multiplies the KL divergence from the teacher, which is added to the loss.
+      dpo: the `dpo.*` keys.
 
     Examples:
       >>> from zoo.config import Run
@@ -100,6 +102,7 @@ class Run(Section):
     teacher: str = ""
     teacher_policy: Any = ""
     teacher_weight: float = 1.0
+    dpo: DpoConfig = dataclasses.field(default_factory=DpoConfig)
 
     def check(self) -> None:
         """Raises a `UserError` for an invalid key, and turns `policy` into a `Policy`."""
@@ -141,7 +144,15 @@ class Run(Section):
     @property
     def task(self) -> tasks.Task:
         """The task that this run's data and model select."""
-        return tasks.task_for(self.data, self.model)
+        task = tasks.task_for(self.data, self.model)
+        if isinstance(task, tasks.Preference):
+            return dataclasses.replace(task, **dataclasses.asdict(self.dpo))
+        return task
+
+    @property
+    def is_dpo(self) -> bool:
+        """Whether the run trains on preferences, against a reference."""
+        return isinstance(self.task, tasks.Preference)
 
     @property
     def freezes(self) -> bool:

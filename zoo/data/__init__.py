@@ -6,9 +6,9 @@ from zoo.data.batches import Batch, Data
 from zoo.data.config import DataConfig
 
 if TYPE_CHECKING:
-    from zoo.tasks import Task, Text, load, register
+    from zoo.tasks import Preference, Task, Text, load, register
 
-__all__ = ["Batch", "Data", "DataConfig", "Task", "Text", "load", "register"]
+__all__ = ["Batch", "Data", "DataConfig", "Preference", "Task", "Text", "load", "register"]
 
 
 def __getattr__(name: str) -> Any:

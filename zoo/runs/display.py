@@ -6,7 +6,7 @@ import datetime
 import math
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -24,6 +24,7 @@ from zoo.runs.planning import ladder
 from zoo.runtime import meshes, terminal
 
 _LONG_SECONDS = 10
+_QUIET_SECONDS = 30  # between two lines of progress
 
 
 def compiling(out: Console) -> contextlib.AbstractContextManager[object]:
@@ -32,6 +33,19 @@ def compiling(out: Console) -> contextlib.AbstractContextManager[object]:
         return out.status("compiling")
     terminal.say(out, "Compiling the training step")
     return contextlib.nullcontext()
+
+
+def counting(out: Console, batches: Iterable[data.Batch], total: int) -> Iterator[data.Batch]:
+    """Passes `batches` on, and shows how many are scored: with a bar, or in a line now and then."""
+    if out.is_terminal:
+        yield from progress.track(batches, "scoring", total, console=out, transient=True)
+        return
+    said = time.monotonic()
+    for done, batch in enumerate(batches):
+        if time.monotonic() - said >= _QUIET_SECONDS:
+            terminal.say(out, f"scored {done:,}/{total:,} batches")
+            said = time.monotonic()
+        yield batch
 
 
 def show_devices(out: Console, mesh: Mesh) -> None:
@@ -148,6 +162,8 @@ class Progress:
             status += f"  {speed:,.0f} tokens/s  {left} left"
             if "kl" in record:
                 status += f"  KL {record['kl']:.4f}"
+            if "margin" in record:
+                status += f"  margin {record['margin']:.3f}  accuracy {record['accuracy']:.2f}"
             if "mfu" in record:
                 status += f"  MFU {record['mfu']:.1%}"
             if "expert_load" in record:
@@ -168,6 +184,11 @@ class Progress:
             status = f"loss {record['eval_loss']:.4f}  "
             if self._is_classifier and "accuracy" in record:
                 status += f"accuracy {record['accuracy']:.4f}"
+            elif "eval_margin" in record:
+                status += f"margin {record['eval_margin']:.4f}  "
+                status += f"accuracy {record['eval_accuracy']:.4f}  "
+                status += f"rewards {record['eval_chosen_reward']:+.3f} chosen, "
+                status += f"{record['eval_rejected_reward']:+.3f} rejected"
             else:
                 status += f"perplexity {record['perplexity']:.2f}"
             if "eval_kl" in record:

@@ -18,12 +18,15 @@ def train_batches(dataset: Data, run: Run, mesh: Mesh, start: int) -> Iterator[B
     return _global(dataset.train_batches(size, run.seed, start, _rows(mesh, size)), mesh, size)
 
 
-def eval_batches(dataset: Data, run: Run, mesh: Mesh) -> Iterator[Batch]:
+def eval_batches(dataset: Data, run: Run, mesh: Mesh | None = None) -> Iterator[Batch]:
+    """Without a mesh, every host reads all of each batch."""
     size, most = run.batch_size // run.microbatches, run.eval_batches * run.microbatches
+    if mesh is None:
+        return dataset.eval_batches(size, most)
     return _global(dataset.eval_batches(size, most, _rows(mesh, size)), mesh, size)
 
 
-def probe_batches(dataset: Data, run: Run, mesh: Mesh) -> Iterator[Batch]:
+def probe_batches(dataset: Data, run: Run, mesh: Mesh | None = None) -> Iterator[Batch]:
     """One batch of training examples to evaluate on, which is always the same."""
     on_train = dataclasses.replace(dataset, held_out=dataset.train)
     return eval_batches(on_train, dataclasses.replace(run, eval_batches=1), mesh)

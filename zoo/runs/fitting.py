@@ -119,5 +119,7 @@ def fit(
 def held_out_figures(trainer: RunTrainer, dataset: data.Data) -> dict[str, Any]:
     """An evaluation's part of a record. Its names differ from those of the step's own metrics."""
     means = trainer.evaluate(feeding.eval_batches(dataset, trainer.run, trainer.mesh))
+    if trainer.run.is_dpo:
+        return {f"eval_{name}": x for name, x in means.items()}
     named = {name if name == "accuracy" else f"eval_{name}": x for name, x in means.items()}
     return named | {"perplexity": perplexity(means["loss"])}

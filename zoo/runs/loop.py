@@ -28,6 +28,7 @@ from zoo.runs import (
 )
 from zoo.runs.fitting import Instruments, Outcome, fit
 from zoo.runs.job import Job
+from zoo.runs.reference import Reference
 from zoo.runs.trainer import RunTrainer
 from zoo.runs.verdict import Verdict
 from zoo.runtime import hosts, terminal
@@ -54,8 +55,11 @@ def train(
         display.show_data(out, run, dataset)
         trainer = trainer.with_start(checkpoint=saving.with_kept_best(run, root))
         dataset = stack.enter_context(teacher_loading.loaded(trainer, dataset, root, say))
+        if reference := Reference(dataset, root, out) if run.is_dpo else None:
+            reference.resume(trainer)
+            dataset = reference.dataset
         start, passed_over = resume.newest(trainer, root, dataset, say)
-        stated = None
+        stated, is_new = None, start is None
         if start is None:
             with hosts.together():
                 init_from.check_tokenizer(run, dataset)
@@ -88,6 +92,8 @@ def train(
                     _write_run_files(root, run, dataset)
                 if stated:
                     stated.save(root)
+        if reference and is_new:
+            reference.begin(trainer)
         job = Job(trainer, dataset, root, start, say)
         outcome, verdict = Outcome(trainer), Verdict(job)
         if has_steps_left:

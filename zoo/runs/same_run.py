@@ -78,7 +78,9 @@ def check(run: Run, dataset: data.Data, manifest: Manifest, root: epath.Path) ->
     for key, (before, now) in changes.items():
         section, _, name = key.partition(".")
         is_adapters = section == "lora" and (run.lora.rank or saved.lora.rank)
-        if key in _FIXED or is_adapters or (section == "model" and name not in TRAINING_KEYS):
+        is_shape = section == "model" and name not in TRAINING_KEYS
+        # Under other `dpo.*` keys, the held-out losses that rank the checkpoints wouldn't compare.
+        if key in _FIXED or is_adapters or is_shape or section == "dpo":
             raise UserError(
                 f"{root} was trained with {key}={before} and can't resume with {now}; "
                 "set it back, or use a new --workdir"

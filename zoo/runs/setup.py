@@ -24,6 +24,7 @@ from zoo.runs import (
 )
 from zoo.runs.trainer import RunTrainer
 from zoo.runtime import chips, hosts, hub, meshes
+from zoo.tasks.preference import DpoConfig
 from zoo.training import float16
 
 
@@ -35,6 +36,8 @@ def set_up(run: Run, folder: str = "", kernel: str = "auto") -> tuple[RunTrainer
     # Paths may differ between hosts, so the tokens that are read from them are compared instead.
     settings = {key: value for key, value in run.by_key().items() if key not in same_run.PATHS}
     hosts.require_same(settings, "start all with the same config")
+    if run.dpo != DpoConfig() and not run.is_dpo:
+        raise UserError("the dpo.* keys are for data.task=preference; use --config=finetune_dpo")
     asked, run = run, run.for_devices(jax.device_count())
     with hosts.together():
         run, dataset = read_data(run, folder)

@@ -19,7 +19,7 @@ from zoo.pretrained import origins
 from zoo.runs import resume
 from zoo.runs.trainer import RunTrainer
 from zoo.runtime import hosts
-from zoo.tasks.chat import CHAT
+from zoo.tasks.chat import Chat
 
 # Two rows count as the same within this share of a typical row's length. In SmolLM2-135M, untrained
 # rows lie about 0.02 apart, and trained ones over 0.6.
@@ -64,7 +64,7 @@ def _special_tokens(trainer: RunTrainer, dataset: data.Data) -> set[int]:
         is_text = batch["segments"] > 0 if "segments" in batch else ...
         used = set(np.unique(batch["inputs"][is_text]).tolist())
     used &= dataset.tokenizer.backend().get_added_tokens_decoder().keys()
-    if run.task is CHAT:
+    if isinstance(run.task, Chat):
         used.add(Encoder(dataset.tokenizer).end_of_turn)
     return used
 

@@ -8,6 +8,7 @@ from zoo.errors import UserError
 from zoo.models import ModelConfig
 from zoo.tasks import chat
 from zoo.tasks.base import Task
+from zoo.tasks.preference import Preference as Preference
 from zoo.tasks.text import Text
 
 _TASKS = Registry[Task]("data.task", UserError)
@@ -52,8 +53,8 @@ def for_source(config: DataConfig, model: ModelConfig) -> Task:
 
 
 def has_chat(config: DataConfig, model: ModelConfig) -> bool:
-    """Whether any source is read as conversations."""
-    return any(for_source(part, model) is chat.CHAT for part, _ in config.parts)
+    """Whether any source is read as conversations, or as pairs of them."""
+    return any(isinstance(for_source(part, model), chat.Chat) for part, _ in config.parts)
 
 
 def load(
@@ -85,7 +86,7 @@ def load(
 
     def load_one(config: DataConfig, model: ModelConfig) -> Data:
         task = for_source(config, model)
-        asked = length if length or task is chat.CHAT else lengths.usual(model)
+        asked = length if length or isinstance(task, chat.Chat) else lengths.usual(model)
         dataset = task.load(config, asked, model, whole)
         found.add(dataset.length)
         return dataset

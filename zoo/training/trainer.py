@@ -26,6 +26,7 @@ from zoo.state import Settings, State, StateSpec, as_policy, flattened
 from zoo.training import float16
 from zoo.training.evaluation import Evaluator
 from zoo.training.objective import Loss, Metrics, Objective
+from zoo.training.scoring import Scorer
 from zoo.training.step import Step
 
 Callback = Callable[["Trainer", Metrics], object]
@@ -118,6 +119,7 @@ class Trainer:
         self.objective = Objective(loss or _own_task(model), model, mesh, side_models)
         self.program = Step(spec, self.objective, edq)
         self.evaluator = Evaluator(lambda x: spec.objects(x)[0], self.objective, policy, mesh)
+        self.scorer = Scorer(lambda x: spec.objects(x)[0], policy, mesh)
         self.steps, self._is_stopping = 0, False
         self._state: State = {}
         if not weights.is_abstract(model):
@@ -243,6 +245,21 @@ class Trainer:
           The mean of the `loss`, and of each of its metrics, over all the batches.
         """
         return self.evaluator(self.state, batches).means
+
+    def with_reference(self, batches: Iterable[Any]) -> list[Any]:
+        """Scores pairs for `data.Preference`, so that DPO needs no second model.
+
+        Args:
+          batches: a finite number of them. Give the held-out ones too before the first step.
+
+        Returns:
+          The batches, each with the model's log-probabilities as its `reference`.
+        """
+        if self.steps:
+            raise UserError("the reference is the untrained model; score before the first step")
+        return [
+            self.scorer.attached(self.state, x, self.spec.settings.microbatches) for x in batches
+        ]
 
     def export(
         self, folder: str | os.PathLike[str], *, dtype: str = "float32", tokenizer: str = ""

@@ -1,0 +1,118 @@
+"""DPO runs: their reference, through resumes and kills, and `evaluate` on them."""
+
+import json
+import math
+import shutil
+
+import numpy as np
+import pytest
+
+from tests.helpers import bits
+from tests.zoo.runs import CHEAPEST, final_state, records, train, write_text
+from zoo.commands import main
+from zoo.runs import reference
+from zoo.runs.scores import Scores
+from zoo.training.scoring import Scorer
+
+LN_2 = pytest.approx(math.log(2), abs=1e-6)
+KEYS = CHEAPEST | {"seq_len": 96, "batch_size": 2, "model__dropout": 0.1, "model__max_length": 96}
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    """A tiny model, pairs, and a DPO run of 4 steps."""
+    folder = tmp_path_factory.mktemp("dpo")
+    pairs = ({"prompt": f"{n}?", "chosen": "yes", "rejected": "no"} for n in range(200))
+    (folder / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    assert train(folder / "sft", write_text(folder / "text.txt"), **KEYS | {"steps": 1}) == 0
+    assert dpo(folder / "run", folder) == 0
+    return folder
+
+
+def dpo(workdir, files, **changes):
+    keys = KEYS | {"data__task": "preference", "init_from": files / "sft", "checkpoint__keep": 1}
+    return train(workdir, files / "pairs.jsonl", **keys | changes)
+
+
+def scores_of(workdir):
+    return Scores.read(workdir / reference.FILE)
+
+
+def test_a_run_starts_at_ln_2_learns_and_scores_only_what_it_sees(files):
+    start, first, *_, last = records(files / "run")
+    assert start["eval_loss"] == LN_2 and first["loss"] == LN_2 and start["eval_accuracy"] == 0.5
+    assert last["eval_accuracy"] == last["accuracy"] == 1 and "perplexity" not in last
+    assert last["margin"] == pytest.approx(last["chosen_reward"] - last["rejected_reward"])
+    assert len(scores_of(files / "run").rows) <= 4 * 2 + 2 * 2 + 2  # trained, held out and probed
+
+
+def test_a_longer_run_keeps_the_first_reference_even_without_its_file(files, tmp_path):
+    assert dpo(tmp_path / "whole", files, steps=6) == 0
+    shutil.copytree(files / "run", tmp_path / "resumed")
+    (tmp_path / "resumed" / reference.FILE).write_bytes(b"PK\x03\x04 and then it was cut off")
+    assert dpo(tmp_path / "resumed", files, steps=6, init_from=tmp_path / "resumed") == 0
+    assert bits(final_state(tmp_path / "resumed")) == bits(final_state(tmp_path / "whole"))
+
+
+@pytest.mark.slow
+def test_a_resume_refuses_another_reference_and_needs_none_that_it_has_scored(
+    files, tmp_path, capsys
+):
+    start, run = shutil.copytree(files / "sft", tmp_path / "sft"), tmp_path / "run"
+    assert dpo(run, files, init_from=start, checkpoint__keep=2) == 0
+    assert train(start, files / "text.txt", **KEYS | {"steps": 2}) == 0
+    shutil.rmtree(run / "checkpoints/4")
+    assert dpo(run, files, init_from=start) == 0
+    assert bits(final_state(run)) == bits(final_state(files / "run"))
+    assert dpo(run, files, init_from=start, steps=6) == 1
+    assert "but its weights have changed" in capsys.readouterr().err
+    assert dpo(run, files, init_from=start, steps=6, dpo__beta=0.2) == 1
+    assert "dpo.beta=0.1" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_scoring_goes_on_after_a_kill(files, tmp_path, monkeypatch):
+    calls, score = [], Scorer.__call__
+
+    def killed_once(*args, **kwargs):
+        calls.append(None)
+        if len(calls) == 3:
+            raise SystemExit(1)
+        return score(*args, **kwargs)
+
+    monkeypatch.setattr(reference, "_FEWEST", 2)
+    monkeypatch.setattr(Scorer, "__call__", killed_once)
+    with pytest.raises(SystemExit):
+        dpo(tmp_path, files)
+    assert len(scores_of(tmp_path).rows) == 4
+    assert dpo(tmp_path, files) == 0
+    assert len(calls) == 1 + 4 + 1 + 2  # the killed call, and each batch once
+    assert bits(final_state(tmp_path)) == bits(final_state(files / "run"))
+
+
+@pytest.mark.slow
+def test_qlora_on_earlier_adapters_takes_those_into_its_reference(files, tmp_path, capsys):
+    keys = {"policy": "collage_qlora", "lora__rank": 2, "lora__tokens": "", "steps": 2}
+    assert dpo(tmp_path / "first", files, **keys) == 0
+    assert dpo(tmp_path / "second", files, **keys, init_from=tmp_path / "first") == 0
+    assert "Going on with the adapters" in capsys.readouterr().out
+    assert records(tmp_path / "first")[-1]["eval_margin"] > 0.001
+    for name in ("first", "second"):
+        start, first, *_ = records(tmp_path / name)
+        assert start["eval_loss"] == LN_2 and first["loss"] == LN_2
+
+
+def test_evaluate_gives_the_logs_margin_for_the_run_and_its_export(files, tmp_path, capsys):
+    def evaluated(*flags):
+        capsys.readouterr()
+        assert main(["evaluate", "--json", "--batches=2", *flags]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    own = evaluated(f"--model={files / 'run'}")
+    np.testing.assert_allclose(own["margin"], records(files / "run")[-1]["eval_margin"], rtol=1e-4)
+    assert main(["export", f"--model={files / 'run'}", f"--output={tmp_path / 'out'}"]) == 0
+    flags = [f"--model={tmp_path / 'out'}", f"--config.data.source={files / 'pairs.jsonl'}"]
+    flags += ["--part=held_out", "--config.seq_len=96", "--tokenizer=bytes"]
+    assert evaluated(*flags, f"--reference={files / 'sft'}") == pytest.approx(own, rel=1e-4)
+    assert main(["evaluate", *flags, "--config.data.task=preference"]) == 1
+    assert "--reference" in capsys.readouterr().err
