@@ -30,10 +30,11 @@ test-all: $(VENV)/dev.installed
 	$(PYTEST) $(ARGS)
 
 # These tests compare with transformers and PEFT, on tiny random models and on published ones.
-# The other targets skip them, since PyTorch is large. We need TRL only for its chat templates.
+# The other targets skip them, since PyTorch is large. TRL has chat templates and a DPO trainer.
+# It comes without its own pins, which would replace ours.
 test-reference: $(VENV)/dev.installed
 	$(BIN)/python -m pip install --quiet --constraint requirements/dev.txt torch==2.13.0 'transformers>=5,<6' peft
-	$(BIN)/python -m pip install --quiet --no-deps 'trl>=1.21'
+	$(BIN)/python -m pip install --quiet --no-deps 'trl>=1.21' datasets pandas dill multiprocess xxhash
 	$(BIN)/python -m pytest tests/zoo/pretrained/test_transformers*.py $(ARGS)
 
 # This follows the README as a user would, from a wheel and in another folder. It uses no pins, so
