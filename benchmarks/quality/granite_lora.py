@@ -2,7 +2,7 @@
 
 It needs PyTorch and `transformers`, and downloads the model. It first compares the published
 model's log-probabilities. The run is `finetune_qlora` with fewer and shorter rows, which suit a
-CPU. The data is that of finetune_135m. It takes 8 GB of memory, and 7 GB in the temporary folder.
+CPU. The data is that of finetune_135m. It takes a quarter of an hour, and 6 GB of temporary files.
 """
 
 import argparse

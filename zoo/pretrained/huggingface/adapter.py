@@ -96,7 +96,8 @@ def _adapters(
     tensors: list[names.Tensor], trained: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, int], dict[str, int]]:
     """PEFT's tensors, the ranks of the adapted modules, and those of the adapted parameters."""
-    content, module_ranks, parameter_ranks = {}, {}, {}
+    content: dict[str, Any] = {}
+    module_ranks, parameter_ranks = {}, {}
     adapted = {t.name: t for t in tensors if any(lora.factors(trained, x.name) for x in t.parts)}
     for name, tensor in adapted.items():
         (a, b), module = _joined(tensor, trained), name.rpartition(".")[0]
@@ -118,7 +119,7 @@ def _joined(tensor: names.Tensor, trained: Mapping[str, Any]) -> tuple[Any, Any]
     inward, outward = [], []
     for part in tensor.parts:
         if pair := lora.factors(trained, part.name):
-            a, b = (np.asarray(factor[part.index]) for factor in pair)
+            a, b = (np.asarray(factor[part.slot]) for factor in pair)
             columns = [np.zeros((*b.shape[:-1], each.shape[-1]), b.dtype) for each in tensor.parts]
             columns[tensor.parts.index(part)] = b
             inward.append(a)

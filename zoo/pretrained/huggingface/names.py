@@ -23,7 +23,7 @@ class Part(NamedTuple):
     """One layer of one of our parameters, or all of one that lies outside the blocks."""
 
     name: str
-    index: int | None  # the layer's place in its stack
+    slot: int | None  # the layer's index in its stack
     shape: tuple[int, ...]
 
 

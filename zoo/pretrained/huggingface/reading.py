@@ -172,5 +172,5 @@ def _unread(shape: tuple[int, ...], dtype: Any, sources: list[Any]) -> Lazy:
             return ours(*sources[layer])[None]
         return np.stack([ours(*source) for source in sources]) if is_stacked else ours(*sources[0])
 
-    is_stacked = sources[0][1].index is not None
+    is_stacked = sources[0][1].slot is not None
     return Lazy(jax.ShapeDtypeStruct(shape, dtype), read)

@@ -38,14 +38,14 @@ def tensors(config: ModelConfig, weights: Mapping[str, Any]) -> Iterator[tuple[s
         dtypes = {unread[part.name].decoded().dtype for part in tensor.parts}
         whole = np.empty(tensor.shape, dtypes.pop() if len(dtypes) == 1 else np.float32)
         for part, columns in zip(tensor.parts, np.hsplit(whole, len(tensor.parts)), strict=True):
-            columns[...] = ours(part.name, part.index)
+            columns[...] = ours(part.name, part.slot)
         return whole
 
     for tensor in _exported(config):
         if tensor.spans_layers:
             yield tensor.name, side_by_side(tensor)
         else:
-            yield from tensor.join([ours(part.name, part.index) for part in tensor.parts]).items()
+            yield from tensor.join([ours(part.name, part.slot) for part in tensor.parts]).items()
 
 
 def write(
