@@ -7,7 +7,7 @@ import policies
 
 # These cards, such as the V100 and the T4, widen a bfloat16 matmul to float32 in silence.
 _VOLTA_AND_TURING = 7
-# The published weights of these families give activations or gradients beyond float16's largest number.
+# The published weights of these families give activations or gradients too large for float16.
 _OVERFLOWING = ("gemma3", "gemma4", "gpt_oss")
 
 LACKS_BFLOAT16 = "This GPU has no bfloat16 matmuls"
