@@ -19,50 +19,9 @@ from zoo.models.decoder import Block, Decoder, Parts
 from zoo.models.families import gemma3, llama
 from zoo.models.family import Architecture, fused_experts, unsupported
 from zoo.models.layer_types import GLOBAL, LOCAL
-from zoo.models.layers.attention import Attention, Context
+from zoo.models.layers.attention import Context
+from zoo.models.layers.normed_attention import NormedAttention, SharingAttention
 from zoo.models.layers.per_layer import PerLayerEmbedding, PerLayerInputs
-
-
-def _bare_norm(size: int, config: ModelConfig, rngs: nnx.Rngs) -> nnx.RMSNorm:
-    return nnx.RMSNorm(size, epsilon=config.epsilon, use_scale=False, rngs=rngs)
-
-
-class NormedAttention(Attention):
-    """Attention with norms on its queries, keys and values, and no factor on its scores."""
-
-    def __init__(self, config: ModelConfig, rngs: nnx.Rngs, *, out_std: float) -> None:
-        super().__init__(config, rngs, out_std=out_std, bias=False, norm=layers.rms_norm)
-        self.value_norm = _bare_norm(config.head_width, config, rngs)
-        if config.keys_as_values:
-            del self.value
-
-    def _project(self, sliding: Any, x: jax.Array, positions: jax.Array) -> tuple[Any, ...]:
-        query, key = self._heads(self.query(x)), self._heads(self.key(x))
-        value = key if self.config.keys_as_values else self._heads(self.value(x))
-        query, key = self._rotated(sliding, positions, self.query_norm(query), self.key_norm(key))
-        return query, key, self.value_norm(value), None
-
-    def _remember(self, key: Any, value: Any, context: Context, cache: Any) -> tuple[Any, Any]:
-        seen, cache = super()._remember(key, value, context, cache)
-        return seen, seen if self.config.kv_shared_layers else cache
-
-
-class SharingAttention(Attention):
-    """Attention to an earlier layer's keys and values. It has no cache of its own."""
-
-    def __init__(self, config: ModelConfig, rngs: nnx.Rngs, *, out_std: float) -> None:
-        super().__init__(config, rngs, out_std=out_std, bias=False, norm=layers.rms_norm)
-        del self.key, self.key_norm, self.value
-
-    def empty_cache(self, batch: int, capacity: int) -> Any:
-        return None
-
-    def _project(self, sliding: Any, x: jax.Array, positions: jax.Array) -> tuple[Any, ...]:
-        (query,) = self._rotated(sliding, positions, self.query_norm(self._heads(self.query(x))))
-        return query, None, None, None
-
-    def _remember(self, key: Any, value: Any, context: Context, cache: Any) -> tuple[Any, Any]:
-        return context.shared, None
 
 
 class Router(nnx.Module):
@@ -97,7 +56,7 @@ class Gemma4Block(Block):
             self.routed_norm = layers.rms_norm(config, rngs)
             self.post_routed_norm = layers.rms_norm(config, rngs)
         # This is a constant, but only parameters are loaded and exported. It gets no gradient, and
-        # as a vector named `scale` it is spared weight decay and quantization.
+        # as a vector named `scale` it is spared weight decay, dither and quantization.
         self.scale = nnx.Param(jnp.ones(1), **layers.axes("scalar"))
 
     def __call__(
@@ -250,8 +209,8 @@ def _write(config: ModelConfig) -> dict[str, Any]:
 
 
 def _text_tensor(name: str) -> str | None:
-    is_a_towers = name.removeprefix("model.").startswith(_TOWERS)
-    return None if is_a_towers else name.replace("language_model.", "")
+    is_in_a_tower = name.removeprefix("model.").startswith(_TOWERS)
+    return None if is_in_a_tower else name.replace("language_model.", "")
 
 
 def _is_unused(config: ModelConfig, name: str) -> bool:
