@@ -195,7 +195,7 @@ MODELS = {
     ),
 }
 # These are published with fused experts, which save_pretrained would write one by one.
-FUSED = ("gemma4_moe", "gpt_oss")
+FUSED = ("gemma4_moe", "gpt_oss", "qwen3_5_moe")
 
 
 def settings(name):

@@ -154,7 +154,7 @@ MOE: Architecture = dataclasses.replace(
         "blocks/mlp/shared/up": f"{_MLP}.shared_expert.up_proj",
         "blocks/mlp/shared/down": f"{_MLP}.shared_expert.down_proj",
     },
-    forms=(separate_experts(f"{_MLP}.experts"), fused_experts(f"{_MLP}.experts")),
+    forms=(fused_experts(f"{_MLP}.experts"), separate_experts(f"{_MLP}.experts")),
     fields=_hidden_width,
 )
 _FAMILY = dataclasses.replace(
