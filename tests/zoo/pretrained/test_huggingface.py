@@ -193,6 +193,7 @@ def test_an_export_states_no_token_id_outside_its_vocabulary(tmp_path):
         ("qwen3", {"attention_bias": True}, "attention_bias"),
         ("qwen3_moe", {"attention_bias": True}, "attention_bias"),
         ("qwen3_moe", {"num_local_experts": 10**9}, r"no tensor .*experts\.4\.gate_proj"),
+        ("qwen3_moe", {"decoder_sparse_step": 0}, "decoder_sparse_step=0"),
         ("qwen3_moe", {"num_local_experts": 0}, "num_experts=0"),
         ("qwen3_moe", {"decoder_sparse_step": 2}, r"no tensor model\.layers\.2\.mlp\.gate_proj"),
         ("granite_moe", {"attention_multiplier": 0}, "attention_multiplier=0"),

@@ -36,6 +36,8 @@ def _read(theirs: Mapping[str, Any]) -> dict[str, Any]:
 
 def _fields(theirs: Mapping[str, Any]) -> dict[str, Any]:
     dense, step = theirs.get("mlp_only_layers") or [], theirs.get("decoder_sparse_step", 1)
+    if step < 1:
+        raise unsupported("decoder_sparse_step", step, "a positive number of layers")
     numbers = range(theirs["num_hidden_layers"])
     letters = "".join("D" if layer in dense or (layer + 1) % step else "E" for layer in numbers)
     return {"mlp_pattern": layer_types.shortest(letters)}
