@@ -44,7 +44,7 @@ def search(ordered, limit, host_limit=None, refuses=lambda _: False):
             raise UserError("no effect")
         compiled.append(each := by_run[id(run)])
         sizes = {"peak_bytes_per_device": peak(each), "host_bytes_per_device": each.host_bytes}
-        return plan.Plan("", "", 1, {}, 0, 0, {}, limit, fits=peak(each) <= limit, **sizes)
+        return plan.Plan("", "", 1, {}, 0, 0, 0, {}, limit, fits=peak(each) <= limit, **sizes)
 
     allowed = [each for each in ordered if host_limit is None or each.host_bytes <= host_limit]
     best = next((each for each in allowed if peak(each) <= limit and not refuses(each.run)), None)
