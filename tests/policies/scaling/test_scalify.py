@@ -79,7 +79,10 @@ FUNCTIONS = {
         a.at[ROWS].add(b[:3]),
         a.at[ROWS[:2]].set(b[:2]),
     ],
-    "experts": lambda a, b: [lax.ragged_dot(a, b.reshape(2, 8, 4), jnp.array([5, 3]))],
+    "experts": lambda a, b: [
+        product(a, b.reshape(2, 8, 4), jnp.array([5, 3]))
+        for product in (lax.ragged_dot, policies.grouped_matmul)
+    ],
     "shards": lambda a, b: [on_each_device(a, b[0], check_vma) for check_vma in (True, False)],
     "reductions": lambda a, b: [
         a.sum(0),
