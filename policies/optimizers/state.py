@@ -38,6 +38,11 @@ class PolicyState(struct.PyTreeNode):
     history: Amax | None
     policy: Spec = struct.field(pytree_node=False)
 
+    @property
+    def inner_state(self) -> PyTree:
+        """`inner`, as Optax's wrappers name it. Tunix looks there for the learning rate to log."""
+        return self.inner
+
     def counted(self, finite: jax.Array, maxima: Maxima | None = None) -> "PolicyState":
         """Advances the counters, loss scale and history by a step, skipped unless `finite`."""
         history = self.history
