@@ -5,9 +5,11 @@ import inspect
 import re
 import runpy
 
+import jax
 import pytest
 
 import policies
+import zoo
 from tests.released import interface
 from tests.zoo.runs import ROOT
 from zoo import commands
@@ -20,16 +22,29 @@ STAND_INS = {
     "google-bert/bert-base-uncased": "bert",
     "FacebookAI/roberta-base": "roberta",
 }
+GRPO = ROOT / "examples/grpo.py"
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", sorted({*ROOT.glob("examples/*.py")} - {GRPO}), ids=lambda path: path.name
+)
 def test_an_example_learns_without_the_zoo(path, capsys):
     assert not re.search(r"^\s*(from|import) zoo", path.read_text(), re.MULTILINE)
     runpy.run_path(str(path), run_name="__main__")
     losses = [float(x) for x in re.findall(r"loss ([\d.]+)", capsys.readouterr().out)]
     assert losses[-1] < losses[0] / 2
+
+
+@pytest.mark.slow
+def test_grpos_reward_rises_and_its_later_steps_compile_nothing(capsys, caplog):
+    names = runpy.run_path(str(GRPO), run_name="__main__")
+    rewards = [float(x) for x in re.findall(r"reward ([\d.]+)", capsys.readouterr().out)]
+    assert rewards[0] < 0.2 and rewards[-1] > 0.8
+    with jax.log_compiles():
+        zoo.generate(names["trainer"].model, names["prompts"], names["ANSWER"], 1, seed=1000)
+    assert "Compiling" not in caplog.text
 
 
 @pytest.mark.slow
@@ -41,6 +56,8 @@ def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     names, blocks = {"__name__": __name__}, BLOCK.findall(page.read_text())
     assert len(blocks) == len(re.findall(r"``` ?py", page.read_text())), "a block would not run"
     for block in blocks:
+        if "import tunix" in block:
+            continue  # tests/test_tunix.py runs it, where Tunix is installed.
         for published, tiny in STAND_INS.items():
             block = block.replace(published, str(ROOT / "tests/zoo/models/reference" / tiny))
         exec(compile(block, str(page), "exec"), names)
