@@ -9,7 +9,7 @@ WORKERS ?= auto
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: train test test-all test-reference test-install tpu-compiler cuda-compiler lint docs pins
-.PHONY: ci-oldest ci-newest
+.PHONY: test-tunix ci-oldest ci-newest
 
 train: $(VENV)/base.installed
 	$(BIN)/python train.py --config=configs/gpt_collage.py $(ARGS)
@@ -17,7 +17,7 @@ train: $(VENV)/base.installed
 # All that CI runs, both in .ci/run and on GitHub. Python 3.11 gets the oldest JAX, and 3.12 the newest.
 # The quick tests run on both. Every other test runs once.
 ci-oldest: test test-reference
-ci-newest: lint docs test-install cuda-compiler test-all
+ci-newest: lint docs test-install cuda-compiler test-all test-tunix
 # Those lists must run in their order, even under -j.
 .NOTPARALLEL:
 
@@ -36,6 +36,15 @@ test-reference: $(VENV)/dev.installed
 	$(BIN)/python -m pip install --quiet --constraint requirements/dev.txt torch==2.13.0 'transformers>=5,<6' peft
 	$(BIN)/python -m pip install --quiet --no-deps 'trl>=1.21' datasets pandas dill multiprocess xxhash
 	$(BIN)/python -m pytest tests/zoo/pretrained/test_transformers*.py $(ARGS)
+
+# Tunix needs Python 3.12. It gets a folder of its own, which only these tests import from.
+test-tunix: $(VENV)/dev.installed $(VENV)/tunix
+	PYTHONPATH=$(VENV)/tunix HF_HUB_OFFLINE=1 WANDB_MODE=disabled $(BIN)/python -m pytest \
+		--disable-warnings tests/test_tunix.py $(ARGS)
+
+$(VENV)/tunix: requirements/tunix.txt | $(BIN)/pip
+	rm -rf $@
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $@ --requirement $<
 
 # This follows the README as a user would, from a wheel and in another folder. It uses no pins, so
 # pip takes the newest versions that are allowed. A tiny model stands in for the published one.
