@@ -141,7 +141,7 @@ def _with_reference(reference: Model, batches: Iterable[Batch]) -> list[Batch]:
     (graphdef, arrays), policy = nnx.split(reference), binding_of(reference).policy
     assert isinstance(policy, policies.Policy)
     score = Scorer(lambda arrays: nnx.merge(graphdef, arrays), policy, sharding.one_device())
-    return [batch | {"reference": score(arrays, batch)} for batch in batches]
+    return [score.attached(arrays, batch) for batch in batches]
 
 
 def _asked(own: Run, overrides: flag.Overrides) -> tuple[Run, bool]:

@@ -1,7 +1,7 @@
 """DPO's reference: what the model that a run starts from says of the rows that the run will see.
 
 The rows are scored under the run's own policy, in the microbatches that the run first meets them
-in. So the first loss is ln 2 even where the rows of a microbatch share a scale.
+in, since under some policies the rows of a microbatch share a scale.
 """
 
 import dataclasses
@@ -130,7 +130,7 @@ class Reference:
                 if not is_announced:
                     terminal.say(self._out, "Scoring the pairs with the starting model")
                     is_announced = True
-                scores.add(batch, trainer.scorer(first(), batch, for_step=done <= count))
+                scores.add(batch, trainer.scorer(first(), batch))
             scores.covered = start + min(done, count) * size
             if is_announced and (done == total or done % between_saves == 0):
                 with hosts.together():

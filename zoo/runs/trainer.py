@@ -26,6 +26,7 @@ class RunTrainer(Trainer):
         task = teacher.task_of(run, model, mesh)
         super().__init__(model, tx, loss=task, mesh=mesh, edq=run.log_edq, **settings)
         self.run, self.first_state = run, FirstState(run, self.spec)
+        self._starts_as_reference = run.is_dpo
 
     def with_start(self, **keys: Any) -> "RunTrainer":
         """A copy that shares the compiled programs, and has no state.

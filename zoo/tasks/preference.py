@@ -13,6 +13,8 @@ from zoo.models import ModelConfig, losses
 from zoo.runtime.settings import Section
 from zoo.tasks.chat import Pairs
 
+_OWN = 1.0  # No log-probability is positive, so as a reference this stands for the model's own.
+
 
 @dataclasses.dataclass(frozen=True)
 class DpoConfig(Section):
@@ -66,7 +68,8 @@ class Preference(Pairs):
             raise UserError("DPO's batches lack their reference; use trainer.with_reference")
         own, routed = log_probabilities(model, batch)
         is_pair, lengths = _is_pair(batch), jnp.maximum(_by_side(batch["weights"], batch), 1)
-        ratios = own - batch["reference"]
+        reference = batch["reference"]
+        ratios = own - jnp.where(reference == _OWN, jax.lax.stop_gradient(own), reference)
         margin = self.beta * _difference(ratios)
         if self.ipo:
             loss = (_difference(ratios / lengths) - 1 / (2 * self.beta)) ** 2
@@ -103,6 +106,15 @@ def log_probabilities(model: Any, batch: Batch) -> tuple[jax.Array, dict[str, ja
     features, routed = model.forward(batch["inputs"], segments=batch["segments"])
     by_target = losses.by_position(losses.cross_entropy, model, features, batch["targets"])
     return _by_side(-by_target * batch["weights"], batch), routed
+
+
+def against_itself(batch: Batch) -> Batch:
+    """`batch` for the first step, in which the model still is its own reference.
+
+    A step and the program that scored the batch may add in different orders. In bfloat16 that
+    flips roundings, and moves a margin by a few hundredths.
+    """
+    return batch | {"reference": np.full(batch["reference"].shape, _OWN, np.float32)}
 
 
 def _by_side(by_target: jax.Array, batch: Batch) -> jax.Array:

@@ -1,14 +1,12 @@
 """The compiled training step."""
 
 import collections
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-import policies
 from policies.extend import Figures, arranged_for_cpu, measured_release, step_figures
 from zoo.models import placement
 from zoo.runtime import allocator, compiler, meshes
@@ -25,6 +23,9 @@ class Step:
 
     def __init__(self, spec: StateSpec, objective: Objective, edq: bool) -> None:
         self._spec, self._objective, self._edq = spec, objective, edq
+        # `plan` gives a mesh with no devices if the chip's compiler isn't installed.
+        has_devices = isinstance(spec.mesh, jax.sharding.Mesh)
+        self._is_on_cpu = has_devices and spec.mesh.devices.flat[0].platform == "cpu"
         self._compiled: dict[Any, jax.stages.Compiled] = {}
         self._losses: collections.deque[jax.Array] = collections.deque(maxlen=MOST_QUEUED)
 
@@ -43,7 +44,7 @@ class Step:
         signature = (structure, *((array.shape, array.dtype) for array in arrays))
         if signature not in self._compiled:
             step = self._compiled[signature] = self.trace(batch).lower().compile()
-            if _is_on_cpu(self._spec.mesh) and (memory := step.memory_analysis()):
+            if self._is_on_cpu and (memory := step.memory_analysis()):
                 allocator.keep_scratch(memory.temp_size_in_bytes, jax.local_device_count())
         return self._compiled[signature]
 
@@ -51,8 +52,10 @@ class Step:
         spec, objective = self._spec, self._objective
         everywhere = meshes.replicated(spec.mesh)
         by_example = meshes.batch_shardings(spec.mesh, batch)
+        is_narrow = spec.settings.policy.compute_dtype == "bfloat16"
+        arranged = arranged_for_cpu(self._step) if self._is_on_cpu and is_narrow else self._step
         step = jax.jit(
-            placement.on_mesh(arranged(self._step, spec.settings.policy, spec.mesh), spec.mesh),
+            placement.on_mesh(arranged, spec.mesh),
             in_shardings=(spec.shardings, objective.side_shardings, by_example, everywhere),
             out_shardings=(spec.shardings, everywhere, everywhere),
             donate_argnums=0,
@@ -99,13 +102,3 @@ class Step:
         shares = weights / jnp.where(weights.any(), weights.sum(), 1)
         # A microbatch with no weight may have a mean of 0/0.
         return {name: jnp.sum(shares * x, where=shares != 0) for name, x in metrics.items()}
-
-
-def arranged(fn: Callable[..., Any], policy: policies.Policy, mesh: Any) -> Callable[..., Any]:
-    """`fn` as a step runs it. On a CPU, its bfloat16 matmuls add in another order."""
-    return arranged_for_cpu(fn) if _is_on_cpu(mesh) and policy.compute_dtype == "bfloat16" else fn
-
-
-def _is_on_cpu(mesh: Any) -> bool:
-    # `plan` gives a mesh with no devices if the chip's compiler isn't installed.
-    return isinstance(mesh, jax.sharding.Mesh) and mesh.devices.flat[0].platform == "cpu"

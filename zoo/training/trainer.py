@@ -23,6 +23,7 @@ from zoo.models import ModelConfig, sharding, weights
 from zoo.pretrained import export
 from zoo.runtime import chips, interrupts, meshes
 from zoo.state import Settings, State, StateSpec, as_policy, flattened
+from zoo.tasks import preference
 from zoo.training import float16
 from zoo.training.evaluation import Evaluator
 from zoo.training.objective import Loss, Metrics, Objective
@@ -120,7 +121,7 @@ class Trainer:
         self.program = Step(spec, self.objective, edq)
         self.evaluator = Evaluator(lambda x: spec.objects(x)[0], self.objective, policy, mesh)
         self.scorer = Scorer(lambda x: spec.objects(x)[0], policy, mesh)
-        self.steps, self._is_stopping = 0, False
+        self.steps, self._is_stopping, self._starts_as_reference = 0, False, False
         self._state: State = {}
         if not weights.is_abstract(model):
             if offload != "none":
@@ -171,6 +172,8 @@ class Trainer:
           The `step`'s number, the `loss` and its metrics, and with `measure` also `grad_norm` and
             how many steps were `skipped` so far. They are arrays, which may not be ready yet.
         """
+        if self._starts_as_reference and not self.steps and "reference" in batch:
+            batch = preference.against_itself(batch)
         batch = meshes.placed_batch(self.mesh, batch)
         self.program.compile(batch)  # This may take minutes, so Ctrl-C must be able to end it.
         # The step deletes the old state, and an interrupt before the assignment would lose the new.
@@ -257,9 +260,8 @@ class Trainer:
         """
         if self.steps:
             raise UserError("the reference is the untrained model; score before the first step")
-        return [
-            self.scorer.attached(self.state, x, self.spec.settings.microbatches) for x in batches
-        ]
+        self._starts_as_reference, parts = True, self.spec.settings.microbatches
+        return [self.scorer.attached(self.state, batch, parts) for batch in batches]
 
     def export(
         self, folder: str | os.PathLike[str], *, dtype: str = "float32", tokenizer: str = ""

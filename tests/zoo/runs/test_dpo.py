@@ -39,7 +39,8 @@ def scores_of(workdir):
 
 
 def test_a_run_starts_at_ln_2_learns_and_scores_only_what_it_sees(files):
-    start, first, *_, last = records(files / "run")
+    start, first, second, _, last = records(files / "run")
+    assert second["loss"] == LN_2  # The warm-up's first rate is 0, and this reference is stored.
     assert start["eval_loss"] == LN_2 and first["loss"] == LN_2 and start["eval_accuracy"] == 0.5
     assert last["eval_accuracy"] == last["accuracy"] == 1 and "perplexity" not in last
     assert last["margin"] == pytest.approx(last["chosen_reward"] - last["rejected_reward"])

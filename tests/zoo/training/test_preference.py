@@ -53,6 +53,9 @@ def test_the_first_loss_is_ln_2_and_the_margin_then_grows(policy):
     family, settings = ROWS[policy]
     trainer, vocabulary = trainer_of(family, policy=policy, **settings)
     (batch,) = trainer.with_reference([packed(4, vocabulary)])
+    parts = np.split(np.arange(4), settings.get("microbatches", 1))
+    before = trainer.evaluate({name: x[rows] for name, x in batch.items()} for rows in parts)
+    assert before["loss"] == pytest.approx(math.log(2), abs=1e-5)
     assert trainer.step(batch)["loss"] == pytest.approx(math.log(2), abs=1e-5)
     last = trainer.fit([batch] * 3)
     assert last["chosen_reward"] > 0 > last["rejected_reward"] and last["accuracy"] == 1
