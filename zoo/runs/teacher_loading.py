@@ -101,6 +101,8 @@ def _first_difference(theirs: Tokenizer, ours: Tokenizer) -> str:
 
 def _other_vocabulary(run: Run, cause: str) -> UserError:
     remedy = "choose a teacher with the student's tokenizer"
+    if not run.init_from:
+        remedy += ", or name the teacher's as data.tokenizer"
     return run.error("teacher", f"has another vocabulary: {cause}; {remedy}")
 
 
