@@ -71,7 +71,8 @@ def multiply(
         counts = (result[0], result[1] // block[0], result[2] // block[1])
         scratch: list[Any] = [plgpu.SMEM(block, dtype)]
         if is_blackwell:
-            scratch += [plgpu.TMEM(block, jnp.float32), plgpu.Barrier(orders_tensor_core=True)]
+            done = plgpu.Barrier(num_barriers=_STAGES, orders_tensor_core=True)
+            scratch += [plgpu.TMEM(block, jnp.float32), done]
         return plgpu.kernel(
             lambda *refs: kernel(_position(counts), *refs),
             out_type=jax.ShapeDtypeStruct(result, dtype),
@@ -144,8 +145,11 @@ def _sum(left: _Factor, right: _Factor, first: Any, steps: Any, scratch: Sequenc
 
     def in_tensor_memory(total: Any, done: Any) -> Any:
         def add(step: jax.Array, a: Any, b: Any) -> None:
-            plgpu.tcgen05_mma(total, a, b, done, accumulate=step > 0)
-            plgpu.barrier_wait(done)
+            # One warp starts the matmuls, and a warp that missed two arrivals at one barrier would
+            # wait for ever. So each stage has its own: all warps meet before a stage is refilled.
+            own = done.at[lax.rem(step, _STAGES)]
+            plgpu.tcgen05_mma(total, a, b, own, accumulate=step > 0)
+            plgpu.barrier_wait(own)
 
         each_step(add)
         loaded = plgpu.async_load_tmem(total)
