@@ -72,7 +72,7 @@ def at_worst(_: Form, counts: np.ndarray) -> int:
 def in_a_loop(form: Form, counts: np.ndarray) -> int:
     rows = int(counts.sum())
     height = loop.tile_height(rows, EXPERTS)
-    step = 1 if form is Form.KERNELS else loop.tiles_a_step(rows, EXPERTS, WIDTH * HIDDEN, False)
+    step = loop.tiles_a_step(form, rows, EXPERTS, WIDTH * HIDDEN, False)
     return height * step * math.ceil(_tiles_in_use(counts, height) / step)
 
 

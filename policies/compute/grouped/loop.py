@@ -19,8 +19,10 @@ from policies.numerics import Quantized, round_to
 
 # Fetching a kernel for a tile takes about as long as multiplying this many rows by it.
 _FETCH_IN_ROWS = 16
-# An accelerator needs many tiles in each step to be busy. Their kernels should still fit its cache.
+# A GPU waits for its host after each step, so it needs many tiles in one to be busy. Their kernels
+# should still fit its cache.
 _ELEMENTS_A_STEP, _MOST_TILES_A_STEP = 2**24, 64
+_ADDITIONS_A_STEP = 2**26  # In the kernels' gradient, each tile of a step is added to each other.
 # This CPU compiler widens a whole bfloat16 stack to read one entry.
 _COPIES_STACKS = jax.__version_info__ < (0, 11)
 
@@ -42,12 +44,14 @@ def tile_height(rows: int, groups: int) -> int:
     return 1 << int(math.log2(min(math.sqrt(2 * _FETCH_IN_ROWS * mean), 2 * mean)))
 
 
-def tiles_a_step(rows: int, groups: int, kernel_size: int, is_cpu: bool) -> int:
-    if are_few(rows, groups):
+def tiles_a_step(form: Form, rows: int, groups: int, kernel_size: int, is_cpu: bool) -> int:
+    if are_few(rows, groups) and form is not Form.KERNELS:
         return rows
     if is_cpu or jax.export.is_symbolic_dim(rows):
         return 1
     most = most_tiles(rows, groups, tile_height(rows, groups))
+    if form is Form.KERNELS:
+        most = min(most, math.isqrt(_ADDITIONS_A_STEP // kernel_size))
     return max(1, min(most, _MOST_TILES_A_STEP, _ELEMENTS_A_STEP // kernel_size))
 
 
@@ -68,12 +72,12 @@ class Loop:
     def __call__(self, left: jax.Array, right: Operand, sizes: jax.Array) -> jax.Array:
         if self.form is Form.KERNELS:
             assert not isinstance(right, Quantized)
-            return self._by_group(left, right, sizes)
+            return (self._by_group if self.is_cpu else self._across_groups)(left, right, sizes)
         return self._by_tile(left, right, sizes)
 
     def _by_tile(self, left: jax.Array, kernels: Operand, sizes: jax.Array) -> jax.Array:
         (rows, width), groups = self.form.shape(left, kernels, sizes), len(sizes)
-        count = tiles_a_step(rows, groups, math.prod(kernels.shape[1:]), self.is_cpu)
+        count = tiles_a_step(self.form, rows, groups, math.prod(kernels.shape[1:]), self.is_cpu)
         tiles = Tiles.cut(sizes, rows, tile_height(rows, groups), count)
         operand = self._operand(left)
 
@@ -99,6 +103,7 @@ class Loop:
         return tiles.untiled(results).astype(self.dtype)
 
     def _by_group(self, left: jax.Array, right: jax.Array, sizes: jax.Array) -> jax.Array:
+        """The kernels' gradient, from one tile of one group at a time."""
         tiles = Tiles.cut(sizes, left.shape[0], tile_height(left.shape[0], len(sizes)))
         zeros = jnp.zeros((left.shape[1], right.shape[1]), self._sum_dtype(left, right))
         left, right = self._operand(left), self._operand(right)
@@ -111,6 +116,30 @@ class Loop:
             return _as_bits(lax.fori_loop(*bounds, add, zeros).astype(self.dtype))
 
         return lax.map(one, (tiles.bounds[:-1], tiles.bounds[1:])).view(self.dtype)
+
+    def _across_groups(self, left: jax.Array, right: jax.Array, sizes: jax.Array) -> jax.Array:
+        """The kernels' gradient, from several tiles a step, whichever groups they are in."""
+        rows, (groups, k, n) = left.shape[0], self.form.shape(left, right, sizes)
+        count = tiles_a_step(self.form, rows, groups, k * n, self.is_cpu)
+        tiles = Tiles.cut(sizes, rows, tile_height(rows, groups), count)
+
+        def step(index: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
+            (results, unfinished), some = carry, index * count + lax.iota("int32", count)
+            owners, indices = tiles.groups[some], tiles.rows[some]
+            products = jax.vmap(self._dot)(take(left, indices), take(right, indices))
+            # Each tile gets its group's sum so far. A mask, unlike a product, lets no NaN spread.
+            is_same = (owners[:, None] == owners)[..., None, None]
+            totals = jnp.where(is_same, products, 0).sum(1, dtype=products.dtype)
+            totals += jnp.where(is_same[0], unfinished, 0)
+            # Only a group's last tile is written. The others are sent past the end, and dropped.
+            is_last = some + 1 == tiles.bounds[owners + 1]
+            places = results.at[jnp.where(is_last, owners, groups + some)]
+            results = places.set(totals.astype(self.dtype), mode="drop", unique_indices=True)
+            return results, jnp.where(is_last[-1], 0, totals[-1])
+
+        zeros = jnp.zeros((groups, k, n), self.dtype)
+        start = zeros, jnp.zeros((k, n), self._sum_dtype(left, right))
+        return lax.fori_loop(0, (tiles.used + count - 1) // count, step, start)[0]
 
     def _kernel(self, group: jax.Array, stack: jax.Array) -> jax.Array:
         if not (self.is_cpu and _COPIES_STACKS and stack.dtype == jnp.bfloat16):

@@ -71,11 +71,19 @@ def test_both_passes_agree_with_loops(rows, loads):
         assert_close(run(*inputs), by_loops(*inputs), 1e-6)
 
 
-def test_an_accelerators_loop_takes_several_tiles_a_step(monkeypatch):
+@pytest.mark.parametrize("form", [Form.RESULTS, Form.KERNELS])
+def test_an_accelerators_loop_takes_several_tiles_a_step(form, monkeypatch):
     monkeypatch.setattr(loop, "_MOST_TILES_A_STEP", 3)
-    x, kernels, _ = inputs = problem()
-    found = jax.jit(loop.Loop(Form.RESULTS, x.dtype, None, is_cpu=False))(x, kernels, SIZES)
-    assert_close([found], by_loops(*inputs)[:1], 1e-6)
+    run = jax.jit(loop.Loop(form, jnp.dtype("float32"), None, is_cpu=False))
+    order = Form.RESULTS, Form.ROWS, Form.KERNELS
+    # A tile has 16 rows, so groups end within a step and at its end, and one spans three steps.
+    for sizes in np.int32([[21, 0, 1, 14], [0, 0, 0, 0], [0, 48, 9, 0], [3, 100, 0, 17]]):
+        x, kernels, gradient = inputs = problem(sizes, rows=120)
+        other = gradient if form is Form.KERNELS else kernels
+        expected = by_loops(*inputs, sizes)[order.index(form)]
+        assert_close([run(x, other, sizes)], [expected], 1e-6)
+    x[0] = np.nan  # It spoils its own row or its own group's kernel, and no other.
+    assert np.isfinite(run(x, other, sizes)[1:]).all()
 
 
 @pytest.mark.slow
