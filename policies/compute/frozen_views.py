@@ -23,6 +23,12 @@ def apply(eqn: Equation, held: Any) -> Any:
         if cuts[axis] != slice(0, held.length, 1):
             return None
         return jax.tree.map(lambda array: array[*cuts[:axis], :, *cuts[axis + 1 :]], held)
+    if name == "sharding_constraint" and hasattr(sharding := params["sharding"], "spec"):
+        # A constraint changes no shape, so an array that it can't split evenly may go without it.
+        ways = _ways(held, sharding.mesh, sharding.spec)
+        return jax.tree.map(
+            lambda x: x if x.shape[axis] % ways else interpreter.bind(eqn, [x])[0], held
+        )
     if not _keeps_blocks(eqn, held, axis):
         return None
     moved = jax.tree.map(lambda array: interpreter.bind(eqn, [array])[0], held)
@@ -40,17 +46,22 @@ def divides(held: Any, mesh: Any, spec: jax.P) -> bool:
         return True
     if jax.typeof(held.data).sharding.spec != jax.typeof(held.scale).sharding.spec:
         return False
+    ways = _ways(held, mesh, spec)
+    return ways == 1 or (not _is_padded(held) and held.scale.shape[held.axis] % ways == 0)
+
+
+def _ways(held: FrozenArray, mesh: Any, spec: jax.P) -> int:
+    """How many devices `spec` splits the blocks' axis among."""
     names = [*spec, *[None] * held.ndim][held.axis % held.ndim]
     names = () if names is jax.P.UNCONSTRAINED else jax.tree.leaves(names)
-    ways = math.prod(mesh.shape[name] for name in names)
-    return ways == 1 or (not _is_padded(held) and held.scale.shape[held.axis] % ways == 0)
+    return math.prod(mesh.shape[name] for name in names)
 
 
 def _keeps_blocks(eqn: Equation, held: FrozenArray, axis: int) -> bool:
     """Whether `eqn` can run as it is on the codes and on the scales."""
     name, params = eqn.primitive.name, eqn.params
     if name in primitives.SHARDINGS:
-        sharding = params.get("sharding", params.get("dst_sharding"))
+        sharding = params.get("dst_sharding")
         return hasattr(sharding, "spec") and divides(held, sharding.mesh, sharding.spec)
     if name in primitives.ALL_GATHERS:
         return params["tiled"] and (params["all_gather_dimension"] != axis or not _is_padded(held))

@@ -301,9 +301,11 @@ def test_frozen_experts_are_never_widened_all_at_once(name):
 
 
 @pytest.mark.slow
-def test_frozen_blocks_that_devices_would_split_are_widened_first():
+@pytest.mark.parametrize("how", ["in shard_map", "constrained"])
+def test_frozen_blocks_that_devices_would_split_give_the_right_product(how):
     held = jax.jit(frozen_array.quantize, static_argnums=1)(normal(4, 64, 128), "nf4")
-    x, matmul = normal(40, 64), in_shards(grouped_matmul, True)
+    x = normal(40, 64)
+    matmul = constrained if how == "constrained" else in_shards(grouped_matmul, True)
     y = jax.jit(PLUS.transform(lambda kernels, x: matmul(x, kernels, SIZES)))(held, x)
     assert_close([y], by_loops(x, held[...], np.zeros((40, 128)))[:1], 0.01)
 

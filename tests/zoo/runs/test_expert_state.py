@@ -104,12 +104,13 @@ def test_release_and_offload_give_the_experts_the_plain_step():
 
 
 def test_fsdp_gathers_frozen_experts_as_codes_in_their_own_layout():
-    run = run_of(policy="collage_qlora", lora__rank=2, model__width=128, mesh__fsdp=2)
+    """As in gpt-oss, the two devices can't share the width's blocks evenly."""
+    run = run_of(policy="collage_qlora", lora__rank=2, model__width=192, mesh__fsdp=2)
     trainer = RunTrainer(run, meshes.make_mesh(run.mesh, run.batch_size))
     found = list(equations(trainer.program.trace(plan.batch_shapes(run)).jaxpr))
     pinned = [eqn.invars[0].aval for eqn in found if eqn.primitive.name == "layout_constraint"]
-    assert (4, 64, 32) in {aval.shape for aval in pinned if aval.dtype == jnp.uint8}
-    assert (4, 128, 32) not in {var.aval.shape for eqn in found for var in eqn.outvars}
+    assert (4, 96, 32) in {aval.shape for aval in pinned if aval.dtype == jnp.uint8}
+    assert (4, 192, 32) not in {var.aval.shape for eqn in found for var in eqn.outvars}
 
 
 def test_fit_counts_a_whole_layer_of_experts_and_only_the_active_ones_results(monkeypatch):
