@@ -16,8 +16,6 @@ from policies.tracing import PyTree, paths
 _SENSITIVE = ("*embed*", "head", "lm_head")
 # These are vectors, even though a stack of them has two axes.
 _VECTORS = ("bias", "scale", "*norm*")
-# So are these, in a model with experts. In any other, saved states have them quantized.
-_EXPERTS_VECTORS = ("*_bias", "*_scale", "sinks")
 
 
 def freeze(policy: Spec, params: PyTree) -> PyTree:
@@ -43,14 +41,13 @@ def _frozen(policy: Spec, params: PyTree, routing: Collection[str]) -> PyTree:
         for path, node in nodes
         if paths.is_variable(node) and not node.get_metadata().get("quantize", True)
     }
-    vectors = (*_VECTORS, *_EXPERTS_VECTORS) if routing else _VECTORS
     named = [override.pattern for override in policy.overrides if override.frozen != "inherit"]
 
     def held(name: str, weight: Any) -> Any:
         if (format := routers.settings(policy, name, routing).frozen) is None:
             return weight
         is_named = any(paths.matches(pattern, name) for pattern in named)
-        spared = vectors if is_named else (*vectors, *_SENSITIVE)
+        spared = _VECTORS if is_named else (*_VECTORS, *_SENSITIVE)
         is_spared = name in marked or any(paths.matches(pattern, name) for pattern in spared)
         is_matrix = len(weight.shape) > 1 and min(weight.shape) > 0
         return _held(weight, format if is_matrix and not is_spared else "bfloat16")

@@ -57,10 +57,13 @@ def test_freezing_leaves_routers_alone_and_quantizes_the_rest(layout):
     assert all(held[name].dtype == jnp.float32 for name in routers)
 
 
-def test_experts_biases_are_vectors():
-    shapes = {"gate/kernel": (D, E), "wi": (E, D, F), "wi_bias": (E, F), "experts/bias": (L, E, F)}
-    held = jax.eval_shape(QLORA.freeze, {name: jnp.zeros(shape) for name, shape in shapes.items()})
-    assert [name for name, weight in held.items() if is_frozen(weight)] == ["wi"]
+def test_a_router_changes_no_other_weights_format():
+    """People save frozen weights with their own calls, and freeze them a tensor at a time."""
+    shapes = {"wi": (E, D, F), "wi_bias": (E, F), "experts/bias": (L, E, F)}
+    others = {name: jnp.zeros(shape) for name, shape in shapes.items()}
+    held = jax.eval_shape(QLORA.freeze, others | {"gate/kernel": jnp.zeros((D, E))})
+    assert not is_frozen(held.pop("gate/kernel")) and not is_frozen(held["experts/bias"])
+    assert held == jax.eval_shape(QLORA.freeze, others)
 
 
 class Mixture(nnx.Module):
