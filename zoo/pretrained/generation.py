@@ -98,7 +98,8 @@ def read(name: str) -> Generation:
     if huggingface.is_published(name):
         theirs = hub.read_json(hub.require(name, "config.json"))
         # A multimodal model may state its ids only for its text model, as Qwen3.5 does.
-        stated = {**(theirs.get("text_config") or {}), **theirs}
+        inner = theirs.get("text_config") or {}
+        stated = theirs | {key: value for key, value in inner.items() if theirs.get(key) is None}
         ids = {key: value for key, value in stated.items() if key.endswith("_token_id")}
         return Generation(ids, hub.optional_json(name, THEIR_FILE))
     if not (path := origins.locate(name).parent.parent / FILE).exists():

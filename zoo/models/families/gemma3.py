@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 import policies
-from zoo.models import layer_types, layers, options
+from zoo.models import layer_types, layers, multimodal, options
 from zoo.models.config import ModelConfig
 from zoo.models.decoder import Decoder, Parts
 from zoo.models.families import llama, qwen3
@@ -55,19 +55,6 @@ def _read(theirs: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _read_text_config(theirs: Mapping[str, Any]) -> dict[str, Any]:
-    """The text model's keys are nested, all but the two that concern the head."""
-    text = {**dict(GEMMA3.keys.values()), **(theirs.get("text_config") or {})}
-    head = {key: theirs.get(key) for key in ("architectures", "tie_word_embeddings")}
-    return {**text, **_read(text), **head}
-
-
-def _text_tensor(name: str) -> str | None:
-    if name.removeprefix("model.").startswith(("vision_tower.", "multi_modal_projector.")):
-        return None
-    return name.replace("language_model.", "")
-
-
 def _write(config: ModelConfig) -> dict[str, Any]:
     return {
         "sliding_window": config.window or config.max_length,  # needed even with no local layer
@@ -107,15 +94,9 @@ GEMMA3: Architecture = dataclasses.replace(
     },
     read=_read,
     write=_write,
-    rename=_text_tensor,
+    rename=multimodal.without("vision_tower", "multi_modal_projector"),
 )
-WITH_VISION = dataclasses.replace(
-    GEMMA3,
-    model_type="gemma3",
-    classes=("Gemma3ForConditionalGeneration",),
-    read=_read_text_config,
-    nested_in="model.language_model",
-)
+WITH_VISION = multimodal.around(GEMMA3, loads_whole=True)
 FAMILIES = [
     dataclasses.replace(
         llama.FAMILY,

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from zoo.models import layer_types, layers, options
+from zoo.models import layer_types, layers, multimodal, options
 from zoo.models.config import ModelConfig
 from zoo.models.decoder import Block, Decoder, Parts
 from zoo.models.families import gemma3, llama
@@ -133,7 +133,7 @@ _ROTARY = {
     GLOBAL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }
 _NO_EXPERTS = dict.fromkeys(["num_experts", "top_k_experts", "moe_intermediate_size"])
-_TOWERS = ("vision_tower.", "audio_tower.", "embed_vision.", "embed_audio.", "vision_embedder.")
+_TOWERS = ("vision_tower", "audio_tower", "embed_vision", "embed_audio", "vision_embedder")
 _KEYS_AND_VALUES = re.compile(r"model\.layers\.(\d+)\.self_attn\.[kv]_(proj|norm)\.weight")
 
 
@@ -181,10 +181,9 @@ def _read_global_shape(theirs: Mapping[str, Any], types: list[str]) -> dict[str,
 
 
 def _read_unified(theirs: Mapping[str, Any]) -> dict[str, Any]:
-    """The unified models have other defaults, and neither per-layer embeddings nor experts."""
-    usual = {"sliding_window": 1024, "max_position_embeddings": 262_144}
-    theirs = {**usual, **theirs, "hidden_size_per_layer_input": 0, "enable_moe_block": False}
-    return {**theirs, **_read(theirs)}
+    """The unified models have neither per-layer embeddings nor experts."""
+    lacking = {"hidden_size_per_layer_input": 0, "enable_moe_block": False}
+    return lacking | _read({**theirs, **lacking})
 
 
 def _write(config: ModelConfig) -> dict[str, Any]:
@@ -208,27 +207,10 @@ def _write(config: ModelConfig) -> dict[str, Any]:
     return found
 
 
-def _text_tensor(name: str) -> str | None:
-    is_in_a_tower = name.removeprefix("model.").startswith(_TOWERS)
-    return None if is_in_a_tower else name.replace("language_model.", "")
-
-
 def _is_unused(config: ModelConfig, name: str) -> bool:
     """The published files have projections for keys and values even in layers that share them."""
     found = _KEYS_AND_VALUES.fullmatch(name)
     return found is not None and int(found[1]) < config.layers and _shares(config, int(found[1]))
-
-
-def _nested(text: Architecture, model_type: str, name: str) -> Architecture:
-    """The architecture of a multimodal model, whose text model is `text`."""
-
-    def read(theirs: Mapping[str, Any]) -> dict[str, Any]:
-        own = {**dict(text.keys.values()), **(theirs.get("text_config") or {})}
-        head = {key: theirs.get(key) for key in ("architectures", "tie_word_embeddings")}
-        return {**own, **text.read(theirs.get("text_config") or {}), **head}
-
-    changes: dict[str, Any] = {"read": read, "nested_in": "model.language_model"}
-    return dataclasses.replace(text, model_type=model_type, classes=(name,), **changes)
 
 
 GEMMA4: Architecture = dataclasses.replace(
@@ -278,13 +260,18 @@ GEMMA4: Architecture = dataclasses.replace(
     read=_read,
     write=_write,
     rope_parameters=True,
-    rename=_text_tensor,
+    rename=multimodal.without(*_TOWERS),
     unused=_is_unused,
 )
 _UNIFIED = dataclasses.replace(
     GEMMA4,
     model_type="gemma4_unified_text",
     classes=("Gemma4UnifiedForCausalLM",),
+    keys={
+        **GEMMA4.keys,
+        "max_length": ("max_position_embeddings", 262_144),
+        "window": ("sliding_window", 1024),
+    },
     read=_read_unified,
 )
 FAMILIES = [
@@ -295,9 +282,9 @@ FAMILIES = [
         activation="gelu_tanh",
         architectures=(  # An export has the first.
             GEMMA4,
-            _nested(GEMMA4, "gemma4", "Gemma4ForConditionalGeneration"),
+            multimodal.around(GEMMA4, loads_whole=True),
             _UNIFIED,
-            _nested(_UNIFIED, "gemma4_unified", "Gemma4UnifiedForConditionalGeneration"),
+            multimodal.around(_UNIFIED, loads_whole=True),
         ),
         options=(
             *llama.FAMILY.options,

@@ -11,7 +11,7 @@ from typing import Any
 
 from flax import nnx
 
-from zoo.models import layer_types, layers, options
+from zoo.models import layer_types, layers, multimodal, options
 from zoo.models.config import ModelConfig
 from zoo.models.decoder import Decoder, Parts
 from zoo.models.families import llama, qwen3
@@ -73,37 +73,11 @@ def _write(config: ModelConfig) -> dict[str, Any]:
     }
 
 
-def _text_tensor(name: str) -> str | None:
-    if name.removeprefix("model.").startswith(("visual.", "mtp.")):
-        return None
-    return name.replace("language_model.", "")
-
-
 def _hidden_width(theirs: Mapping[str, Any]) -> dict[str, Any]:
     """No layer has a dense MLP, so `mlp_width` is set to the hidden values that one token gets."""
     ours = {field: theirs.get(key) or default for field, (key, default) in MOE.keys.items()}
     routed = ours["active_experts"] * ours["expert_width"]
     return {"mlp_width": routed + ours["shared_expert_width"]}
-
-
-def _with_vision(text: Architecture) -> Architecture:
-    """The multimodal type in which `text` is published."""
-
-    def read(theirs: Mapping[str, Any]) -> dict[str, Any]:
-        inner = {**dict(text.keys.values()), **(theirs.get("text_config") or {})}
-        # The head belongs to the outer model, so that one's setting comes first.
-        tied = theirs.get("tie_word_embeddings", inner["tie_word_embeddings"])
-        outer = {"architectures": theirs.get("architectures"), "tie_word_embeddings": tied}
-        return {**inner, **_read(inner), **outer}
-
-    whole = text.classes[0].replace("CausalLM", "ConditionalGeneration")
-    # There is no `nested_in`, since `AutoModelForCausalLM` gives PEFT the text model alone.
-    return dataclasses.replace(
-        text,
-        model_type=text.model_type.removesuffix("_text"),
-        classes=(whole, *text.classes),
-        read=read,
-    )
 
 
 DENSE = dataclasses.replace(
@@ -130,7 +104,7 @@ DENSE = dataclasses.replace(
     rope_parameters=True,
     read=_read,
     write=_write,
-    rename=_text_tensor,
+    rename=multimodal.without("visual", "mtp"),
 )
 MOE: Architecture = dataclasses.replace(
     DENSE,
@@ -161,7 +135,7 @@ _FAMILY = dataclasses.replace(
     llama.FAMILY,
     name="qwen3_5",
     model=functools.partial(_decoder, layers.GatedMLP),
-    architectures=(DENSE, _with_vision(DENSE)),  # An export has the first.
+    architectures=(DENSE, multimodal.around(DENSE, loads_whole=False)),
     options=(*llama.FAMILY.options, "rotary_fraction", "layer_pattern", *options.LINEAR),
     layer_pattern="RRRG",
 )
@@ -171,7 +145,7 @@ FAMILIES = [
         _FAMILY,
         name="qwen3_5_moe",
         model=functools.partial(_decoder, layers.MixtureOfExperts),
-        architectures=(MOE, _with_vision(MOE)),
+        architectures=(MOE, multimodal.around(MOE, loads_whole=False)),
         options=(*_FAMILY.options, *options.EXPERTS, "shared_expert_width"),
     ),
 ]
