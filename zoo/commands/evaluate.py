@@ -25,8 +25,9 @@ from zoo.data import Batch, DataConfig, prepared
 from zoo.data.readers import sources
 from zoo.errors import UserError
 from zoo.models import Model, sharding
-from zoo.pretrained import origins
+from zoo.pretrained import bases, origins
 from zoo.runs import metrics
+from zoo.runs.reference import ROLE
 from zoo.runtime import terminal
 from zoo.tasks import chat
 from zoo.training.evaluation import Evaluator
@@ -129,10 +130,22 @@ def _reference(name: str, own: Run, asked: Run, given: str) -> str:
         if given:
             raise UserError(f"--reference is for pairs, and data.task={asked.data.task} has none")
         return ""
-    if not (found := given or own.init_from):
-        raise UserError(f"pairs need the model that {name} began from; give it as --reference")
+    found = given or _own_reference(name, own)
     if origins.read(found).run.model.vocabulary != own.model.vocabulary:
         raise UserError(f"{found} has another vocabulary than {name}; give another --reference")
+    return found
+
+
+def _own_reference(name: str, own: Run) -> str:
+    """The model that a DPO run began from. Its `init_from` may name other weights by now."""
+    base = bases.in_role(store.read_manifest(locating.locate(name)), ROLE) if own.is_dpo else None
+    if not base:
+        raise UserError(f"pairs need a model to compare {name} with; give it as --reference")
+    if not (found := base.find()):
+        raise UserError(
+            f"{name} began from {base.name}, which is gone or has changed; put it back, or give "
+            "its place as --reference"
+        )
     return found
 
 

@@ -1,4 +1,7 @@
-"""The model that a run's frozen weights came from, as its checkpoints record it."""
+"""The models that a run relies on, as its checkpoints record them.
+
+Those are the source of its frozen weights, its teacher, and DPO's reference.
+"""
 
 import contextlib
 import dataclasses
@@ -25,9 +28,14 @@ class Base:
         about = {"base_type": self.model_type, "base_revision": self.revision}
         return {"base": self.fingerprint, "base_name": self.name, **about}
 
-    def find(self) -> str | None:
-        """The model that still has these weights. In a workdir, any checkpoint may have them."""
-        return self._models().get(self.fingerprint)
+    def find(self, elsewhere: str = "") -> str | None:
+        """The model that still has these weights, under its name or `elsewhere`.
+
+        In a workdir, any checkpoint may have them.
+        """
+        if (found := self._models().get(self.fingerprint)) or not elsewhere:
+            return found
+        return Base(elsewhere, self.fingerprint).find()
 
     def has_changed(self) -> bool:
         """Whether the model is still there, with other weights."""
@@ -67,6 +75,12 @@ def saved(manifest: store.Manifest) -> Base | None:
         return None
     name = data.get("base_name", manifest.config["init_from"])
     return Base(name, data["base"], data.get("base_type", ""), data.get("base_revision", ""))
+
+
+def in_role(manifest: store.Manifest, role: str) -> Base | None:
+    """The run's "teacher" or its "reference_model", if it has one."""
+    fields = manifest.data.get("provenance", {}).get(role)
+    return Base(**fields) if fields else None
 
 
 def of_run(name: str) -> Base | None:

@@ -122,4 +122,4 @@ def held_out_figures(trainer: RunTrainer, dataset: data.Data) -> dict[str, Any]:
     if trainer.run.is_dpo:
         return {f"eval_{name}": x for name, x in means.items()}
     named = {name if name == "accuracy" else f"eval_{name}": x for name, x in means.items()}
-    return named | {"perplexity": perplexity(means["loss"])}
+    return named | {"perplexity": perplexity(means.get("cross_entropy", means["loss"]))}

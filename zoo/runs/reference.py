@@ -18,7 +18,7 @@ from rich.console import Console
 from zoo import data
 from zoo.checkpoints import checksums, store, workdir
 from zoo.errors import UserError
-from zoo.pretrained import origins
+from zoo.pretrained import bases, origins
 from zoo.runs import display, epochs, feeding, init_from, same_run
 from zoo.runs.scores import Scored, Scores
 from zoo.runs.trainer import RunTrainer
@@ -26,6 +26,7 @@ from zoo.runtime import hosts, terminal
 from zoo.state import State
 
 FILE = "reference.npz"
+ROLE = "reference_model"  # its key in a checkpoint's provenance
 _SAVES = 10  # at most so many while scoring, so that a kill loses little
 _FEWEST = 100  # microbatches between two saves
 
@@ -35,7 +36,7 @@ class Reference:
 
     Attributes:
       dataset: the run's data, whose batches have their `reference` once that has been scored. Its
-        provenance has the starting weights' checksum, so every checkpoint names its reference.
+        provenance has the starting model and the first state's checksum, for checkpoints to record.
     """
 
     def __init__(self, dataset: data.Data, root: epath.Path, out: Console) -> None:
@@ -54,6 +55,8 @@ class Reference:
     def begin(self, trainer: RunTrainer) -> None:
         """Scores a new run's rows. It goes on from where the same command was killed."""
         run, weights = trainer.run, _checksum(trainer.state)
+        if name := run.init_from:
+            self.dataset.provenance[ROLE] = hosts.from_first(lambda: vars(bases.identify(name)))
         settings = json.dumps(run.to_dict(), sort_keys=True)
         self._keep_only(weights if settings == self._scores.settings else "")
         self._scores.weights, self._scores.settings = weights, settings
@@ -82,6 +85,8 @@ class Reference:
             stops.append(seen + (run.steps - manifest.step) * run.batch_size)
         self._keep_only(newest.data["provenance"]["reference"])
         self._scores.settings = ""
+        if base := bases.in_role(newest, ROLE):
+            self.dataset.provenance[ROLE] = vars(base)
         first = functools.cache(lambda: self._first_state(trainer, newest))
         self._score(trainer, first, min(starts), max(stops))
 
@@ -93,22 +98,20 @@ class Reference:
 
     def _first_state(self, trainer: RunTrainer, manifest: store.Manifest) -> State:
         """Makes the state that a saved run began with again, or refuses."""
-        saved, cause = origins.saved_run(manifest), "its weights have changed"
-        began = saved.init_from
-        for name in dict.fromkeys([began, trainer.run.init_from or began]):  # It may have moved.
+        saved, base = origins.saved_run(manifest), bases.in_role(manifest, ROLE)
+        name = hosts.from_first(
+            lambda: base.find(trainer.run.init_from) if base else saved.init_from
+        )
+        if name is not None:
             again = trainer.with_start(init_from=name, init_dither=saved.init_dither)
-            try:
-                state = again.start(saved.seed, init_from.first_weights(again))
-            except UserError as error:
-                cause = str(error).partition(";")[0]
-                continue
+            state = again.start(saved.seed, init_from.first_weights(again))
             if _checksum(state) == self._scores.weights:
                 return state
-            del state  # two may not fit
         raise UserError(
-            f"{self._root} needs its reference, {began or 'its first weights'}, for pairs that "
-            f"aren't in its {FILE}, but {cause}; put it back, or use a new --workdir, with "
-            f"--config.init_from={self._root} to make the trained model the reference"
+            f"{self._root} needs its reference, {saved.init_from or 'its first weights'}, for "
+            f"pairs that aren't in its {FILE}, but that is gone or has changed; put it back, or "
+            f"use a new --workdir, with --config.init_from={self._root} to make the trained model "
+            "the reference"
         )
 
     def _score(

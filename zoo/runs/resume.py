@@ -38,7 +38,7 @@ PassedOver = dict[epath.Path, str]  # checkpoints, each with the reason: "damage
 
 def pin_revisions(root: epath.Path) -> None:
     """Has the Hub give the files that the run in `root` began with, even if newer ones exist."""
-    if manifest := _newest_manifest(root):
+    if manifest := newest_manifest(root):
         for name, commit in manifest.data.get("provenance", {}).get("revisions", {}).items():
             hub.pin(name, commit)
 
@@ -127,11 +127,11 @@ def set_aside(passed_over: PassedOver, root: epath.Path) -> None:
 
 
 def saved_run(root: epath.Path) -> Run | None:
-    manifest = _newest_manifest(root)
+    manifest = newest_manifest(root)
     return origins.saved_run(manifest) if manifest else None
 
 
-def _newest_manifest(root: epath.Path) -> store.Manifest | None:
+def newest_manifest(root: epath.Path) -> store.Manifest | None:
     """That of the newest checkpoint that has a whole one. `newest` reports damage."""
     return next((manifest for _, manifest in store.manifests(root / workdir.CHECKPOINTS)), None)
 

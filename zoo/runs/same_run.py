@@ -19,6 +19,8 @@ from zoo.runtime import hosts, jsons, terminal
 
 # With another value for any of these, the saved state or data position would mean something else.
 _FIXED = ("seed", "seq_len", "data.task", "optimizer.name", "optimizer.variant", "freeze")
+# With another value for these, the held-out losses that rank the checkpoints wouldn't compare.
+_OF_THE_LOSS = ("dpo", "teacher_policy", "teacher_weight")
 # These act only before the first step, so a resumed run records them as they were then.
 AT_START = ("init_from", "init_dither")
 # The same files may lie elsewhere when a run resumes, or on each of its hosts.
@@ -79,8 +81,7 @@ def check(run: Run, dataset: data.Data, manifest: Manifest, root: epath.Path) ->
         section, _, name = key.partition(".")
         is_adapters = section == "lora" and (run.lora.rank or saved.lora.rank)
         is_shape = section == "model" and name not in TRAINING_KEYS
-        # Under other `dpo.*` keys, the held-out losses that rank the checkpoints wouldn't compare.
-        if key in _FIXED or is_adapters or is_shape or section == "dpo":
+        if key in _FIXED or is_adapters or is_shape or section in _OF_THE_LOSS:
             raise UserError(
                 f"{root} was trained with {key}={before} and can't resume with {now}; "
                 "set it back, or use a new --workdir"

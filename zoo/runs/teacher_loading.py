@@ -14,7 +14,6 @@ from flax import nnx
 import policies
 from policies.extend import is_frozen, paths, routers
 from zoo import data
-from zoo.checkpoints import store, workdir
 from zoo.config import Run
 from zoo.config.run import INIT
 from zoo.data import tokenizers
@@ -23,7 +22,7 @@ from zoo.errors import UserError
 from zoo.models import lazy, sharding, weights
 from zoo.models.lazy import Lazy
 from zoo.pretrained import bases, narrowing, origins
-from zoo.runs import init_from, teacher
+from zoo.runs import init_from, resume, teacher
 from zoo.runs.trainer import RunTrainer
 from zoo.runtime import hosts, terminal
 
@@ -55,22 +54,21 @@ def loaded(
 ) -> Iterator[data.Data]:
     """Lends `trainer` its teacher's weights, if it has one. All hosts call it.
 
-    It yields `dataset` with their fingerprint in its provenance, for checkpoints to record.
+    It yields `dataset` with the teacher in its provenance, for checkpoints to record.
     """
     run = trainer.run
     with hosts.together():
-        saved = next((each for _, each in store.manifests(root / workdir.CHECKPOINTS)), None)
+        saved = resume.newest_manifest(root)
         began = origins.saved_run(saved) if saved else run
-    _check_same_keys(run, began, root)
+    _check_same_kind(run, began, root)
     if not run.teacher:
         yield dataset
         return
-    if saved:
-        fingerprint = saved.data["provenance"]["teacher"]
-        name = hosts.from_first(lambda: _found_again(run, began, fingerprint, root))
+    if saved and (base := bases.in_role(saved, "teacher")):
+        name, fields = hosts.from_first(lambda: _found_again(run, base, root)), vars(base)
     else:
         name = run.init_from if run.teacher == INIT else run.teacher
-        fingerprint = hosts.from_first(lambda: bases.identify(name).fingerprint)
+        fields = hosts.from_first(lambda: vars(bases.identify(name)))
     say(f"Teacher: {name}")
     if teacher.is_student_at_start(run):
         start = trainer.with_start(init_from=name, init_dither=began.init_dither)
@@ -79,7 +77,7 @@ def loaded(
         found = _weights_of(name, trainer)
     trainer.objective.lent["teacher"] = _filled(trainer, found)
     try:
-        yield dataclasses.replace(dataset, provenance=dataset.provenance | {"teacher": fingerprint})
+        yield dataclasses.replace(dataset, provenance=dataset.provenance | {"teacher": fields})
     finally:
         del trainer.objective.lent["teacher"]  # `compare` keeps its trainers, and needs the room.
 
@@ -106,29 +104,24 @@ def _other_vocabulary(run: Run, cause: str) -> UserError:
     return run.error("teacher", f"has another vocabulary: {cause}; {remedy}")
 
 
-def _check_same_keys(run: Run, began: Run, root: epath.Path) -> None:
+def _check_same_kind(run: Run, began: Run, root: epath.Path) -> None:
     """A teacher that has moved may have another name, since its weights identify it."""
     names = (run.teacher, began.teacher)
     if run.teacher != began.teacher and ("" in names or INIT in names):
-        key = "teacher"
-    elif run.teacher and run.teacher_policy != began.teacher_policy:
-        key = "teacher_policy"
-    else:
-        return
-    raise UserError(
-        f"{root} was trained with {key}={getattr(began, key)!r} and can't resume with "
-        f"{getattr(run, key)!r}; set it back, or use a new --workdir"
-    )
+        raise UserError(
+            f"{root} was trained with teacher={began.teacher!r} and can't resume with "
+            f"{run.teacher!r}; set it back, or use a new --workdir"
+        )
 
 
-def _found_again(run: Run, began: Run, fingerprint: str, root: epath.Path) -> str:
+def _found_again(run: Run, base: bases.Base, root: epath.Path) -> str:
     """The model that has the teacher's weights. In a workdir, it may be an earlier checkpoint."""
-    names = [began.init_from, run.init_from] if run.teacher == INIT else [run.teacher]
-    for name in filter(None, names):
-        if found := bases.Base(name, fingerprint).find():
-            return found
+    if run.teacher != INIT:
+        base = bases.Base(run.teacher, base.fingerprint)
+    if found := base.find(run.init_from if run.teacher == INIT else ""):
+        return found
     raise UserError(
-        f"the teacher {names[0]} is gone, or has other weights than {root} began with; put them "
+        f"the teacher {base.name} is gone, or has other weights than {root} began with; put them "
         f"back, or use a new --workdir, with --config.init_from={root} to keep the weights"
     )
 

@@ -1,7 +1,7 @@
 """Whether a run has helped: the model that its user takes away, against the one it began from.
 
 Both are measured with no weight or matmul quantized, as a user of the model would measure them.
-DPO's loss is a comparison with the starting model already, so there the log's figures stand.
+Under DPO or a teacher the loss is a comparison with another model, so the log's figures stand.
 """
 
 import functools
@@ -44,7 +44,7 @@ class Verdict:
         """Takes an evaluation. After the first, it says what quantizing has cost."""
         step, loss, source = record["step"], record["eval_loss"], self._run.init_from
         self._losses[step] = loss
-        if self._run.is_dpo:
+        if self._run.is_dpo or self._run.teacher:
             return
         if step == 0 and source and self._quantized and (exact := self._source_loss) is not None:
             self._job.say(
@@ -64,7 +64,7 @@ class Verdict:
         if run.is_dpo:
             before = self._losses.get(0, self._job.start.first_loss)
         # A resumed run may evaluate other examples than its step 0 did, so it measures both anew.
-        elif run.init_from and (self._quantized or before is None):
+        elif run.init_from and not run.teacher and (self._quantized or before is None):
             before = self._source_loss
             if before is None:
                 return ""

@@ -43,7 +43,7 @@ class Distillation(Task):
 
     Attributes:
       teacher: it may have shapes in place of its arrays.
-      kl_weight: multiplies the divergence in the training loss.
+      kl_weight: multiplies the divergence in the loss.
     """
 
     name = "distillation"
@@ -56,8 +56,11 @@ class Distillation(Task):
     def loss(
         self, model: Any, batch: Batch, key: jax.Array | None = None, teacher: Teacher | None = None
     ) -> Any:
-        """In evaluation the loss is the cross-entropy alone, and `kl` is only a metric."""
+        """The held-out loss has the divergence too, since it picks a run's best checkpoint."""
+        assert teacher is not None, "the teacher's weights aren't loaded"
         if isinstance(teacher, FirstWeights):
             teacher = teacher.put_into(model)
         loss, metrics = token_loss(model, batch, key, teacher)
-        return loss if key is None else loss + self.kl_weight * metrics["kl"], metrics
+        if key is None:
+            metrics["cross_entropy"] = loss
+        return loss + self.kl_weight * metrics["kl"], metrics

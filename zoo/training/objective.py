@@ -25,7 +25,7 @@ class Objective:
 
     Attributes:
       abstract: the side models that have shapes in place of arrays, which is enough to compile.
-      lent: their arrays, on the mesh, once those are loaded. Until then the loss goes without them.
+      lent: their arrays, on the mesh, while those are loaded.
     """
 
     def __init__(

@@ -34,6 +34,12 @@ def dpo(workdir, files, **changes):
     return train(workdir, files / "pairs.jsonl", **keys | changes)
 
 
+def evaluated(capsys, *flags):
+    capsys.readouterr()
+    assert main(["evaluate", "--json", "--batches=2", *flags]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
 def scores_of(workdir):
     return Scores.read(workdir / reference.FILE)
 
@@ -62,11 +68,16 @@ def test_a_resume_refuses_another_reference_and_needs_none_that_it_has_scored(
     start, run = shutil.copytree(files / "sft", tmp_path / "sft"), tmp_path / "run"
     assert dpo(run, files, init_from=start, checkpoint__keep=2) == 0
     assert train(start, files / "text.txt", **KEYS | {"steps": 2}) == 0
+    margin = evaluated(capsys, f"--model={run}")["margin"]  # from the earlier checkpoint of `start`
+    assert margin == pytest.approx(records(run)[-1]["eval_margin"], rel=1e-4)
+    shutil.rmtree(start / "checkpoints/1")
+    assert main(["evaluate", f"--model={run}"]) == 1
+    assert "is gone or has changed" in capsys.readouterr().err
     shutil.rmtree(run / "checkpoints/4")
     assert dpo(run, files, init_from=start) == 0
     assert bits(final_state(run)) == bits(final_state(files / "run"))
     assert dpo(run, files, init_from=start, steps=6) == 1
-    assert "but its weights have changed" in capsys.readouterr().err
+    assert "is gone or has changed" in capsys.readouterr().err
     assert dpo(run, files, init_from=start, steps=6, dpo__beta=0.2) == 1
     assert "dpo.beta=0.1" in capsys.readouterr().err
 
@@ -104,16 +115,12 @@ def test_qlora_on_earlier_adapters_takes_those_into_its_reference(files, tmp_pat
 
 
 def test_evaluate_gives_the_logs_margin_for_the_run_and_its_export(files, tmp_path, capsys):
-    def evaluated(*flags):
-        capsys.readouterr()
-        assert main(["evaluate", "--json", "--batches=2", *flags]) == 0
-        return json.loads(capsys.readouterr().out)
-
-    own = evaluated(f"--model={files / 'run'}")
+    own = evaluated(capsys, f"--model={files / 'run'}")
     np.testing.assert_allclose(own["margin"], records(files / "run")[-1]["eval_margin"], rtol=1e-4)
     assert main(["export", f"--model={files / 'run'}", f"--output={tmp_path / 'out'}"]) == 0
     flags = [f"--model={tmp_path / 'out'}", f"--config.data.source={files / 'pairs.jsonl'}"]
     flags += ["--part=held_out", "--config.seq_len=96", "--tokenizer=bytes"]
-    assert evaluated(*flags, f"--reference={files / 'sft'}") == pytest.approx(own, rel=1e-4)
+    exported = evaluated(capsys, *flags, f"--reference={files / 'sft'}")
+    assert exported == pytest.approx(own, rel=1e-4)
     assert main(["evaluate", *flags, "--config.data.task=preference"]) == 1
     assert "--reference" in capsys.readouterr().err

@@ -112,6 +112,7 @@ def test_a_student_nears_its_teacher_and_needs_it_only_to_train(text, trained, t
     assert runs.train(student, text, **keys) == 0
     first, *steps, last = runs.records(student)
     assert last["eval_kl"] < first["eval_kl"] / 2
+    assert last["eval_loss"] == pytest.approx(last["eval_cross_entropy"] + last["eval_kl"])
     assert all(0 < record["kl"] < record["loss"] for record in steps)
     shown = capsys.readouterr().out
     assert f"KL {last['kl']:.4f}" in shown and f"KL {last['eval_kl']:.4f}" in shown
@@ -123,13 +124,14 @@ def test_a_student_nears_its_teacher_and_needs_it_only_to_train(text, trained, t
         return capsys.readouterr().err
 
     assert "can't resume with ''" in refusal(teacher="")
-    assert "teacher_policy='' and can't resume with 'fp32'" in refusal(teacher_policy="fp32")
+    assert "teacher_weight=1.0 and can't resume with 2.0" in refusal(teacher_weight=2)
     shutil.rmtree(teacher / "checkpoints/20")  # The name now stands for other weights.
     assert "has other weights" in refusal()
 
     shutil.rmtree(teacher)
     assert main(["evaluate", f"--model={student}", "--json", "--batches=2"]) == 0
-    assert json.loads(capsys.readouterr().out)["loss"] == pytest.approx(last["eval_loss"], rel=1e-4)
+    alone = json.loads(capsys.readouterr().out)
+    assert alone["perplexity"] == pytest.approx(last["perplexity"], rel=1e-3)
     assert main(["export", f"--model={student}", f"--output={tmp_path / 'export'}"]) == 0
 
 
