@@ -19,6 +19,7 @@ from zoo.pretrained import generation, huggingface
 from zoo.pretrained.huggingface import configs, names
 
 SLOW = ("gpt_neox", "llama", "roberta_classifier", "xlm_roberta", "modernbert_classifier")
+SLOW += ("granite", "qwen3_5", "gemma4_moe")
 EXPERT = "model.layers.2.mlp.experts.3.up_proj.weight"
 
 
@@ -113,7 +114,7 @@ def test_gemmas_text_model_loads_from_beside_its_vision_tower(before, tmp_path):
         return {k.replace("model.", before): v for k, v in found.items()} | {vision: np.ones(4)}
 
     folder = changed("gemma3", tmp_path, whole)
-    theirs = {"model_type": "gemma3", "text_config": settings("gemma3")}
+    theirs = {"model_type": "gemma3", "text_config": settings("gemma3"), "eos_token_id": None}
     (tmp_path / folder / "config.json").write_text(json.dumps(theirs))
     assert_same_weights(folder, "gemma3")
     assert configs.read(theirs) == huggingface.Published(str(FOLDER / "gemma3")).config
@@ -180,6 +181,7 @@ def test_an_export_states_no_token_id_outside_its_vocabulary(tmp_path):
         ("gpt_neox", {"rope_theta": 7.0}, "rope_theta=7.0"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ("llama", {"rope_scaling": {"type": "yarn", "attention_factor": 0}}, "attention_factor=0"),
+        ("qwen3_5", {"rope_scaling": {"type": "yarn", "factor": 2}}, "hides its rope_theta=50"),
         ("gemma3", {"rope_scaling": {"rope_type": "yarn", "truncate": False}}, "truncate"),
         ("llama", {"rope_parameters": {"rope_type": "llama3"}}, "llama3' without its factor"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

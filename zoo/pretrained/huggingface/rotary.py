@@ -72,6 +72,10 @@ def read(theirs: Mapping[str, Any], fields: Mapping[str, Any], scales: bool) -> 
             raise UserError(f"config.json has rope_type={kind!r} without its {key}; add it")
         found[field] = rope[key]
     found["rotary_base"] = rope.get("rope_theta", fields["rotary_base"])
+    if nested.get("rope_theta", found["rotary_base"]) != found["rotary_base"]:
+        # `transformers` drops `rope_parameters` for `rope_scaling` in silence, with the base in it.
+        instead = f"rope_parameters alone, since this hides its rope_theta={nested['rope_theta']}"
+        raise unsupported("rope_scaling", scaling, instead)
     if "rotary_fraction" in fields:
         found["rotary_fraction"] = fraction
     elif kind != "proportional":
