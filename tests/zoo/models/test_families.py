@@ -1,5 +1,6 @@
 import json
 import math
+import re
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +22,8 @@ from zoo.pretrained import huggingface
 from zoo.runs import inherited, utilization
 
 FAMILIES = ["gpt", "llama", "bert", "roberta"]
-DECODERS = [name for name in MODELS if "bert" not in name]
+# Granite has no attention of its own, and the Qwen3.5 with experts stands for the dense one.
+DECODERS = [name for name in MODELS if not re.search("bert|granite|qwen3_5$", name)]
 TINY = {"model.layers": "1", "model.width": "16", "seq_len": "8"}
 # The preset that each family is trained under.
 COMPILED = {

@@ -51,10 +51,15 @@ def in_float32(model, loss, batch):
     return jax.jit(nnx.grad(loss))(model, batch)
 
 
-# Each preset once, while the models take turns.
+# Each preset once, while the models take turns. These meet the presets that rewrite them most.
+MODEL_FOR = dict(zip(policies.names(), itertools.cycle(NAMES))) | {
+    "collage_int8": "gpt_oss",
+    "scalify_fp16": "gemma4_moe",
+    "scalify_fp16_master": "qwen3_5_moe",
+}
 TRACED = [
     pytest.param(name, preset, marks=() if preset == "collage_fp8" else pytest.mark.slow)
-    for name, preset in zip(itertools.cycle(NAMES), policies.names())
+    for preset, name in MODEL_FOR.items()
 ]
 
 
