@@ -44,7 +44,7 @@ FLAGS = [
         "Of the data. By default all of a source or split that you name, unless it is the run's "
         "own, is prepared, or has a validation split.",
     ),
-    flag.string("reference", "", "The model to compare with on pairs; a DPO run's init_from."),
+    flag.string("reference", "", "The model to compare with on pairs; a DPO run's own."),
     flag.integer("batches", 0, "The most, evenly spread; 0: all.", 0),
     flag.boolean("json", False, "Print one JSON object."),
 ]

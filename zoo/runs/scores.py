@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import io
 import json
-import zipfile
 from collections.abc import Iterator
 
 import numpy as np
@@ -72,7 +71,7 @@ class Scores:
             weights, settings, data, covered = json.loads(file["header"].item())
             sums = np.split(file["sums"], file["ends"][:-1])
             rows = dict(zip(file["keys"].tolist(), sums, strict=True))
-        except (zipfile.BadZipFile, ValueError, KeyError, EOFError):
+        except Exception:  # One flipped bit can raise nearly any error, from zipfile or NumPy.
             return cls()
         return cls(weights, settings, data, covered, rows)
 
