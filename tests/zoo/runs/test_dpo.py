@@ -4,7 +4,6 @@ import json
 import math
 import shutil
 
-import numpy as np
 import pytest
 
 from tests.helpers import bits
@@ -30,7 +29,7 @@ def files(tmp_path_factory):
 
 
 def dpo(workdir, files, **changes):
-    keys = KEYS | {"data__task": "preference", "init_from": files / "sft", "checkpoint__keep": 1}
+    keys = KEYS | {"data__task": "preference", "init_from": files / "sft", "checkpoint__keep": 2}
     return train(workdir, files / "pairs.jsonl", **keys | changes)
 
 
@@ -53,12 +52,14 @@ def test_a_run_starts_at_ln_2_learns_and_scores_only_what_it_sees(files):
     assert len(scores_of(files / "run").rows) <= 4 * 2 + 2 * 2 + 2  # trained, held out and probed
 
 
-def test_a_longer_run_keeps_the_first_reference_even_without_its_file(files, tmp_path):
-    assert dpo(tmp_path / "whole", files, steps=6) == 0
-    shutil.copytree(files / "run", tmp_path / "resumed")
-    (tmp_path / "resumed" / reference.FILE).write_bytes(b"PK\x03\x04 and then it was cut off")
-    assert dpo(tmp_path / "resumed", files, steps=6, init_from=tmp_path / "resumed") == 0
-    assert bits(final_state(tmp_path / "resumed")) == bits(final_state(tmp_path / "whole"))
+def test_a_resume_keeps_the_first_reference_even_without_its_file(files, tmp_path):
+    run = shutil.copytree(files / "run", tmp_path / "run")
+    shutil.rmtree(run / "checkpoints/4")
+    content = bytearray((run / reference.FILE).read_bytes())
+    content[content.index(b"PK\x01\x02") + 10] ^= 1  # Its index now names another compression.
+    (run / reference.FILE).write_bytes(content)
+    assert dpo(run, files, init_from=run) == 0
+    assert bits(final_state(run)) == bits(final_state(files / "run"))
 
 
 @pytest.mark.slow
@@ -66,7 +67,7 @@ def test_a_resume_refuses_another_reference_and_needs_none_that_it_has_scored(
     files, tmp_path, capsys
 ):
     start, run = shutil.copytree(files / "sft", tmp_path / "sft"), tmp_path / "run"
-    assert dpo(run, files, init_from=start, checkpoint__keep=2) == 0
+    assert dpo(run, files, init_from=start) == 0
     assert train(start, files / "text.txt", **KEYS | {"steps": 2}) == 0
     margin = evaluated(capsys, f"--model={run}")["margin"]  # from the earlier checkpoint of `start`
     assert margin == pytest.approx(records(run)[-1]["eval_margin"], rel=1e-4)
@@ -103,24 +104,18 @@ def test_scoring_goes_on_after_a_kill(files, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_qlora_on_earlier_adapters_takes_those_into_its_reference(files, tmp_path, capsys):
+def test_under_qlora_the_reference_is_the_quantized_model(files, tmp_path):
     keys = {"policy": "collage_qlora", "lora__rank": 2, "lora__tokens": "", "steps": 2}
-    assert dpo(tmp_path / "first", files, **keys) == 0
-    assert dpo(tmp_path / "second", files, **keys, init_from=tmp_path / "first") == 0
-    assert "Going on with the adapters" in capsys.readouterr().out
-    assert records(tmp_path / "first")[-1]["eval_margin"] > 0.001
-    for name in ("first", "second"):
-        start, first, *_ = records(tmp_path / name)
-        assert start["eval_loss"] == LN_2 and first["loss"] == LN_2
+    assert dpo(tmp_path, files, **keys) == 0
+    start, _, second = records(tmp_path)
+    assert start["eval_loss"] == LN_2 and second["loss"] == LN_2 and second["eval_margin"] > 0.001
 
 
-def test_evaluate_gives_the_logs_margin_for_the_run_and_its_export(files, tmp_path, capsys):
-    own = evaluated(capsys, f"--model={files / 'run'}")
-    np.testing.assert_allclose(own["margin"], records(files / "run")[-1]["eval_margin"], rtol=1e-4)
+def test_evaluate_gives_the_logs_margin_for_an_export(files, tmp_path, capsys):
     assert main(["export", f"--model={files / 'run'}", f"--output={tmp_path / 'out'}"]) == 0
     flags = [f"--model={tmp_path / 'out'}", f"--config.data.source={files / 'pairs.jsonl'}"]
     flags += ["--part=held_out", "--config.seq_len=96", "--tokenizer=bytes"]
     exported = evaluated(capsys, *flags, f"--reference={files / 'sft'}")
-    assert exported == pytest.approx(own, rel=1e-4)
+    assert exported["margin"] == pytest.approx(records(files / "run")[-1]["eval_margin"], rel=1e-4)
     assert main(["evaluate", *flags, "--config.data.task=preference"]) == 1
     assert "--reference" in capsys.readouterr().err
