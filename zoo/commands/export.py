@@ -5,6 +5,8 @@ import dataclasses
 from collections.abc import Iterator
 
 from zoo.commands import flag, options
+from zoo.config import Run
+from zoo.data.config import PREFERENCE
 from zoo.errors import UserError
 from zoo.models import lazy, lora, weights
 from zoo.models.lazy import Lazy
@@ -54,10 +56,17 @@ def run(values: flag.Values, overrides: flag.Overrides) -> None:
             found = _whole(name, values.dtype, source)
             huggingface.write(folder, config, found, values.dtype, text.stated.token_ids)
             notes = [f"Its frozen weights are those of {source}, unquantized"] if source else []
+            if values.dtype == "float32" and _is_lost_in_a_cast(origin.run):
+                notes.append("A cast can undo its DPO; for bfloat16, use --dtype=bfloat16")
         text.write(folder, config)
     without = "" if text.tokenizer else ", without a tokenizer (--tokenizer adds one)"
     for line in (f"Wrote {values.output} in {values.dtype}{without}", *notes):
         terminal.say(terminal.console(), line)
+
+
+def _is_lost_in_a_cast(run: Run) -> bool:
+    """Whether DPO has left the weights so near their published values that they round back."""
+    return run.data.task == PREFERENCE and bool(run.lora.rank or not run.is_dithered)
 
 
 def _whole(name: str, dtype: str, source: str) -> dict[str, Lazy]:

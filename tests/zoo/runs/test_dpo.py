@@ -113,6 +113,7 @@ def test_under_qlora_the_reference_is_the_quantized_model(files, tmp_path):
 
 def test_evaluate_gives_the_logs_margin_for_an_export(files, tmp_path, capsys):
     assert main(["export", f"--model={files / 'run'}", f"--output={tmp_path / 'out'}"]) == 0
+    assert "A cast can undo" in capsys.readouterr().out
     flags = [f"--model={tmp_path / 'out'}", f"--config.data.source={files / 'pairs.jsonl'}"]
     flags += ["--part=held_out", "--config.seq_len=96", "--tokenizer=bytes"]
     exported = evaluated(capsys, *flags, f"--reference={files / 'sft'}")
