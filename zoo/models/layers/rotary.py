@@ -13,9 +13,7 @@ def rotated(
     config: ModelConfig, sliding: jax.Array | bool, x: jax.Array, positions: jax.Array
 ) -> jax.Array:
     """Queries or keys, rotated as in a local (`sliding`) or a global layer. See `rotate`."""
-    width = x.shape[-1]
-    if config.rotary_scaling != "proportional":
-        width = int(width * config.rotary_fraction)
+    width = config.rotary_width
     frequencies, magnitude = _scaled(config, width), _magnitude(config)
     if sliding is False or "local_rotary_base" not in config.traits.options:
         return rotate(x, positions, jnp.asarray(frequencies, jnp.float32), magnitude)
