@@ -34,6 +34,11 @@ def for_config(config: ModelConfig) -> list[str]:
     return [LINEAR if is_linear else LOCAL if is_local else GLOBAL for is_linear, is_local in pairs]
 
 
+def window_keys(config: ModelConfig) -> dict[str, Any]:
+    """The keys for a model that needs a `sliding_window` even if it has no local layer."""
+    return {"sliding_window": config.window or config.max_length, "layer_types": for_config(config)}
+
+
 def first_layer(kind: str, config: ModelConfig, start: int = 0) -> int:
     """The first layer from `start` on that is `LOCAL` or `GLOBAL`; the layer count if none is."""
     return [*for_config(config), kind].index(kind, start)

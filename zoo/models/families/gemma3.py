@@ -57,8 +57,7 @@ def _read(theirs: Mapping[str, Any]) -> dict[str, Any]:
 
 def _write(config: ModelConfig) -> dict[str, Any]:
     return {
-        "sliding_window": config.window or config.max_length,  # needed even with no local layer
-        "layer_types": layer_types.for_config(config),
+        **layer_types.window_keys(config),
         "sliding_window_pattern": layer_types.first_layer(layer_types.GLOBAL, config) + 1,
     }
 

@@ -191,8 +191,7 @@ def _write(config: ModelConfig) -> dict[str, Any]:
     if types[-1] != GLOBAL:
         raise config.error("layers", "must end on a global layer, for transformers to read it")
     found = {
-        "sliding_window": config.window or config.max_length,  # needed even with no local layer
-        "layer_types": types,
+        **layer_types.window_keys(config),
         "final_logit_softcapping": config.logit_softcap or None,
         "vocab_size_per_layer_input": config.vocabulary,
         "global_head_dim": shape["head_dim"],

@@ -57,10 +57,7 @@ def _read(theirs: Mapping[str, Any]) -> dict[str, Any]:
 def _write(config: ModelConfig) -> dict[str, Any]:
     if config.activation_name != "silu":
         raise unsupported("model.activation", config.activation_name, "silu to export gpt_oss")
-    found: dict[str, Any] = {
-        "sliding_window": config.window or config.max_length,  # needed even with no local layer
-        "layer_types": layer_types.for_config(config),
-    }
+    found = layer_types.window_keys(config)
     if config.rotary_scaling == "none":  # Without this, `transformers` would assume YaRN.
         found["rope_scaling"] = {"rope_type": "default"}
     return found
