@@ -4,7 +4,6 @@ import numpy as np
 
 from zoo.commands import flag, options
 from zoo.data import previews
-from zoo.data.config import PREFERENCE
 from zoo.runs import setup
 from zoo.runtime import terminal
 
@@ -16,7 +15,6 @@ def run(values: flag.Values, overrides: flag.Overrides) -> None:
     out, count = terminal.console(), min(values.rows, len(dataset.train))
     for note in dataset.notes:
         terminal.say(out, note)
-    has_pairs = run.data.task == PREFERENCE
     batches = dataset.train_batches(1, run.seed, 0)
     for number, batch in zip(range(1, count + 1), batches, strict=False):
         row = {name: array[0] for name, array in batch.items()}
@@ -26,4 +24,4 @@ def run(values: flag.Values, overrides: flag.Overrides) -> None:
             f"\n=== Row {number} of {len(dataset.train):,}: {dataset.length:,} tokens, "
             f"with {targets:,} ⟦targets⟧ ===",
         )
-        terminal.say(out, previews.marked(row, dataset, run.model.is_encoder, has_pairs=has_pairs))
+        terminal.say(out, previews.marked(row, dataset, run.model.is_encoder, has_pairs=run.is_dpo))
