@@ -14,7 +14,7 @@ def rotated(
 ) -> jax.Array:
     """Queries or keys, rotated as in a local (`sliding`) or a global layer. See `rotate`."""
     width = config.rotary_width
-    frequencies, magnitude = _scaled(config, width), _magnitude(config)
+    frequencies, magnitude = scaled_frequencies(config, width), scaled_magnitude(config)
     if sliding is False or "local_rotary_base" not in config.traits.options:
         return rotate(x, positions, jnp.asarray(frequencies, jnp.float32), magnitude)
     local = geometric(config.local_base, width)  # Short spans need no scaling.
@@ -53,13 +53,15 @@ def yarn_magnitude(factor: float, weight: float = 1.0) -> float:
     return 1 + 0.1 * weight * math.log(max(factor, 1))
 
 
-def _magnitude(config: ModelConfig) -> float | None:
+def scaled_magnitude(config: ModelConfig) -> float | None:
+    """What a global layer multiplies its rotated features by; None if it leaves them alone."""
     if config.rotary_scaling != "yarn":
         return None
     return config.yarn_attention_factor or yarn_magnitude(config.rotary_factor)
 
 
-def _scaled(config: ModelConfig, width: int) -> np.ndarray:
+def scaled_frequencies(config: ModelConfig, width: int) -> np.ndarray:
+    """As `geometric`, for a global layer under `model.rotary_scaling`."""
     frequencies = geometric(config.rotary_base, width)
     slowed, pairs = frequencies / config.rotary_factor, np.arange(width // 2)
     # Llama 3 and YaRN slow only the pairs that made few turns over the first training's length.
