@@ -46,6 +46,9 @@ class Policy(Spec):
         with None as they are.
       saved_activations: "float8" keeps the backward pass's inputs in scaled fp8, and None in the
         compute dtype.
+      serving: the format that the model will be served in: "q4_0", "q8_0", "int4", "nvfp4" or
+        "fp8". The forward pass sees each matrix, with its adapter added, as that format holds it,
+        and then casts it to the compute dtype. The gradient passes straight through.
 
     Examples:
       >>> from policies import Policy

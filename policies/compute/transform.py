@@ -11,6 +11,8 @@ from flax import nnx
 
 from policies.compute import modules, saved, scopes, widening
 from policies.compute.nested import differentiable_scalify
+from policies.compute.serving.plan import Plan, plan
+from policies.compute.serving.rules import Serving
 from policies.compute.stats import StatsTable
 from policies.compute.value import Value
 from policies.numerics import is_encoded, is_frozen, unscale
@@ -62,23 +64,28 @@ def autocast(
         whole.update(i for edit, _ in traced.edits if edit.is_param for i in traced.inputs_of(edit))
         pairs = list(zip(jax.tree.leaves(inputs, is_frozen), names, strict=True))
         routing = routers.find({name: leaf for leaf, name in pairs if name is not None})
-        values = [
-            Value.from_array(leaf)
-            if name is None
-            else widening.weight(
-                routers.settings(policy, name, routing), name, leaf, index in whole
-            )
-            for index, (leaf, name) in enumerate(pairs)
-        ]
+        served = plan(policy, fn, args, traced, pairs) if policy.serves else Plan()
+
+        def value(index: int, leaf: Any, name: str | None) -> Value:
+            if name is None:
+                return Value.from_array(leaf)
+            settings = routers.settings(policy, name, routing)
+            if index in served.weights:
+                dtype = "float32" if index in served.in_float32 else settings.compute_dtype
+                return Value(served.weights[index], jnp.dtype(dtype), name)
+            return widening.weight(settings, name, leaf, index in whole)
+
+        values = [value(index, *pair) for index, pair in enumerate(pairs)]
 
         # Statistics and caches keep their dtype: a slow average would freeze in a narrow one.
         avals = traced.jaxpr.out_avals
         is_state = [paths.is_collection(name, collections) for name in traced.names]
         is_state += [True] * (len(avals) - len(is_state))
         narrow = [not kept for kept in is_state]
-        rules = widening.Widening(policy, traced.jaxpr, narrow, stats, routing)
+        rules = Serving(policy, traced.jaxpr, narrow, stats, routing, adapters=served.adapters)
         evaluate = saved.evaluate if saves and not modules.tracing.value else interpreter.evaluate
         results = evaluate(rules, traced.jaxpr, values)
+        rules.check_adapters(served.multiplied)
         if not (args and calls.is_object(args[0]) and modules.binding_of(args[0]).policy == policy):
             policy.check_patterns([*known, *rules.scopes])
 

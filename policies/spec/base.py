@@ -40,6 +40,7 @@ class Spec:
     overrides: tuple[Override, ...] = ()
     frozen: str | None = None
     saved_activations: str | None = None
+    serving: str | None = None
 
     def __post_init__(self) -> None:
         normalise_fields(self)
@@ -96,6 +97,18 @@ class Spec:
     def saves_in_fp8(self) -> bool:
         """Whether the policy or one of its overrides keeps activations in fp8."""
         return "float8" in (self.saved_activations, *(o.saved_activations for o in self.overrides))
+
+    @property
+    def serves(self) -> bool:
+        """Whether the policy or one of its overrides rounds weights to a served format."""
+        return bool({self.serving, *(o.serving for o in self.overrides)} - {None, "inherit"})
+
+    @property
+    def without_serving(self) -> Self:
+        """This policy with no `serving`, in its overrides either."""
+        kept = [o for o in self.overrides if set(o.changes()) != {"serving"}]
+        overrides = [dataclasses.replace(o, serving="inherit") for o in kept]
+        return self.replace(serving=None, overrides=overrides)
 
     @property
     def delayed_recipes(self) -> list[Fp8]:

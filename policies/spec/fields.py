@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from policies import storage
 from policies.errors import PolicyError, check_choice, unknown
+from policies.numerics import served
 from policies.registry import Registry
 
 DTYPES = ("float32", "bfloat16", "float16")
@@ -131,6 +132,8 @@ class Override:
       fp8: another recipe, None to turn fp8 off, or "inherit" to keep the policy's.
       frozen: another format, None for none, or "inherit".
       saved_activations: likewise.
+      serving: likewise. A head, an embedding or a router takes this very format only if the pattern
+        names it. Under a wider pattern it keeps the default that goes with this format.
     """
 
     pattern: str
@@ -141,6 +144,7 @@ class Override:
     fp8: Fp8 | str | None = "inherit"  # None turns it off
     frozen: str | None = "inherit"
     saved_activations: str | None = "inherit"
+    serving: str | None = "inherit"
 
     def __post_init__(self) -> None:
         if not isinstance(self.pattern, str) or not self.pattern.strip("/"):
@@ -209,6 +213,8 @@ def normalise_fields(settings: Any) -> None:
     for field, choices in _OPTIONAL.items():
         if (value := getattr(settings, field)) not in unset:
             object.__setattr__(settings, field, dtype_name(field, value, choices))
+    if settings.serving not in unset:
+        served.FORMATS.find(settings.serving)
 
 
 def dtype_name(field: str, dtype: Any, choices: tuple[str, ...]) -> str:

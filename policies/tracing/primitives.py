@@ -45,6 +45,8 @@ REDUCTIONS = _names("reduce_sum reduce_max reduce_min reduce_prod")
 LOGARITHMS = _names("log log1p log2")
 ORDERINGS = _names("lt le gt ge")
 JOINS = _names("concatenate dynamic_update_slice")
+# This rounds a weight to its served format.
+SERVING = _names("round_to_served")
 _CAST = _names("convert_element_type")
 _LOGIC = ORDERINGS | _names("eq ne and or not")
 _BASIC = _names("add sub mul div neg abs sign max min select_n integer_pow")
@@ -69,6 +71,8 @@ IDENTITIES = MARKERS | {"device_put", "optimization_barrier"}
 # These fuse into whatever reads their results, so recomputing them costs little. Reductions, sines
 # and random bits are too slow for that.
 CHEAP = (MOVEMENT - _COSTLY_MOVES) | _STABLE | _STABLE_BUT_WIDE | _LOGIC | _FAST_FUNCTIONS
+# The backward pass rounds a weight again, since keeping the result would double the weight's bytes.
+RECOMPUTED = CHEAP | SERVING
 # These don't magnify an operand's relative error, except where `saved.tolerance` says otherwise.
 TOLERANT = (MOVEMENT | MATMULS | _STABLE | _STABLE_BUT_WIDE) | _names(
     "reduce_sum reduce_max reduce_min reduce_window_sum cumsum psum psum_invariant "

@@ -156,7 +156,7 @@ class Decoder(layers.Stacked):
             raise config.error("layers", f"needs as many Parts, and there are {len(by_layer)}")
         self.config, width = config, config.width
         self.embedding_scale = by_layer[0].embedding_scale * config.embedding_multiplier
-        self.embed = layers.embedding("vocabulary", config.vocabulary, width, rngs)
+        self.embed = layers.token_embedding(config, rngs)
         if config.positions == "learned":
             self.position_embed = layers.embedding("position", config.max_length, width, rngs)
 

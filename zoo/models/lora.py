@@ -12,7 +12,7 @@ import optax
 from flax import nnx
 
 import policies
-from policies.extend import depths, paths
+from policies.extend import depths, paths, serving
 from zoo import models
 from zoo.models import layers, lazy
 from zoo.models.family import Architecture, fused_parts, stored
@@ -73,6 +73,10 @@ class Adapter(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         return (self.scale * (x @ self.a[...])) @ self.b[...]
 
+    def adds_to(self) -> serving.Adapter:
+        """Tells a policy with `serving` to round the kernel and this adapter as one."""
+        return serving.Adapter("kernel", ("a", "b"), options=(("scale", self.scale),))
+
 
 class GroupedAdapter(Adapter):
     """An adapter for each expert, whose `rows` are sorted as for `policies.grouped_matmul`."""
@@ -85,9 +89,10 @@ class GroupedAdapter(Adapter):
 class Rows(nnx.Module):
     """Adds to the rows of a few tokens, in the embedding or in the head."""
 
-    def __init__(self, ids: tuple[int, ...], model: models.ModelConfig) -> None:
+    def __init__(self, ids: tuple[int, ...], model: models.ModelConfig, table: str) -> None:
+        """`table` is the name of the layer's own parameter."""
         self.rows = nnx.Param(jnp.zeros((len(ids), model.width)), **axes("rank", "embed"))
-        self.ids, self.vocabulary = ids, model.vocabulary
+        self.ids, self.vocabulary, self.table = ids, model.vocabulary, table
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """What the rows add to the logits."""
@@ -96,6 +101,11 @@ class Rows(nnx.Module):
     def looked_up(self, tokens: jax.Array) -> jax.Array:
         """What the rows add to the embeddings of `tokens`."""
         return (tokens[..., None] == jnp.array(self.ids)).astype(jnp.float32) @ self.rows[...]
+
+    def adds_to(self) -> serving.Adapter:
+        """Tells a policy with `serving` to round the table and these rows as one."""
+        options = ("ids", self.ids), ("axis", _token_axis(self.table))
+        return serving.Adapter(self.table, ("rows",), serving.plus_rows, options)
 
 
 def adapt(model: models.Model, config: LoraConfig, key: jax.Array) -> models.Model:
@@ -123,7 +133,8 @@ def adapt(model: models.Model, config: LoraConfig, key: jax.Array) -> models.Mod
         raise config.error("tokens", f"must be below the vocabulary, {model.config.vocabulary}")
     for table in (model.embed, model.head.dense):
         if isinstance(table, Embed | Dense):
-            table.lora = nnx.data(Rows(ids, model.config))
+            name = "embedding" if isinstance(table, Embed) else "kernel"
+            table.lora = nnx.data(Rows(ids, model.config, name))
     return model
 
 
@@ -150,7 +161,11 @@ def token_tables(model: models.ModelConfig) -> list[str]:
 
 def by_token(name: str, table: Any) -> Any:
     """The embedding or the head's kernel, with the tokens along its first axis."""
-    return table.T if name.endswith("kernel") else table
+    return table.T if _token_axis(name) else table
+
+
+def _token_axis(name: str) -> int:
+    return 1 if name.endswith("kernel") else 0
 
 
 def carried(
@@ -202,14 +217,12 @@ def is_adapted(name: str, adapters: Mapping[str, Any]) -> bool:
 
 @jax.jit
 def _merge(kernel: Any, a: jax.Array, b: jax.Array, scale: float) -> jax.Array:
-    kernel, a, b = (x.astype(jnp.float32) for x in (kernel, a, b))
-    return kernel + scale * jnp.matmul(a, b, precision="highest")
+    return serving.plus_low_rank(kernel, a, b, scale=scale)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _with_rows(name: str, ids: tuple[int, ...], table: Any, rows: jax.Array) -> jax.Array:
-    tokens = by_token(name, table.astype(jnp.float32))
-    return by_token(name, tokens.at[jnp.array(ids)].add(rows.astype(jnp.float32)))
+    return serving.plus_rows(table, rows, ids=ids, axis=_token_axis(name))
 
 
 def rows_name(table: str) -> str:

@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from policies.compute.saved.kinds import Kind, Kinds
@@ -18,18 +18,18 @@ Graph = dict[Any, dict[Any, float]]
 _IN, _OUT, _SINK = "in", "out", "sink"
 
 
-def is_cheap(eqn: Equation) -> bool:
+def is_cheap(eqn: Equation, names: Collection[str] = primitives.CHEAP) -> bool:
     """Whether running `eqn` again costs little. A call is cheap if all that it does is."""
     if eqn.primitive.name in primitives.CALLS | {"custom_jvp_call"}:
-        return all(map(is_cheap, interpreter.body_of(eqn).eqns))
-    return eqn.primitive.name in primitives.CHEAP and not eqn.effects
+        return all(is_cheap(inner, names) for inner in interpreter.body_of(eqn).eqns)
+    return eqn.primitive.name in names and not eqn.effects
 
 
 def recomputable(eqns: Iterable[Equation], kinds: Kinds) -> list[Equation]:
     """Those of the forward pass's `eqns` that the backward pass may run again."""
     sources: dict[Any, frozenset[Any]] = {}  # the activations that each is recomputed from
     found = []
-    for eqn in filter(is_cheap, eqns):
+    for eqn in (eqn for eqn in eqns if is_cheap(eqn, primitives.RECOMPUTED)):
         # An fp8 activation is a matmul's operand. Keeping it moves fewer bytes than casting again.
         if any(kinds[var] == Kind.ACTIVATION and _is_fp8(var.aval) for var in eqn.outvars):
             continue

@@ -20,7 +20,7 @@ class Split:
       moving: the indices of the results that those tangents belong to.
       packed: the indices of the kept values that go into fp8.
       sources: the indices of the kept activations that are unpacked, or that others are recomputed
-        from.
+        from, and of the weights that are rounded again.
       rounded: the narrow variables that `forward` must really round, so that both passes read the
         same values. They are chosen without regard to fp8, so fp8 never changes the forward pass.
     """
@@ -82,6 +82,8 @@ def split(
             if kinds[var] == Kind.ACTIVATION and not exact.get(var) and packing.can_pack(var.aval)
         )
         kept, again, sources = choose()
+    roundings = [eqn for eqn in again if eqn.primitive.name in primitives.SERVING]
+    sources |= set(parts.read_by(parts.upstream(again, parts.read_by(roundings)) + roundings))
     return Split(
         forward=parts.Part(primals, parts.upstream(forward, [*results, *kept]), [*results, *kept]),
         linear=parts.Part([*kept, *tangents], again + linear, changes),

@@ -1,4 +1,4 @@
-"""Rules for the operations in `scaling.hints`."""
+"""Rules for the operations in `scaling.hints`, and for rounding to a served format."""
 
 from typing import Any
 
@@ -6,9 +6,9 @@ import jax.numpy as jnp
 
 from policies.errors import PolicyError
 from policies.numerics import exponents
-from policies.scaling.rules.registry import rule
-from policies.scaling.tensor import Tensor
-from policies.tracing import Equation, interpreter
+from policies.scaling.rules.registry import largest, results, rule, tensors_in
+from policies.scaling.tensor import FLOAT32, Tensor
+from policies.tracing import Equation, interpreter, paths
 
 
 @rule("set_scale", "The one given", takes_many_scales=True)
@@ -38,6 +38,16 @@ def _rescale(eqn: Equation, values: list[Any]) -> list[Any]:
     if norm is None or not isinstance(value, Tensor):
         return values
     return [value.measured(norm)]
+
+
+@rule("round_to_served served_exponent", "The weight's; it is rounded by its true value")
+def _served(eqn: Equation, values: list[Any]) -> list[Any]:
+    arrays = [value.value() if isinstance(value, Tensor) else value for value in values]
+    if not paths.is_float(eqn.outvars[0].aval):
+        return interpreter.bind(eqn, arrays)
+    # The true value may lie outside the range of the result's dtype.
+    rounded = interpreter.bind(eqn, arrays, dtype=FLOAT32)
+    return results(eqn, values, rounded, largest(each.exponent for each in tensors_in(values[:1])))
 
 
 @rule("cast_data", "The operand's; only the data is rounded", takes_many_scales=True)

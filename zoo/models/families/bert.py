@@ -53,7 +53,7 @@ class BERT(layers.Stacked):
 
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         self.config, width = config, config.width
-        self.embed = layers.embedding("vocabulary", config.vocabulary, width, rngs)
+        self.embed = layers.token_embedding(config, rngs)
         if config.positions == "learned":
             rows = config.first_position + config.max_length
             self.position_embed = layers.embedding("position", rows, width, rngs)
@@ -61,7 +61,9 @@ class BERT(layers.Stacked):
         self.embed_norm = layers.layer_norm(config, rngs)
         self.build_blocks(Block, [config] * config.layers, rngs)
         if config.labels or config.predicts_next_sentence:
-            self.pooler = layers.linear({"embed": width, "hidden": width}, rngs)
+            self.pooler = layers.served_as(
+                "wide", layers.linear({"embed": width, "hidden": width}, rngs)
+            )
         if config.labels:
             self.classifier = layers.linear({"hidden": width, "classes": len(config.labels)}, rngs)
         else:

@@ -63,7 +63,7 @@ class ModernBERT(layers.Stacked):
 
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         self.config = config
-        self.embed = layers.embedding("vocabulary", config.vocabulary, config.width, rngs)
+        self.embed = layers.token_embedding(config, rngs)
         self.build_blocks(Block, [config] * config.layers, rngs)
         self.final_norm = layers.layer_norm(config, rngs, bias=False)
         self.head = Head(config, rngs)

@@ -18,7 +18,9 @@ from zoo.models.layers.common import (
     normed_axis,
     rms_norm,
     scaled,
+    served_as,
     stream,
+    token_embedding,
     unstacked,
 )
 from zoo.models.layers.experts import Experts, GroupedDense, MixtureOfExperts

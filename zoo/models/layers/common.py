@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,13 +15,32 @@ from zoo.models.config import ModelConfig
 from zoo.models.placement import constrain
 
 INIT_STD = 0.02
+Layer = TypeVar("Layer", nnx.Linear, nnx.Embed)
 
 
 def axes(*names: str) -> dict[str, Any]:
     """Metadata that names a parameter's axes. The trainer maps them to a mesh; a model has none."""
     # By its shape, a policy would take a stack of vectors, or a convolution's taps, for a matrix.
     is_matrix = len(unstacked(names)) > 1 and "taps" not in names
-    return {"out_sharding": names, "eager_sharding": False, "quantize": is_matrix}
+    role = _served_role(names) if is_matrix else "never"
+    return {"out_sharding": names, "eager_sharding": False, "quantize": is_matrix, "serve_as": role}
+
+
+def _served_role(names: tuple[str, ...]) -> str:
+    """What a matrix with these axes is to `Policy.serving`."""
+    if "rank" in names:
+        return "never"
+    if not {"position", "segment", "choices", "classes"}.isdisjoint(names):
+        return "wide"
+    if "vocabulary" in names:
+        return "head" if names[-1] == "vocabulary" else "embedding"
+    return "matrix"
+
+
+def served_as(role: str, layer: Layer) -> Layer:
+    """Gives the matrix of `layer` another role under `Policy.serving` than its axes imply."""
+    (layer.embedding if isinstance(layer, nnx.Embed) else layer.kernel).set_metadata(serve_as=role)
+    return layer
 
 
 def unstacked(names: Iterable[str]) -> list[str]:
@@ -100,6 +119,12 @@ def embedding(name: str, count: int, width: int, rngs: nnx.Rngs) -> nnx.Embed:
     return Embed(
         count, width, embedding_init=init, embedding_metadata=axes(name, "embed"), rngs=rngs
     )
+
+
+def token_embedding(config: ModelConfig, rngs: nnx.Rngs) -> nnx.Embed:
+    """The table of tokens. If the head is tied to it, it is served as a head is."""
+    table = embedding("vocabulary", config.vocabulary, config.width, rngs)
+    return served_as("head", table) if config.tied_head else table
 
 
 def layer_norm(config: ModelConfig, rngs: nnx.Rngs, *, bias: bool = True) -> nnx.LayerNorm:

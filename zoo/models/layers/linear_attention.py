@@ -50,7 +50,7 @@ class Gates(nnx.Module):
         self.strength = common.linear({"embed": width, "heads": heads}, rngs, bias=False)
         self.step = common.linear({"embed": width, "heads": heads}, rngs)
         for layer in (self.strength, self.step):  # An error in a gate compounds along the row.
-            layer.kernel.set_metadata(quantize=False)
+            layer.kernel.set_metadata(quantize=False, serve_as="wide")
         # These are Mamba 2's ranges. They give the heads memories of about 1 to 1,000 tokens.
         log_step = rngs.params.uniform((heads,), minval=math.log(0.001), maxval=math.log(0.1))
         rate = rngs.params.uniform((heads,), minval=1, maxval=16)

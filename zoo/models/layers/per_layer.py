@@ -20,7 +20,8 @@ class PerLayerInputs(nnx.Module):
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         self.config = config
         sizes = {"embed": config.width, "hidden": config.layers * config.per_layer_width}
-        self.projection = common.linear(sizes, rngs, bias=False)
+        # llama.cpp's quantizer leaves this matrix as it is.
+        self.projection = common.served_as("wide", common.linear(sizes, rngs, bias=False))
         self.norm = nnx.RMSNorm(
             config.per_layer_width,
             epsilon=config.epsilon,

@@ -1,0 +1,23 @@
+"""`Policy.serving`: the forward pass sees the weights that a served file will hold.
+
+`plan` finds what to round, with `layouts` and `adapters`. `rules` places each rounding in the
+program, as one `primitive`. The names here are what an exporter needs to write the same weights.
+"""
+
+from policies.compute.serving.adapters import Adapter
+from policies.numerics.adapted import plus_low_rank, plus_rows
+from policies.numerics.quantized import Quantized
+from policies.numerics.served import FORMATS, ServedFormat, quantize
+from policies.spec.served import formats, fused
+
+__all__ = [
+    "FORMATS",
+    "Adapter",
+    "Quantized",
+    "ServedFormat",
+    "formats",
+    "fused",
+    "plus_low_rank",
+    "plus_rows",
+    "quantize",
+]
