@@ -24,7 +24,8 @@ FLAGS = [
 
 def run(values: flag.Values, overrides: flag.Overrides) -> int:
     run = options.read_config(values, overrides)
-    name = run.policy.name if run.policy.name in policies.names() else "custom"
+    policy = run.to_dict()["policy"]
+    name = "-".join(filter(None, [policy if policy in policies.names() else "custom", run.serving]))
     if not math.isfinite(values.peak_tflops):
         raise UserError(f"--peak_tflops={values.peak_tflops} must be a finite number")
     folder, kernel, wandb = options.workdir(values, name), values.update_kernel, None

@@ -7,7 +7,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from zoo.config.run import ALTERNATIVES, Run, migrated
+from zoo.config.run import ALTERNATIVES, Run, implied_serving, migrated
 from zoo.errors import UserError
 from zoo.runtime import jsons
 from zoo.runtime.settings import key_types, unknown_key
@@ -122,7 +122,7 @@ def override(values: dict[str, Any], overrides: Mapping[str, str]) -> Run:
       (10, 0.001)
     """
     cleared = {other: "0" for key, other in ALTERNATIVES.items() if key in overrides}
-    for dotted, text in {**cleared, **overrides}.items():
+    for dotted, text in {**cleared, **implied_serving(overrides), **overrides}.items():
         *sections, key = dotted.split(".")
         target = values
         value = _parse(dotted, text)

@@ -12,7 +12,7 @@ from zoo.config.checkpoint import CheckpointConfig
 from zoo.config.optimizers import OptimizerConfig
 from zoo.data import DataConfig
 from zoo.errors import UserError
-from zoo.models import ModelConfig
+from zoo.models import ModelConfig, rounding
 from zoo.models.lora import LoraConfig, is_adapter
 from zoo.models.trained import Trained
 from zoo.runtime.meshes import MeshConfig, batch_ways
@@ -61,9 +61,11 @@ class Run(Section):
       auto_float16: whether bfloat16 matmuls run in float16 on a GPU that has no bfloat16.
       teacher: a frozen model to distil, named as `init_from` is; or "init" for the starting model.
       teacher_policy: the teacher's policy, given as `policy` is. By default it is held in bfloat16,
-        and "init" follows the run's own policy.
+        and "init" follows the run's own policy, without its `serving`.
       teacher_weight: multiplies the KL divergence from the teacher, which is added to the loss.
       dpo: the `dpo.*` keys.
+      serving: the format that the model will be served in, and trains through. It sets the policy's
+        field of that name, and is read from there if it is empty. "none" clears that field.
 
     Examples:
       >>> from zoo.config import Run
@@ -103,10 +105,13 @@ class Run(Section):
     teacher_policy: Any = ""
     teacher_weight: float = 1.0
     dpo: DpoConfig = dataclasses.field(default_factory=DpoConfig)
+    serving: str = ""
 
     def check(self) -> None:
         """Raises a `UserError` for an invalid key, and turns `policy` into a `Policy`."""
-        object.__setattr__(self, "policy", as_policy(self.policy))
+        policy = rounding.with_format(as_policy(self.policy), self.serving)
+        object.__setattr__(self, "policy", policy)
+        object.__setattr__(self, "serving", policy.serving or "")
         self.require_at_least(1, "steps", "batch_size", "microbatches")
         self.require_at_least(1, "log_every", "eval_batches", "max_skipped")
         self.require_at_least(0, "seed", "seq_len", "eval_every", "sample_tokens", "epochs")
@@ -209,10 +214,12 @@ class Run(Section):
 
     def to_dict(self) -> dict[str, Any]:
         """The config as nested JSON values, which `from_dict` takes back."""
-        name = self.policy.name
         values: dict[str, Any] = json.loads(json.dumps(dataclasses.asdict(self)))
         del values["model"]["depths"]  # `check` derives it
-        return {**values, "policy": name} if name in policies.names() else values
+        # Only the key has the format, so that it stays when the policy is replaced.
+        policy = self.policy.replace(serving=None)
+        is_preset = policy.name in policies.names()
+        return {**values, "policy": policy.name if is_preset else policy.to_dict()}
 
     def by_key(self) -> dict[str, Any]:
         """The config as a flat dict, by dotted keys such as `model.width`."""
@@ -238,10 +245,16 @@ class Run(Section):
             given = changes.get(section) if section else changes
             if isinstance(given, Mapping) and key in given:
                 (values[section] if section else values)[other.rpartition(".")[2]] = 0
-        for key, value in changes.items():
+        for key, value in {**implied_serving(changes), **changes}.items():
             partial = isinstance(getattr(self, key, None), Section) and isinstance(value, Mapping)
             values[key] = {**values[key], **value} if partial else value
         return Run.from_dict(values)
+
+
+def implied_serving(changes: Mapping[str, Any]) -> dict[str, str]:
+    """The key `serving`, if a new policy has a format. An older value of the key would win."""
+    name = as_policy(changes["policy"]).serving if "policy" in changes else None
+    return {"serving": name} if name else {}
 
 
 def migrated(saved: Mapping[str, Any]) -> dict[str, Any]:

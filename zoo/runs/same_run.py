@@ -13,6 +13,7 @@ from zoo.config import Run
 from zoo.data import tokenizers
 from zoo.errors import UserError
 from zoo.models.config import TRAINING_KEYS
+from zoo.models.rounding import NONE
 from zoo.pretrained import bases, origins
 from zoo.runs import epochs
 from zoo.runtime import hosts, jsons, terminal
@@ -69,12 +70,15 @@ def check_unchanged(run: Run, root: epath.Path) -> None:
 def check(run: Run, dataset: data.Data, manifest: Manifest, root: epath.Path) -> Changes:
     """Refuses another run's checkpoint. Gives the changes that a resume may make."""
     saved = origins.saved_run(manifest)
-    if saved.policy != run.policy:
+    anew = f"use a new --workdir, with --config.init_from={root} to keep the weights"
+    if saved.serving != run.serving:
         raise UserError(
-            f"{root} was trained under {saved.policy.name} and can't resume under "
-            f"{run.policy.name}; "
-            f"use a new --workdir, with --config.init_from={root} to keep the weights"
+            f"{root} was trained with serving={saved.serving or NONE} and can't resume with "
+            f"{run.serving or NONE}; set it back, or {anew}"
         )
+    if saved.policy != run.policy:
+        before, now = (each.policy.replace(serving=None).name for each in (saved, run))
+        raise UserError(f"{root} was trained under {before} and can't resume under {now}; {anew}")
     _check_same_start(run, manifest, root)
     changes = _changes(saved, run)
     for key, (before, now) in changes.items():
@@ -91,8 +95,7 @@ def check(run: Run, dataset: data.Data, manifest: Manifest, root: epath.Path) ->
     ):
         raise UserError(
             f"{root} was trained on other tokens than data.source={run.data.source} gives now, "
-            f"since {cause}; use a new --workdir, "
-            f"with --config.init_from={root} to keep the weights"
+            f"since {cause}; {anew}"
         )
     seen = manifest.data["examples"]
     if (

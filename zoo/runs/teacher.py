@@ -23,7 +23,7 @@ def task_of(run: Run, student: Decoder, mesh: Mesh) -> Task:
     check_student(run)
     teacher: Teacher
     if is_student_at_start(run):
-        teacher = FirstWeights(nnx.eval_shape(run.policy.apply, student), run.trained)
+        teacher = FirstWeights(nnx.eval_shape(policy_of(run).apply, student), run.trained)
     else:
         teacher = _frozen(shape_of(run), policy_of(run))
         try:
@@ -34,7 +34,7 @@ def task_of(run: Run, student: Decoder, mesh: Mesh) -> Task:
 
 
 def is_student_at_start(run: Run) -> bool:
-    """Whether the teacher is the run's own model, under its policy and on its frozen weights."""
+    """Whether the teacher is the run's own model on its frozen weights, though never rounded."""
     # The histories of delayed scaling have room for the matmuls of only one pass.
     return run.teacher == INIT and not (run.teacher_policy or run.policy.delayed_recipes)
 
@@ -42,7 +42,7 @@ def is_student_at_start(run: Run) -> bool:
 def policy_of(run: Run) -> policies.Policy:
     """By default a teacher is held in bfloat16, and computes in it only if the student does."""
     if is_student_at_start(run):
-        return run.policy
+        return run.policy.without_serving
     if run.teacher_policy:
         return as_policy(run.teacher_policy)
     if run.policy.compute_dtype == "bfloat16":

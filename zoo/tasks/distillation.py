@@ -22,16 +22,16 @@ class FirstWeights(nnx.Module):
     """
 
     def __init__(self, model: Decoder, trained: nnx.filterlib.Filter) -> None:
-        self.config = model.config
+        self.config, self.graphdef = model.config, nnx.static(nnx.graphdef(model))
         # A policy and the mesh treat a weight by its path and its metadata, so it keeps both.
         for path, param in nnx.to_flat_state(nnx.state(model, trained)):
             setattr(self, "/".join(map(str, path)), param)
 
     def put_into(self, student: Decoder) -> Decoder:
-        """A copy of `student` with these weights."""
-        (graphdef, state), first = nnx.split(student), parameters(self)
+        """A copy of `student` with these weights, under the policy of the model that gave them."""
+        state, first = nnx.state(student), parameters(self)
         state = jax.tree.map_with_path(lambda path, x: first.get(paths.name_of(path), x), state)
-        return nnx.merge(graphdef, state, copy=True)
+        return nnx.merge(self.graphdef, state, copy=True)
 
 
 Teacher = Decoder | FirstWeights
