@@ -10,7 +10,8 @@ from policies.compute.modules import binding_of
 from policies.compute.scopes import over_tiles, to_compute_dtype
 from policies.diagnostics.figures import Figures, measured_release, step_figures
 from policies.errors import unknown
-from policies.numerics import is_frozen, widen
+from policies.numerics import Quantized, is_frozen, widen
+from policies.numerics.frozen_array import PUBLISHED, is_published
 from policies.numerics.noise import drop_bits, random_bits
 from policies.optimizers import host
 from policies.optimizers.dithering import dither_part

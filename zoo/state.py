@@ -13,7 +13,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 import policies
-from policies.extend import paths, stacks
+from policies.extend import is_frozen, paths, stacks
 from zoo.models import lazy, sharding
 from zoo.models.lazy import Lazy
 from zoo.models.weights import by_name
@@ -42,7 +42,7 @@ class StateSpec:
 
     Attributes:
       fresh: the model before any policy is applied, with shapes in place of its arrays. Its stacks
-        are cut for the depths that the policy names.
+        are cut for the depths that the policy names, and its quantized weights are widened.
       shapes: each array's shape, dtype and sharding.
       weight_shardings: the sharding of each of the parameters of `fresh`.
       frozen: the shapes of the weights that aren't trained, in the formats that hold them.
@@ -53,9 +53,10 @@ class StateSpec:
         self, model: nnx.Module, tx: optax.GradientTransformation, mesh: Mesh, settings: Settings
     ) -> None:
         self.mesh, self.settings, self._tx = mesh, settings, tx
-        self.fresh: Any = nnx.eval_shape(lambda m: stacks.cut(m, settings.policy.overrides), model)
+        given = nnx.eval_shape(lambda m: stacks.cut(m, settings.policy.overrides), model)
+        self.fresh: Any = _widened(given)
         self.weight_shardings = by_name(sharding.param_shardings(mesh, self.fresh))
-        self._model, self._optimizer = model, optimizer = nnx.eval_shape(self.prepare, self.fresh)
+        self._model, self._optimizer = model, optimizer = nnx.eval_shape(self.prepare, given)
         self._structure = jax.tree.structure(_variables(model, optimizer))
 
         state, params = paths.unbox(optimizer.opt_state), sharding.sharded_shapes(mesh, model)
@@ -173,6 +174,14 @@ def as_policy(policy: Any) -> policies.Policy:
         is_json = policy.lstrip().startswith("{")
         return policies.Policy.from_json(policy) if is_json else policies.get(policy)
     return policies.Policy.from_dict(policy)
+
+
+def _widened(abstract: nnx.Module) -> Any:
+    def wide(_: str, weight: Any) -> Any:
+        return jax.ShapeDtypeStruct(weight.shape, jnp.float32) if is_frozen(weight) else weight
+
+    graphdef, state = nnx.split(abstract)
+    return nnx.merge(graphdef, paths.map_weights(wide, state))
 
 
 def _variables(model: nnx.Module, optimizer: policies.Optimizer) -> dict[str, Any]:

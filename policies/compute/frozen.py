@@ -44,7 +44,8 @@ def _frozen(policy: Spec, params: PyTree, routing: Collection[str]) -> PyTree:
     named = [override.pattern for override in policy.overrides if override.frozen != "inherit"]
 
     def held(name: str, weight: Any) -> Any:
-        if (format := routers.settings(policy, name, routing).frozen) is None:
+        format = routers.settings(policy, name, routing).frozen
+        if format is None or frozen_array.is_published(weight):
             return weight
         is_named = any(paths.matches(pattern, name) for pattern in named)
         spared = _VECTORS if is_named else (*_VECTORS, *_SENSITIVE)

@@ -44,10 +44,11 @@ def divides(held: Any, mesh: Any, spec: jax.P) -> bool:
     """Whether `spec` gives each device whole blocks."""
     if not is_frozen(held):
         return True
-    if jax.typeof(held.data).sharding.spec != jax.typeof(held.scale).sharding.spec:
+    data, *scales = jax.tree.leaves(held)
+    if any(jax.typeof(x).sharding.spec != jax.typeof(data).sharding.spec for x in scales):
         return False
     ways = _ways(held, mesh, spec)
-    return ways == 1 or (not _is_padded(held) and held.scale.shape[held.axis] % ways == 0)
+    return ways == 1 or not (_is_padded(held) or any(x.shape[held.axis] % ways for x in scales))
 
 
 def _ways(held: FrozenArray, mesh: Any, spec: jax.P) -> int:

@@ -1,9 +1,10 @@
-"""A weight that isn't trained, as int8 or NF4 codes with a scale for each block."""
+"""A weight that isn't trained, as narrow codes with a scale for each block."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 
 from policies.numerics import nf4
 from policies.numerics.quantized import Quantized, in_whole_blocks
@@ -11,21 +12,26 @@ from policies.numerics.quantizer import Quantizer
 from policies.numerics.scaled_array import ActsAsArray
 
 BLOCK = 64
+PUBLISHED = "published"
 
 
 class FrozenArray(Quantized, ActsAsArray):
     """A quantized weight. In arithmetic, and as `param[...]`, it acts as its float32 value.
 
-    Both arrays have the weight's axes, so they are sharded and scanned over as it would be.
+    All its arrays have the weight's axes, so they are sharded and scanned over as it would be.
 
     Attributes:
-      data: int8 codes; or uint8 with two NF4 codes, from the first and the second half of a block.
-      scale: one bfloat16 for each block.
-      format: "int8" or "nf4".
+      data: the codes; or uint8 with two of 4 bits, from the first and the second half of a block.
+      scale: one for each block. Under NVFP4 these are quantized in their turn.
+      format: the name of the codes' dtype, or "nf4".
       axis: the axis that blocks run along, counted from the last.
       length: the weight's length along that axis, without the last block's padding.
       is_packed: whether a byte holds two codes. Under "nf4" it always does.
+      scheme: the policy's name for how it was quantized, if that isn't `format`. Or "published",
+        for a weight that came quantized, and that `freeze` therefore leaves as it is.
     """
+
+    scheme: str = struct.field(pytree_node=False, default="")
 
     def __post_init__(self) -> None:
         if self.format == nf4.NAME:
@@ -60,6 +66,11 @@ def quantize(weight: jax.Array, format: str) -> FrozenArray:
 
 def is_frozen(node: object) -> bool:
     return isinstance(node, FrozenArray)
+
+
+def is_published(node: object) -> bool:
+    """Whether `node` is a frozen weight that keeps its format under every policy."""
+    return isinstance(node, FrozenArray) and node.scheme == PUBLISHED
 
 
 def is_encoded(node: object) -> bool:

@@ -80,7 +80,9 @@ class Quantized(struct.PyTreeNode):
     def _elements(self, data: jax.Array) -> jax.Array:
         if self.format == nf4.NAME:
             return nf4.decode(data)
-        return widen(data.astype("uint4").view(self.format) if self.is_packed else data)
+        if self.is_packed:
+            return data.astype("uint4").view(self.format).astype(jnp.float32)
+        return widen(data)
 
 
 def in_whole_blocks(fn: Callable[..., Any], like: jax.Array, axis: int, block: int) -> Any:

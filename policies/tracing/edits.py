@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from flax import nnx, struct
 
 from policies.errors import PolicyError
-from policies.numerics.frozen_array import is_frozen, quantize
+from policies.numerics.frozen_array import is_frozen, is_published, quantize
 from policies.numerics.scaled_array import as_scaled, is_scaled
 from policies.tracing import paths
 
@@ -153,6 +153,11 @@ def rounded_away(name: str, weight: Any) -> str:
 
 def stored_like(old: Any, value: Any) -> Any:
     """`value` in the dtype of the weight `old`, and scaled or quantized if that is."""
+    if is_published(old):
+        raise PolicyError(
+            f"a weight that was published in {old.format} can't be set while it is frozen; "
+            "include it in prepare's wrt=, which widens it"
+        )
     if is_frozen(old):
         return quantize(jnp.asarray(value), old.format)
     return as_scaled(value, old.dtype) if is_scaled(old) else jnp.asarray(value, old.dtype)

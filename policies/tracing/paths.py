@@ -30,7 +30,9 @@ _TRANSFORM = re.compile(r"\w+\(|\)")
 def name_of(path: Sequence[object]) -> str:
     """A pytree path as `blocks/0/mlp/kernel`."""
     keys = list(path)
-    box = len(keys) - (2 if keys and keys[-1] in _SCALED_FIELDS else 1)
+    box = len(keys) - 1
+    while box >= 0 and keys[box] in _SCALED_FIELDS:  # A scale may have a scale of its own.
+        box -= 1
     if box >= 0 and keys[box] == _BOX:
         del keys[box]
     return jax.tree_util.keystr(tuple(keys), simple=True, separator="/")

@@ -23,7 +23,7 @@ def model_and_optimizer(run: Run) -> tuple[Any, optax.GradientTransformation]:
     # collage_adamw rounds its own updates, so nothing may scale them after it.
     if run.lora.token_ids and run.optimizer.name != "collage_adamw":
         tx = lora.with_faster_rows(tx, run.optimizer.learning_rate, run.model.width)
-    return model, tx
+    return weights.as_published(model), tx
 
 
 def adapted(run: Run, model: Any, seed: Any = 0) -> Any:

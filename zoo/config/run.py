@@ -12,7 +12,7 @@ from zoo.config.checkpoint import CheckpointConfig
 from zoo.config.optimizers import OptimizerConfig
 from zoo.data import DataConfig
 from zoo.errors import UserError
-from zoo.models import ModelConfig, rounding
+from zoo.models import ModelConfig, rounding, weights
 from zoo.models.lora import LoraConfig, is_adapter
 from zoo.models.trained import Trained
 from zoo.runtime.meshes import MeshConfig, batch_ways
@@ -172,8 +172,11 @@ class Run(Section):
 
     @property
     def quantized(self) -> list[str]:
-        """The formats under 16 bits that the run holds frozen weights in."""
-        return [x for x in ("nf4", "int8") if self.freezes and x in self.frozen_formats.values()]
+        """The formats under 16 bits that the run itself rounds frozen weights to."""
+        if self.model.published_formats and not weights.quantizes_more(self.model, self.policy):
+            return []
+        formats = set(filter(None, self.frozen_formats.values())) if self.freezes else set()
+        return sorted(formats - {"bfloat16"}, reverse=True)
 
     def takes_adapters_of(self, source: "Run") -> bool:
         """Whether a start from `source` goes on with its adapters, on the same frozen weights."""

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
-from zoo.models import options
+from zoo.models import formats, options
 from zoo.models.family import FAMILIES, Family, needing
 from zoo.runtime.settings import Section
 
@@ -101,6 +101,8 @@ class ModelConfig(Section):
       linear_taps: how many tokens its convolution sees.
       parallel_residual: whether attention and the MLP both read the block's input.
       pooling: what a classifier reads, `cls` for the first token or `mean`; empty for `cls`.
+      published_formats: the formats of the frozen weights that `init_from` has quantized. A run
+        takes them from there, and holds those weights as they are.
       depths: the depths that the stacks of layers are cut for, such as `0` or `-4:`. It is not a
         key: a run derives it from its patterns, and `policy.prepare` adds those of its overrides.
 
@@ -174,6 +176,7 @@ class ModelConfig(Section):
     linear_taps: int = 4
     parallel_residual: bool = False
     pooling: str = ""
+    published_formats: Any = ()
     depths: tuple[str, ...] = dataclasses.field(default=(), metadata={"derived": True})
 
     def check(self) -> None:
@@ -199,6 +202,11 @@ class ModelConfig(Section):
             raise self.error("positions", f"must be {self.traits.positions[0]} for {self.family}")
         options.check(self)
         self._check_labels()
+        self.read_list("published_formats")
+        try:
+            formats.parse(self.published_formats)
+        except ValueError:
+            raise self.error("published_formats", "comes from init_from; leave it out") from None
 
     def _check_labels(self) -> None:
         labels = self.labels

@@ -15,7 +15,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from numpy.typing import NDArray
 
-from policies.extend import host, stacks
+from policies.extend import fitted, host, stacks
 
 Layer = int | None  # None stands for the whole of a weight that is no stack of matrices.
 Encode = Callable[[Any], Any]  # from a part to the arrays that hold it
@@ -61,15 +61,16 @@ class Lazy:
         is_plain = isinstance(self.like, jax.ShapeDtypeStruct)
         return self if is_plain else self.astype(jnp.float32)
 
-    def placed(self, sharding: jax.sharding.Sharding) -> "Lazy":
+    def placed(self, sharding: jax.sharding.NamedSharding) -> "Lazy":
         """This weight, with the parts that lie on the host sent to the devices that hold them."""
 
-        def read(layer: Layer) -> Any:
-            if not isinstance(part := self.read(layer), np.ndarray):
-                return part
-            return jax.make_array_from_callback(part.shape, sharding, part.__getitem__)
+        def place(array: Any) -> Any:
+            if not isinstance(array, np.ndarray):
+                return array
+            own = fitted(sharding, array.shape)  # A quantized weight may have too few scales.
+            return jax.make_array_from_callback(array.shape, own, array.__getitem__)
 
-        return Lazy(self.like, read)
+        return Lazy(self.like, lambda layer: jax.tree.map(place, self.read(layer)))
 
     def on_host(self, layer: Layer) -> NDArray[Any]:
         """A part as a NumPy array, on every host."""

@@ -1,7 +1,8 @@
 """A model's weights as a flat mapping, by paths such as `blocks/mlp/up/kernel`."""
 
 import collections
-from collections.abc import Collection, Mapping
+import functools
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -9,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from policies.extend import depths, paths
+import policies
+from policies.extend import depths, is_frozen, is_published, paths
 from zoo import models
-from zoo.models import lazy
+from zoo.models import formats, lazy
 from zoo.models.config import ModelConfig
 from zoo.models.layers import stacks
 from zoo.models.lazy import Lazy
@@ -46,8 +48,41 @@ def filled(model: models.Model, weights: Mapping[str, Any]) -> models.Model:
     graphdef, state = nnx.split(model)
     others = by_name(nnx.state(model, nnx.Not(nnx.Param)))
     weights = {**_initial(model.config, others.keys() - weights.keys(), 0), **weights}
-    given = jax.tree.map_with_path(lambda path, _: weights[paths.name_of(path)], state)
+    given = jax.tree.map_with_path(
+        lambda path, _: weights[paths.name_of(path)],
+        state,
+        is_leaf=lambda path, node: is_frozen(node) and paths.name_of(path) in weights,
+        is_leaf_takes_path=True,
+    )
     return nnx.merge(graphdef, jax.tree.map(jnp.asarray, given))
+
+
+def as_published(model: models.Model) -> models.Model:
+    """Gives an abstract model the shapes of its config's `published_formats`, in place."""
+
+    def held(name: str, weight: Any) -> Any:
+        format = formats.of_weight(model.config.published_formats, name)
+        return format.like(name, weight.shape) if format and len(weight.shape) > 1 else weight
+
+    nnx.update(model, paths.map_weights(held, nnx.state(model, nnx.Param)))
+    return model
+
+
+def published_formats(config: ModelConfig, stays: Callable[[str], bool]) -> tuple[str, ...]:
+    """`config.published_formats`, for only the weights whose names `stays` accepts."""
+    found: dict[str, list[Any]] = collections.defaultdict(lambda: [None] * config.layers)
+    for name in filter(stays, shapes(config) if config.published_formats else ()):
+        for layer in depths.layers_in(name, config.layers):
+            found[depths.uncut(name)][layer] = formats.of_weight(config.published_formats, name)
+    return formats.listed(found)
+
+
+@functools.lru_cache(maxsize=8)
+def quantizes_more(config: ModelConfig, policy: policies.Policy) -> bool:
+    """Whether freezing under `policy` quantizes any weight that wasn't published quantized."""
+    params = nnx.state(as_published(abstract(config)), nnx.Param)
+    held = paths.weights(jax.eval_shape(policy.freeze, params))
+    return any(is_frozen(weight) and not is_published(weight) for weight in held.values())
 
 
 def transfer(

@@ -41,7 +41,8 @@ def from_pretrained(
     Returns:
       The model, with `policy` applied. Under a run's own policy, it has the weights that the run
         computed with. Under a policy that quantizes no frozen weights, a QLoRA run has those of its
-        base model, as its export has. A run's adapters are merged only under `fp32`.
+        base model, as its export has. A run's adapters are merged only under `fp32`. A weight that
+        was published quantized is a `FrozenArray`, which `policy.prepare` widens if it trains.
 
     Examples:
       >>> import zoo
@@ -82,7 +83,7 @@ def for_inference(
     if run.quantized and not stays_quantized:
         need = room.size_of(held.weights)
         if may_round:
-            need = min(need, 2 * room.parameters(run))
+            need = min(need, room.size_at(run, 2))
         if room.must_stay_quantized(name, run, need, tokens):
             held = _held(name, run, policy, stays_quantized=True)
     model, found = _with_adapters(held) if run.lora.rank else _merged(name, held)
@@ -115,7 +116,7 @@ def _loaded(name: str, policy: policies.Policy, labels: Sequence[str], seed: int
         )
     stays_quantized = is_same and _asks_for_quantized(run, policy)
     if is_same and run.quantized and not stays_quantized:
-        need = room.parameters(run) * jnp.dtype(policy.param_dtype).itemsize
+        need = room.size_at(run, jnp.dtype(policy.param_dtype).itemsize)
         stays_quantized = room.must_stay_quantized(name, run, need)
     held = _held(name, run, policy, stays_quantized)
     if stays_quantized or rounds_adapters:
@@ -154,6 +155,8 @@ def _filled(
     policy: policies.Policy, abstract: Any, found: Mapping[str, Lazy], keeps_bfloat16: bool = False
 ) -> models.Model:
     """What `policy.apply` gives for a model with these weights, without ever making that model."""
+    if policy.propagates:  # Propagated scales can't pass through a quantized weight.
+        found = {name: w.decoded() if is_frozen(w.like) else w for name, w in found.items()}
     likes = {name: weight.like for name, weight in found.items()}
     model = nnx.eval_shape(lambda likes: policy.apply(weights.filled(abstract, likes)), likes)
     found = weights.regrouped(found, model.config)

@@ -9,7 +9,7 @@ import jax
 import policies
 from zoo.checkpoints import best, locating, parts, store, workdir
 from zoo.checkpoints.locating import locate
-from zoo.config import Run
+from zoo.config import Run, objects
 from zoo.config.objects import RunSpec
 from zoo.data import tokenizers
 from zoo.models import ModelConfig, lora, sharding, weights
@@ -27,6 +27,16 @@ class Origin:
     run: Run
     tokenizer: str  # "" if it comes with none
     published: huggingface.Published | None = None
+
+    @property
+    def merged(self) -> ModelConfig:
+        """The model's config once its adapters are merged, which widens the weights they adapt."""
+        model = self.run.model
+        if not (self.run.lora.rank and model.published_formats):
+            return model
+        names = weights.parameters(objects.model_and_optimizer(self.run)[0])
+        kept = weights.published_formats(model, lambda name: not lora.is_adapted(name, names))
+        return dataclasses.replace(model, published_formats=kept)
 
 
 class Held(NamedTuple):
@@ -114,8 +124,10 @@ def unquantized_base(base: bases.Base | None) -> str:
 
 
 def choice_note(name: str) -> str:
-    """What to tell the user if `name` stands for a run's best checkpoint; otherwise empty."""
-    folder = None if huggingface.is_published(name) else locating.folder_of(name)
+    """What to tell the user about the model that `name` stands for here; usually nothing."""
+    if huggingface.is_published(name):
+        return huggingface.Published(name).note
+    folder = locating.folder_of(name)
     if folder is None or (step := best.chosen(folder)) is None:
         return ""
     note = f"Taking the best checkpoint, of step {step}: {folder / str(step)}"

@@ -1,10 +1,12 @@
 """Whether a trained model's weights leave a device the room to run it."""
 
-import math
 from collections.abc import Mapping
+from typing import Any
 
 import jax
+from flax import nnx
 
+from policies.extend import is_published, paths
 from zoo.config.run import Run
 from zoo.models import weights
 from zoo.models.lazy import Lazy
@@ -15,14 +17,18 @@ from zoo.runtime import memory, terminal
 _LEAST_ROOM, _ACTIVATION_BYTES = 0.2, 20
 
 
-def parameters(run: Run) -> int:
-    """How many parameters a run's model has, without its adapters."""
-    return sum(map(math.prod, weights.shapes(run.model).values()))
+def size_at(run: Run, itemsize: int) -> int:
+    """The bytes of a run's model without adapters, if what wasn't published quantized is wide."""
+    held = paths.weights(nnx.state(weights.as_published(weights.abstract(run.model)), nnx.Param))
+    return sum(_bytes(x) if is_published(x) else x.size * itemsize for x in held.values())
 
 
 def size_of(found: Mapping[str, Lazy]) -> int:
-    arrays = jax.tree.leaves([weight.like for weight in found.values()])
-    return sum(array.size * array.dtype.itemsize for array in arrays)
+    return _bytes([weight.like for weight in found.values()])
+
+
+def _bytes(tree: Any) -> int:
+    return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(tree))
 
 
 def must_stay_quantized(name: str, run: Run, need: int, tokens: int = 0) -> bool:

@@ -114,6 +114,7 @@ class FirstState:
             nnx.update(model, paths.map_weights(lambda name, _: parts[name], params))
             # Such a model can't be called, and `fill` itself sends offloaded arrays to the host.
             state = flattened(*spec.prepare(model, example=None, offload="none"))
-            return {key: state[key] for arrays in self.arrays_of.values() for key in arrays}
+            trained = (name for name in self.arrays_of if name not in spec.frozen)
+            return {key: state[key] for name in trained for key in self.arrays_of[name]}
 
         return pruning.Traced(prepare, shapes)

@@ -6,11 +6,12 @@ from zoo.checkpoints import store, workdir
 from zoo.config import Run
 from zoo.data import tokenizers
 from zoo.errors import UserError
-from zoo.models import ModelConfig
+from zoo.models import ModelConfig, weights
 from zoo.models.config import TRAINING_KEYS
 from zoo.pretrained import origins
 
-_HEAD_KEYS = ("next_sentence", "labels", "pooling")  # these may differ from the trained model's
+# These may differ from the trained model's.
+_OWN_KEYS = ("next_sentence", "labels", "pooling", "published_formats")
 
 
 def with_model(run: Run, folder: str = "") -> Run:
@@ -23,7 +24,8 @@ def with_model(run: Run, folder: str = "") -> Run:
         if not (folder and store.steps(workdir.absolute(folder) / workdir.CHECKPOINTS)):
             raise
         origin = origins.read(folder)  # a run with its own checkpoint no longer needs `init_from`
-    return with_tokenizer(with_shape(run, origin.run.model), origin)
+    goes_on = run.takes_adapters_of(origin.run)
+    return with_tokenizer(with_shape(run, origin.run.model if goes_on else origin.merged), origin)
 
 
 def with_shape(run: Run, source: ModelConfig) -> Run:
@@ -31,14 +33,20 @@ def with_shape(run: Run, source: ModelConfig) -> Run:
     shape = {k: v for k, v in dataclasses.asdict(source).items() if k not in TRAINING_KEYS}
     for key in shape:
         asked, theirs = getattr(run.model, key), source.resolved(key)
-        if key not in _HEAD_KEYS and asked not in (getattr(ModelConfig, key), theirs):
+        if key not in _OWN_KEYS and asked not in (getattr(ModelConfig, key), theirs):
             raise run.model.error(key, f"isn't the {theirs!r} of {run.init_from}; leave it out")
     shape["next_sentence"] &= run.model.next_sentence
     for key in ("labels", "pooling"):
         shape[key] = getattr(run.model, key) or shape[key]
     if run.model.balance_loss == ModelConfig.balance_loss:
         shape["balance_loss"] = source.balance_loss
-    return run.updated({"model": shape})
+    run = run.updated({"model": shape})
+
+    def stays_quantized(name: str) -> bool:
+        return not (run.trained.includes(name) or run.policy.propagates)
+
+    kept = weights.published_formats(run.model, stays_quantized)
+    return run.updated({"model": {"published_formats": kept}})
 
 
 def with_tokenizer(run: Run, origin: origins.Origin) -> Run:

@@ -16,8 +16,11 @@ from zoo.tasks import Task, Text, chat
 from zoo.tasks.distillation import Distillation, FirstWeights, Teacher
 
 
-def task_of(run: Run, student: Decoder, mesh: Mesh) -> Task:
-    """The task that `run` trains with. Of a teacher, this reads only the config."""
+def task_of(run: Run, student: Decoder, mesh: Mesh, may_download: bool = True) -> Task:
+    """The task that `run` trains with.
+
+    Of a teacher, this reads only the config, and with `may_download` a quantized one's headers.
+    """
     if not run.teacher:
         return run.task
     check_student(run)
@@ -25,7 +28,7 @@ def task_of(run: Run, student: Decoder, mesh: Mesh) -> Task:
     if is_student_at_start(run):
         teacher = FirstWeights(nnx.eval_shape(policy_of(run).apply, student), run.trained)
     else:
-        teacher = _frozen(shape_of(run), policy_of(run))
+        teacher = _frozen(shape_of(run, may_download), policy_of(run))
         try:
             sharding.sharded_shapes(mesh, teacher)
         except UserError as error:
@@ -58,10 +61,10 @@ def check_student(run: Run) -> None:
         raise run.error("teacher", f"is for the text and chat tasks, not {task.name}; leave it out")
 
 
-def shape_of(run: Run) -> ModelConfig:
+def shape_of(run: Run, may_download: bool = False) -> ModelConfig:
     """The teacher's config. Refuses a model that can't read the run's rows."""
     try:
-        shape = run.model if run.teacher == INIT else _declared(run.teacher)
+        shape = run.model if run.teacher == INIT else _config_of(run.teacher, may_download)
     except UserError as error:
         raise run.error("teacher", f"can't be read: {error}") from None
     if shape.is_encoder:
@@ -71,14 +74,16 @@ def shape_of(run: Run) -> ModelConfig:
             "teacher",
             f"has {shape.max_length:,} positions, too few for seq_len={run.seq_len}; lower that",
         )
+    if policy_of(run).propagates:  # Propagated scales can't pass through a quantized weight.
+        shape = dataclasses.replace(shape, published_formats=())
     # A teacher has no backward pass, so all that `full` does is to run long rows in tiles.
     return dataclasses.replace(shape, attention=run.model.attention, remat="full")
 
 
-def _declared(name: str) -> ModelConfig:
-    if huggingface.is_published(name):
-        return huggingface.Published(name).declared  # `origins.read` may download the weights.
-    return origins.read(name).run.model
+def _config_of(name: str, may_download: bool) -> ModelConfig:
+    if huggingface.is_published(name) and not may_download:
+        return huggingface.Published(name).declared
+    return origins.read(name).merged
 
 
 def _frozen(shape: ModelConfig, policy: policies.Policy) -> Decoder:
@@ -89,4 +94,4 @@ def _frozen(shape: ModelConfig, policy: policies.Policy) -> Decoder:
         nnx.update(model, policy.freeze(nnx.state(model, nnx.Param)))
         return model
 
-    return nnx.eval_shape(freeze, weights.abstract(shape))
+    return nnx.eval_shape(freeze, weights.as_published(weights.abstract(shape)))

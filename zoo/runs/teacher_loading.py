@@ -12,7 +12,7 @@ from etils import epath
 from flax import nnx
 
 import policies
-from policies.extend import is_frozen, paths, routers
+from policies.extend import is_frozen, is_published, paths, routers
 from zoo import data
 from zoo.config import Run
 from zoo.config.run import INIT
@@ -134,7 +134,10 @@ def _weights_of(name: str, trainer: RunTrainer) -> dict[str, Lazy]:
     exact = weights.regrouped(merged, model.config)
     narrow = exact
     if "bfloat16" in (policy.param_dtype, policy.compute_dtype) or policy.frozen:
-        rounded = {key: narrowing.in_bfloat16(held, key, w) for key, w in merged.items()}
+        rounded = {
+            key: w if is_published(w.like) else narrowing.in_bfloat16(held, key, w)
+            for key, w in merged.items()
+        }
         narrow = weights.regrouped(rounded, model.config)
     places = weights.by_name(sharding.param_shardings(trainer.mesh, weights.abstract(model.config)))
     found = {}
@@ -151,6 +154,9 @@ def _filled(trainer: RunTrainer, found: Mapping[str, Lazy]) -> Any:
     shapes = paths.by_name(sharding.sharded_shapes(trainer.mesh, model))
     arrays = lazy.allocate(shapes)
     for name in sorted(shapes.keys() & found.keys()):
+        if is_published(shapes[name]):
+            arrays[name] = lazy.fill(arrays[name], found[name])
+            continue
         encode: lazy.Encode | None = None  # `fill` itself casts to a plain dtype.
         if is_frozen(shapes[name]):
             encode = functools.partial(_quantized, policy, name)

@@ -19,11 +19,13 @@ from zoo.training import Trainer
 class RunTrainer(Trainer):
     """A trainer that has no state until one from `start`, or from a checkpoint, is assigned."""
 
-    def __init__(self, run: Run, mesh: Mesh, kernel: str = "auto") -> None:
+    def __init__(
+        self, run: Run, mesh: Mesh, kernel: str = "auto", may_download: bool = True
+    ) -> None:
         model, tx = objects.model_and_optimizer(run)
         # The run's policy has been chosen for its devices already.
         settings: dict[str, Any] = vars(objects.settings(run, kernel)) | {"auto_float16": False}
-        task = teacher.task_of(run, model, mesh)
+        task = teacher.task_of(run, model, mesh, may_download)
         super().__init__(model, tx, loss=task, mesh=mesh, edq=run.log_edq, **settings)
         self.run, self.first_state = run, FirstState(run, self.spec)
         self._starts_as_reference = run.is_dpo

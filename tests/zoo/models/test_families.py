@@ -133,7 +133,7 @@ def test_flags_set_every_optional_key_and_a_saved_run_keeps_them():
     for name in MODELS:
         model = huggingface.Published(str(FOLDER / name)).config
         flags = {f"model.{key}": str(value) for key, value in vars(model).items()}
-        del flags["model.depths"]  # It is derived, and no key.
+        del flags["model.depths"], flags["model.published_formats"]  # A run derives these.
         run = config.override({"seq_len": 8}, flags | {"model.labels": ",".join(model.labels)})
         assert config.Run.from_saved(json.loads(json.dumps(run.to_dict()))).model == model
         taken = inherited.with_model(config.Run(init_from=str(FOLDER / name), seq_len=8))

@@ -172,7 +172,7 @@ def test_an_export_states_no_token_id_outside_its_vocabulary(tmp_path):
         ("gpt2", {"model_type": "t5"}, "model_type='t5'"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("gpt2", {"activation_function": "mish"}, "activation_function='mish'"),
-        ("gpt2", {"quantization_config": {"quant_method": "mxfp4"}}, "quant_method='mxfp4'"),
+        ("gpt2", {"quantization_config": {"quant_method": "gptq"}}, "quant_method='gptq'"),
         ("gpt2", {"n_layer": 1}, r"tensor transformer\.h\.1\."),
         ("gpt2", {"n_layer": 3}, r"no tensor transformer\.h\.2\."),
         ("gpt2", {"n_inner": 16}, "c_fc.weight has shape"),

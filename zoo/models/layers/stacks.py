@@ -19,6 +19,7 @@ from flax import nnx
 
 from policies import scaling
 from policies.extend import binding_of, depths, paths, to_compute_dtype
+from zoo.models import formats
 from zoo.models.config import ModelConfig
 from zoo.models.layers.caches import layer_of, with_layer
 from zoo.models.layers.common import axes_of, compute_dtype, stream
@@ -48,8 +49,11 @@ class Stacked(nnx.Module):
         """Sets `blocks`. `kinds` has a value for each layer, and `make(kind, rngs)` builds one."""
         # Each layer's kind is kept as the number of the first layer that has it. If all layers are
         # alike, one number stands for them, so that a model which is far too deep is refused soon.
-        are_alike = kinds.count(kinds[0]) == len(kinds)
-        self.kinds = (0,) if are_alike else tuple(map(kinds.index, kinds))
+        marks = kinds
+        if published := self.config.published_formats:  # A stack holds a weight in one format.
+            marks = [(kind, formats.in_layer(published, n)) for n, kind in enumerate(kinds)]
+        are_alike = marks.count(marks[0]) == len(marks)
+        self.kinds = (0,) if are_alike else tuple(map(marks.index, marks))
         keys = jax.random.split(rngs.params(), self.config.layers)
 
         def stack(layers: range) -> nnx.Module:

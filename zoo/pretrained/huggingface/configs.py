@@ -42,7 +42,6 @@ def architecture_of(config: ModelConfig) -> Architecture:
 
 def read(theirs: Mapping[str, Any]) -> ModelConfig:
     """The `ModelConfig` for a `config.json`. Refuses any option that our models don't implement."""
-    _refuse_quantized(theirs)
     kind = theirs.get("model_type")
     known = [(f, a) for f in FAMILIES.values() for a in f.architectures]
     readers = [(f, a) for f, a in known if a.model_type == kind]
@@ -127,15 +126,6 @@ def _read(theirs: Mapping[str, Any], family: Family, architecture: Architecture)
     if theirs.get("head_dim") not in (None, config.head_width):
         raise unsupported("head_dim", theirs["head_dim"], f"a model with {config.head_width}")
     return config.completed(config.vocabulary, config.max_length)
-
-
-def _refuse_quantized(theirs: Mapping[str, Any]) -> None:
-    for level in (theirs, theirs.get("text_config") or {}):
-        if settings := level.get("quantization_config"):
-            raise UserError(
-                f"its quantization_config has quant_method={settings.get('quant_method')!r:.40}, "
-                "and quantized weights aren't supported; use the model in bfloat16"
-            )
 
 
 def _refuse_unsupported(theirs: Mapping[str, Any], family: Family, kind: Architecture) -> None:

@@ -16,6 +16,13 @@ from zoo.errors import UserError
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 _DTYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
 _FLOATS = {theirs: np.dtype(ours) for ours, theirs in _DTYPES.items()}
+# The codes, scales and shapes of quantized weights may also have these.
+_OTHERS = {
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
+    "U8": np.dtype("uint8"),
+    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 32, 64)},
+}
 
 
 class Place(NamedTuple):
@@ -29,10 +36,13 @@ class Place(NamedTuple):
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        if self.stored_as in _OTHERS:
+            return _OTHERS[self.stored_as]
         self.check_dtype()
         return _FLOATS[self.stored_as]
 
     def check_dtype(self) -> None:
+        """Refuses a tensor that can't be a whole weight."""
         if self.stored_as not in _FLOATS:
             raise UserError(
                 f"{self.path}: {self.key} is {self.stored_as}; use weights in {', '.join(_FLOATS)}"

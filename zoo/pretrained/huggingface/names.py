@@ -76,7 +76,10 @@ class Tensor(NamedTuple):
         return {name: pieces[index, ...] for index, name in enumerate(self.pieces)}
 
     def take(self, part: Part, pieces: Any) -> Any:
-        """The value of one part, from the pieces, which are stacked along a new first axis."""
+        """The value of one part, from the pieces, which are stacked along a new first axis.
+
+        They may also be its codes or its scales, which have another length along the inputs.
+        """
         whole = pieces if "*" in self.name else pieces[0, ...]
         if self.unit_axis is not None:
             whole = whole.squeeze(self.unit_axis)
@@ -86,7 +89,7 @@ class Tensor(NamedTuple):
             return whole
         ends = np.cumsum([each.shape[-1] // self.runs for each in self.parts])
         runs = np.split(whole.reshape(*whole.shape[:-1], self.runs, -1), ends[:-1], axis=-1)
-        return runs[self.parts.index(part)].reshape(part.shape)
+        return runs[self.parts.index(part)].reshape(*whole.shape[:-1], -1)
 
 
 def tensors(config: ModelConfig, form: Names | None = None) -> Iterator[Tensor]:

@@ -6,15 +6,19 @@ import functools
 import hashlib
 import pathlib
 import zlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from policies.extend import depths
 from zoo.errors import UserError
-from zoo.models import ModelConfig, lazy, weights
+from zoo.models import ModelConfig, formats, lazy, weights
+from zoo.models.formats import Format
 from zoo.models.lazy import Lazy
-from zoo.pretrained.huggingface import configs, files, names
+from zoo.pretrained.huggingface import codes, configs, files, names, schemes
+from zoo.pretrained.huggingface.codes import Coded
 from zoo.pretrained.huggingface.files import Place
 from zoo.runtime import hub
 
@@ -24,12 +28,12 @@ _HEADS = ("head/", "pooler/")
 
 
 def is_published(name: str) -> bool:
-    """Whether `name` is a Hugging Face folder or Hub name, and not a run of ours."""
+    """Whether `name` is a Hugging Face folder or Hub name, or GGUF, and not a run of ours."""
     folder = pathlib.Path(name).expanduser()
     if folder.is_dir():
         their_config = (folder / "config.json").exists() and not (folder / "checkpoints").is_dir()
-        return any(folder.glob("*.safetensors")) or their_config
-    return hub.is_hub_name(name)
+        return any(folder.glob("*.safetensors")) or their_config or _is_gguf(name)
+    return hub.is_hub_name(name) or _is_gguf(name)
 
 
 class Published:
@@ -37,21 +41,41 @@ class Published:
 
     def __init__(self, name: str) -> None:
         self.name = name
+        if _is_gguf(name):
+            raise UserError(f"{name} is in GGUF, which can't be loaded; use {schemes.REMEDY}")
         theirs = hub.read_json(hub.require(name, "config.json"))
         try:
-            self.declared = configs.read(theirs)  # `config` may need the weights' names too
+            self._schemes = schemes.read(theirs)
+            self._shape = configs.read(theirs)
         except UserError as error:
             raise UserError(f"{name}: {error}") from None
         except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
             raise UserError(f"{name}: config.json has a wrong value ({error}); mend it") from None
-        self._architecture = configs.architecture_of(self.declared)
+        self._architecture = configs.architecture_of(self._shape)
         self.model_type: str = theirs["model_type"]
 
     @functools.cached_property
+    def declared(self) -> ModelConfig:
+        """`config`, as far as `config.json` tells it. This downloads no weights."""
+        if not self._schemes:
+            return self._shape
+        return _with_formats(self._shape, list(names.tensors(self._shape)), self._stated_format)
+
+    @functools.cached_property
     def config(self) -> ModelConfig:
-        if not (head := self._architecture.modules.get("next_sentence")):
-            return self.declared
-        return dataclasses.replace(self.declared, next_sentence=f"{head}.weight" in self._places)
+        config = self._shape
+        if head := self._architecture.modules.get("next_sentence"):
+            config = dataclasses.replace(config, next_sentence=f"{head}.weight" in self._places)
+        if not self._schemes:
+            return config
+        return _with_formats(config, self._tensors(config), self._format_in_files)
+
+    @property
+    def note(self) -> str:
+        """What to tell the user if a server would compute differently with these weights."""
+        if not (self._schemes and self._schemes.has_activations):
+            return ""
+        return f"A server quantizes the activations of {self.name} too; here they follow the policy"
 
     def weights(self) -> weights.Weights:
         """All of `lazy_weights` at once, in float32."""
@@ -60,24 +84,28 @@ class Published:
     def lazy_weights(self) -> dict[str, Lazy]:
         """The weights by our names, with their shapes checked. An encoder's heads may be missing.
 
-        Those that were published in bfloat16 are read in it, and any others in float32.
+        A quantized one is a `FrozenArray`. Those that were published in bfloat16 are read in it,
+        and any others in float32.
         """
         config, unread = self.config, self._without_aliases()
         sources, wide = collections.defaultdict(list), set[str]()
-        for tensor in self._tensors():
+        for tensor in self._tensors(config):
             is_optional = config.is_encoder and tensor.parts[0].name.startswith(_HEADS)
-            if is_optional and tensor.name not in unread:
+            if is_optional and not codes.tensors_of(tensor.name, unread):
                 continue
-            places = [self._pop(unread, piece, tensor.shape) for piece in tensor.pieces]
+            places = [
+                self._pop_coded(unread, piece, tensor) or self._pop(unread, piece, tensor.shape)
+                for piece in tensor.pieces
+            ]
             for part in tensor.parts:
                 sources[part.name].append((tensor, part, places))
-            if any(place.dtype != files.BFLOAT16 for place in places):
+            if any(isinstance(x, Place) and x.dtype != files.BFLOAT16 for x in places):
                 wide.update(part.name for part in tensor.parts)
-        shapes = weights.shapes(config)
-        found = {
-            name: _unread(shapes[name], np.float32 if name in wide else files.BFLOAT16, its)
-            for name, its in sources.items()
-        }
+        shapes, found = weights.shapes(config), {}
+        for name, its in sources.items():
+            like = jax.ShapeDtypeStruct(shapes[name], "float32" if name in wide else "bfloat16")
+            format = formats.of_weight(config.published_formats, name)
+            found[name] = _unread(format.like(name, like.shape) if format else like, its)
         self._take_pooler(unread, found)
         if extra := [name for name in unread if not self._architecture.unused(config, name)]:
             raise UserError(
@@ -93,10 +121,47 @@ class Published:
             digest.update(f"{name} {zlib.crc32(place.load().reshape(-1).view(np.uint8))}".encode())
         return digest.hexdigest()
 
-    def _tensors(self) -> list[names.Tensor]:
+    def _tensors(self, config: ModelConfig) -> list[names.Tensor]:
         """The model's tensors, in the form of which the files have the most."""
-        forms = (list(names.tensors(self.config, form)) for form in self._architecture.forms)
-        return max(forms, key=lambda form: sum(next(t.pieces) in self._places for t in form))
+
+        def count(form: list[names.Tensor]) -> int:
+            return sum(bool(codes.tensors_of(next(t.pieces), self._places)) for t in form)
+
+        return max((list(names.tensors(config, x)) for x in self._architecture.forms), key=count)
+
+    def _stated_format(self, tensor: names.Tensor) -> Format | None:
+        """The format that `config.json` implies. Routers are taken to be wide, as is usual."""
+        assert self._schemes
+        if not (kind := _class_of(tensor)) or "/router/" in tensor.parts[0].name:
+            return None
+        scheme = self._schemes.stated(next(tensor.pieces).removesuffix(".weight"), kind)
+        return scheme.format if scheme else None
+
+    def _format_in_files(self, tensor: names.Tensor) -> Format | None:
+        found = set()
+        for piece in tensor.pieces:
+            if own := {x: self._places[x] for x in codes.tensors_of(piece, self._places).values()}:
+                coded = self._pop_coded(own, piece, tensor)
+                found.add(coded.format if coded else None)
+        if len(found) > 1:
+            raise UserError(
+                f"{self.name}: the experts {tensor.name} differ in their formats; "
+                "use a model that has one format for them all"
+            )
+        return found.pop() if found else None
+
+    def _pop_coded(self, unread: dict[str, Place], name: str, tensor: names.Tensor) -> Coded | None:
+        """Takes the tensors of the weight `name` out of `unread`, if it is quantized."""
+        if not (self._schemes and codes.is_quantized(name, unread)):
+            return None
+        places = {role: unread.pop(key) for role, key in codes.tensors_of(name, unread).items()}
+        if not (kind := _class_of(tensor)):
+            raise UserError(
+                f"{self.name}: {name} is quantized, and only dense layers, experts and plain "
+                "embeddings can be; use a model that leaves it wide"
+            )
+        candidates = self._schemes.candidates(name.removesuffix(".weight"), kind)
+        return codes.under(candidates, places, _as_coded(tensor).shape)
 
     def _without_aliases(self) -> dict[str, Place]:
         """The places, with each tied tensor under its first name alone."""
@@ -133,6 +198,7 @@ class Published:
         """Keeps the pooler of a BERT that has no head on it, for a new classifier to start from."""
         for theirs, ours in (("weight", "kernel"), ("bias", "bias")):
             if place := unread.pop(f"{self._architecture.prefix}.pooler.dense.{theirs}", None):
+                place.check_dtype()
                 found[f"pooler/{ours}"] = lazy.as_lazy(place.load().T.astype(np.float32))
 
     @functools.cached_property
@@ -140,6 +206,8 @@ class Published:
         """Where each tensor lies, by its canonical name."""
         kind = self._architecture
         found = (place for path in self._files() for place in files.places_in(path))
+        if self._schemes:
+            found = (place for place in found if not codes.OF_ACTIVATIONS.search(place.key))
         return {name: place for place in found if (name := names.canonical(kind, place.key))}
 
     def _files(self) -> list[pathlib.Path]:
@@ -157,20 +225,68 @@ class Published:
         return [hub.require(self.name, shard) for shard in shards]
 
 
-def _unread(shape: tuple[int, ...], dtype: Any, sources: list[Any]) -> Lazy:
+def _is_gguf(name: str) -> bool:
+    """Whether `name` is a GGUF file, or a folder or a Hub repository with only those."""
+    path = pathlib.Path(name).expanduser()
+    if path.is_dir():
+        is_other = any(path.glob("*.safetensors")) or (path / "checkpoints").is_dir()
+        return any(path.glob("*.gguf")) and not is_other
+    if hub.is_hub_name(name) and name.lower().endswith("-gguf"):
+        return not any(file.endswith(".safetensors") for file in hub.listing(name))
+    return name.lower().endswith(".gguf")
+
+
+def _class_of(tensor: names.Tensor) -> str:
+    """The class of a tensor's module in PyTorch; empty unless it is one that may be quantized."""
+    if tensor.spans_layers or tensor.unit_axis is not None or len(tensor.shape) < 2:
+        return ""
+    leaf = tensor.parts[0].name.rpartition("/")[2]
+    return {"kernel": "Linear", "embedding": "Embedding"}.get(leaf, "")
+
+
+def _as_coded(tensor: names.Tensor) -> names.Tensor:
+    """A quantized kernel is always [out, in], even where a wide one isn't."""
+    return tensor._replace(transposed=_class_of(tensor) == "Linear")
+
+
+def _with_formats(
+    config: ModelConfig,
+    tensors: list[names.Tensor],
+    format_of: Callable[[names.Tensor], Format | None],
+) -> ModelConfig:
+    found: dict[str, list[Format | None]] = collections.defaultdict(lambda: [None] * config.layers)
+    for tensor in tensors:
+        format = format_of(tensor)
+        for name, slot, _ in tensor.parts:
+            layers = depths.layers_in(name, config.layers)
+            for layer in layers if slot is None else [layers[slot]]:
+                found[depths.uncut(name)][layer] = format
+    return dataclasses.replace(config, published_formats=formats.listed(found))
+
+
+def _stacked(pieces: Sequence[Any]) -> Any:
+    """`np.stack`, which doesn't copy a lone tensor. That may be a whole embedding."""
+    return np.stack(pieces) if len(pieces) > 1 else pieces[0][None]
+
+
+def _unread(like: Any, sources: list[Any]) -> Lazy:
     """One of our parameters. For each layer, `sources` has the arguments of `ours`."""
 
-    def ours(tensor: names.Tensor, part: names.Part, places: list[Place]) -> Any:
+    def ours(tensor: names.Tensor, part: names.Part, places: list[Any]) -> Any:
+        if isinstance(places[0], Coded):
+            arrays = zip(*(place.load() for place in places), strict=True)
+            taken = [_as_coded(tensor).take(part, _stacked(pieces)) for pieces in arrays]
+            return jax.tree.unflatten(jax.tree.structure(like), taken)
         if tensor.spans_layers:  # It may be gigabytes, of which each layer needs a few columns.
-            return np.array(tensor.take(part, places[0].mapped()[None]), dtype)
-        pieces = [place.load().astype(dtype, copy=False) for place in places]
-        # Stacking would copy a lone tensor, which may be a whole embedding.
-        return tensor.take(part, np.stack(pieces) if len(pieces) > 1 else pieces[0][None])
+            return np.array(tensor.take(part, places[0].mapped()[None]), like.dtype)
+        return tensor.take(
+            part, _stacked([x.load().astype(like.dtype, copy=False) for x in places])
+        )
 
     def read(layer: lazy.Layer) -> Any:
         if layer is not None:
-            return ours(*sources[layer])[None]
+            return jax.tree.map(lambda array: array[None], ours(*sources[layer]))
         return np.stack([ours(*source) for source in sources]) if is_stacked else ours(*sources[0])
 
     is_stacked = sources[0][1].slot is not None
-    return Lazy(jax.ShapeDtypeStruct(shape, dtype), read)
+    return Lazy(like, read)

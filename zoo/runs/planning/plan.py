@@ -105,7 +105,7 @@ def trainer_on(run: Run, topology: Topology, kernel: str = "auto") -> RunTrainer
         mesh = meshes.abstract_mesh(run.mesh, microbatch, count)
     else:
         mesh = meshes.make_mesh(run.mesh, microbatch, topology.devices()[:count])
-    return RunTrainer(run, mesh, kernel)
+    return RunTrainer(run, mesh, kernel, may_download=False)
 
 
 def shard_shapes(trainer: RunTrainer) -> dict[str, jax.ShapeDtypeStruct]:
