@@ -42,8 +42,8 @@ class Policy(Spec):
       strict: whether to raise on a matmul that the policy can't reach or can't quantize, and on a
         primitive that has no scale rule.
       overrides: `Override`s, or a mapping from each pattern to its fields.
-      frozen: how `prepare` holds the parameters outside `wrt`: in "bfloat16", "int8" or "nf4", or
-        with None as they are.
+      frozen: how `prepare` holds the parameters outside `wrt`: in "bfloat16", "int8", "nf4" or a
+        format of `serving`, or with None as they are. One that was published quantized stays so.
       saved_activations: "float8" keeps the backward pass's inputs in scaled fp8, and None in the
         compute dtype.
       serving: the format that the model will be served in: "q4_0", "q8_0", "int4", "nvfp4" or

@@ -51,20 +51,21 @@ def _frozen(policy: Spec, params: PyTree, routing: Collection[str]) -> PyTree:
         spared = _VECTORS if is_named else (*_VECTORS, *_SENSITIVE)
         is_spared = name in marked or any(paths.matches(pattern, name) for pattern in spared)
         is_matrix = len(weight.shape) > 1 and min(weight.shape) > 0
-        return _held(weight, format if is_matrix and not is_spared else "bfloat16")
+        inputs = -1 if name.endswith("embedding") else -2
+        return _held(weight, format if is_matrix and not is_spared else "bfloat16", inputs)
 
     return paths.map_weights(held, params)
 
 
-def _held(weight: Any, format: str) -> Any:
-    if is_frozen(weight) and weight.format == format:
+def _held(weight: Any, format: str, inputs: int) -> Any:
+    if is_frozen(weight) and weight.held_as == format:
         return weight
     value = _widened(unscale(weight))
-    return jnp.asarray(value, format) if format == "bfloat16" else _quantize(value, format)
+    return jnp.asarray(value, format) if format == "bfloat16" else _quantize(value, format, inputs)
 
 
 def _widened(weight: Any) -> Any:
     return weight[...] if is_frozen(weight) else weight
 
 
-_quantize = jax.jit(frozen_array.quantize, static_argnums=1)
+_quantize = jax.jit(frozen_array.quantize, static_argnums=(1, 2))

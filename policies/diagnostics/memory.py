@@ -105,7 +105,7 @@ def memory(
     held = {role: leaves for role, leaves in roles.items() if leaves}
     dtypes = {role: {x.dtype.name for x in leaves} for role, leaves in held.items()}
     if frozen:
-        dtypes["frozen"] = {w.format if is_frozen(w) else w.dtype.name for w in frozen.values()}
+        dtypes["frozen"] = {w.held_as if is_frozen(w) else w.dtype.name for w in frozen.values()}
     return Memory(
         parameters=_count(trained) + _count(frozen),
         bytes={role: sum(map(_bytes, leaves)) for role, leaves in held.items()},

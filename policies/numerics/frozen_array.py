@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from policies.numerics import nf4
+from policies.numerics import nf4, served
 from policies.numerics.quantized import Quantized, in_whole_blocks
 from policies.numerics.quantizer import Quantizer
 from policies.numerics.scaled_array import ActsAsArray
@@ -42,26 +42,59 @@ class FrozenArray(Quantized, ActsAsArray):
         """The dtype of its value, which is float32."""
         return jnp.dtype("float32")
 
+    @property
+    def held_as(self) -> str:
+        """Its value of `Policy.frozen`; or `format`, if it was published quantized."""
+        return self.format if self.scheme in ("", PUBLISHED) else self.scheme
+
     def __jax_array__(self) -> jax.Array:
         return self.dequantize()
 
 
-def quantize(weight: jax.Array, format: str) -> FrozenArray:
-    """A matrix, or a stack of them, in `format`."""
+def quantize(weight: jax.Array, format: str, inputs: int = -2) -> FrozenArray:
+    """A matrix, or a stack of them, in `format`. A served one has its blocks along `inputs`."""
+    if format in served.FORMATS:
+        return _as_served(weight, served.FORMATS[format], inputs)
     axis = _block_axis(weight.shape)
     length = weight.shape[axis]
     quantizer = Quantizer(format, min(BLOCK, length + length % 2), scale="bfloat16")
 
     def encode(weight: jax.Array) -> Quantized:
-        quantized = quantizer.quantize(weight, [axis % weight.ndim])
-        if format == nf4.NAME:
-            quantized = quantized.packed()
-        # The quantizer has moved the blocks' axis last, and this moves it back.
-        order = list(range(weight.ndim - 1))
-        order.insert(axis % weight.ndim, weight.ndim - 1)
-        return quantized.transposed(order)
+        return _stored(quantizer.quantize(weight, [axis % weight.ndim]), axis)
 
     return FrozenArray(**vars(in_whole_blocks(encode, weight, axis, BLOCK)(weight)))
+
+
+def _as_served(weight: jax.Array, format: served.ServedFormat, axis: int) -> FrozenArray:
+    """A file would refuse inputs that aren't whole blocks. Here any axis may be padded instead."""
+    least = min(format.blocks, default=1)
+    if weight.shape[axis] % least:
+        axis = _block_axis(weight.shape)
+    length = weight.shape[axis]
+
+    def encode(weight: jax.Array) -> Quantized:
+        rows = jnp.moveaxis(weight, axis, -1)
+        rows = jnp.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, -length % least)])
+        quantized = served.quantize(rows, format.name).replace(length=length)
+        # The scale for the tensor is repeated for each output, so that it is sharded as they are.
+        quantized = jax.tree.map(
+            lambda x: jnp.broadcast_to(x, (*rows.shape[:-1], x.shape[-1])), quantized
+        )
+        return _stored(quantized, axis)
+
+    shared = length if format.has_tensor_scale else max(format.blocks, default=length)
+    held = in_whole_blocks(encode, weight, axis, shared)(weight)
+    return FrozenArray(**vars(held), scheme=format.name)
+
+
+def _stored(quantized: Quantized, axis: int) -> Quantized:
+    """Packs codes of 4 bits, and moves the blocks' axis from the last place back to `axis`."""
+    data = quantized.data
+    if quantized.format == nf4.NAME or jax.dtypes.itemsize_bits(data.dtype) == 4:
+        quantized = quantized.packed()
+    order = list(range(data.ndim - 1))
+    order.insert(axis % data.ndim, data.ndim - 1)
+    return quantized.transposed(order)
 
 
 def is_frozen(node: object) -> bool:

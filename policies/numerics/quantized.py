@@ -65,7 +65,7 @@ class Quantized(struct.PyTreeNode):
 
     def packed(self) -> Self:
         """The same value, with two elements in each byte. Blocks must lie along the last axis."""
-        codes = self.data if self.format == nf4.NAME else self.data.view("uint4").astype("uint8")
+        codes = self.data if self.format == nf4.NAME else _bits_of(self.data)
         halves = codes.reshape(*self.scale.shape, 2, -1)
         data = (halves[..., 0, :] | halves[..., 1, :] << 4).reshape(*codes.shape[:-1], -1)
         return self.replace(data=data, is_packed=True)
@@ -83,6 +83,15 @@ class Quantized(struct.PyTreeNode):
         if self.is_packed:
             return data.astype("uint4").view(self.format).astype(jnp.float32)
         return widen(data)
+
+
+def _bits_of(elements: jax.Array) -> jax.Array:
+    """The bits of int4 or fp4 elements, as uint8. Some CPU compilers fail on a bitcast of fp4."""
+    if jnp.issubdtype(elements.dtype, jnp.integer):
+        return elements.astype("int8").view("uint8") & 15
+    # Divided by 64, an fp4 is the e4m3 that has the same sign, exponent and mantissa.
+    wide = (elements.astype("float32") / 64).astype("float8_e4m3fn").view("uint8")
+    return wide >> 4 & 8 | wide >> 2 & 7
 
 
 def in_whole_blocks(fn: Callable[..., Any], like: jax.Array, axis: int, block: int) -> Any:

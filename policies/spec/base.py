@@ -61,7 +61,7 @@ class Spec:
             object.__setattr__(self, "gradient_dtype", name)
         if self.scaling == "loss" and self.propagates:
             raise PolicyError("scaling='loss' and propagated scales exclude each other; choose one")
-        if self.frozen in ("int8", "nf4") and self.propagates:
+        if self.frozen not in (None, "bfloat16") and self.propagates:
             raise PolicyError(
                 f"frozen={self.frozen!r} and propagated scales exclude each other; "
                 "use frozen='bfloat16'"

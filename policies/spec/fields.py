@@ -13,7 +13,10 @@ from policies.registry import Registry
 
 DTYPES = ("float32", "bfloat16", "float16")
 # Fields whose None leaves tensors as they are, with their other values.
-_OPTIONAL = {"frozen": ("bfloat16", "int8", "nf4"), "saved_activations": ("float8",)}
+_OPTIONAL = {
+    "frozen": ("bfloat16", "int8", "nf4", *served.FORMATS),
+    "saved_activations": ("float8",),
+}
 
 # Formats of the weights, the first moment and the second moment; {} is the parameter dtype.
 VARIANTS = {

@@ -127,7 +127,7 @@ def apply(
         old = node.get_raw_value() if key is None else vars(node).get(key)
         if is_frozen(old):
             raise PolicyError(
-                f"the call assigns the parameter {edit.name!r}, which is frozen in {old.format}; "
+                f"the call assigns the parameter {edit.name!r}, which is frozen in {old.held_as}; "
                 f"keep it as it is with overrides={{{edit.name!r}: {{'frozen': None}}}}"
             )
         if edit.is_param and paths.is_float(old):
@@ -159,7 +159,7 @@ def stored_like(old: Any, value: Any) -> Any:
             "include it in prepare's wrt=, which widens it"
         )
     if is_frozen(old):
-        return quantize(jnp.asarray(value), old.format)
+        return quantize(jnp.asarray(value), old.held_as, old.axis)
     return as_scaled(value, old.dtype) if is_scaled(old) else jnp.asarray(value, old.dtype)
 
 

@@ -11,6 +11,7 @@ from jax.sharding import AxisType
 
 import policies
 from policies import PolicyError
+from policies.extend import serving
 from policies.numerics import is_frozen, nf4
 from tests.excess_precision import COMPILERS
 from tests.helpers import bits, mostly_slow, relative_error
@@ -72,6 +73,17 @@ def test_each_weight_gets_the_nearest_level_of_its_block(format, size, compiler)
     assert sum(array.nbytes for array in jax.tree.leaves(held)) == size * weight.size
 
 
+@pytest.mark.parametrize("format", ["q4_0", "q8_0", "int4", "nvfp4", "fp8"])
+def test_a_served_format_holds_the_values_of_its_file_in_its_bytes(format):
+    weight, policy = normal(2, 128, 6), QLORA.replace(frozen=format)
+    held = policy.freeze({"w": weight, "odd": normal(33, 3)})
+    expected = serving.quantize(weight.swapaxes(1, 2), format).dequantize().swapaxes(1, 2)
+    np.testing.assert_array_equal(held["w"][...], expected)
+    assert held["w"].data.nbytes == weight.size // (2 if "4" in format else 1)
+    assert relative_error(held["odd"][...], normal(33, 3)) < 0.15
+    assert policy.freeze(held)["w"].data is held["w"].data
+
+
 def test_nf4_codes_that_are_given_by_hand_are_two_to_a_byte():
     data, scale = jnp.uint8([[0xF0], [0x7F]]), jnp.bfloat16([[2]])
     weight = policies.FrozenArray(data, scale, "nf4", -2, 4)
@@ -101,7 +113,7 @@ def test_only_matrices_are_quantized_and_overrides_reach_them():
 
 
 # Each format and each way to run the layers. Packed codes also go through a transpose.
-CASES = [("nf4", 0), ("nf4", 1), ("int8", 1), ("bfloat16", None)]
+CASES = [("nf4", 0), ("nf4", 1), ("int8", 1), ("nvfp4", 1), ("bfloat16", None)]
 
 
 @pytest.mark.parametrize("case", mostly_slow(CASES, ("nf4", 0)), ids=str)

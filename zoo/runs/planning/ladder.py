@@ -57,7 +57,7 @@ def _steps(run: Run) -> Iterator[Mapping[str, object]]:
             if _bytes(preset) < held:
                 keys = ("param_dtype", "optimizer", "accumulation_dtype")
                 yield {key: getattr(preset, key) for key in keys} | unscaled | {"fp8": fp8}
-    if run.freezes:
+    if run.freezes and own.frozen in _FROZEN:
         yield from ({"frozen": name} for name in _FROZEN[_FROZEN.index(own.frozen) + 1 :])
     if own.saved_activations is None:
         yield {"saved_activations": "float8"}
