@@ -21,6 +21,7 @@ from policies.compute import recipes
 from policies.compute.fused import fused
 from policies.compute.grouped import grouped_matmul
 from policies.compute.scopes import in_float32
+from policies.compute.serving.weights import ServedWeight
 from policies.diagnostics.descent import Descent, descent
 from policies.diagnostics.fp8_rates import Fp8Rates, fp8_rates
 from policies.diagnostics.memory import Memory, memory
@@ -67,6 +68,7 @@ __all__ = [
     "Quantizer",
     "Report",
     "Saved",
+    "ServedWeight",
     "TrainState",
     "Update",
     "WideStateWarning",

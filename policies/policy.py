@@ -11,7 +11,8 @@ from jax.typing import ArrayLike
 from policies import storage
 from policies.compute import frozen, modules
 from policies.compute.modules import Model
-from policies.compute.transform import transform
+from policies.compute.serving.weights import ServedWeight
+from policies.compute.transform import served_weights, transform
 from policies.diagnostics.descent import LayerMeter
 from policies.optimizers import dithering, history, misuse, weights, wrapper
 from policies.optimizers.kernels import Kernels
@@ -249,6 +250,32 @@ class Policy(Spec):
           'bfloat16'
         """
         return transform(self, fn)
+
+    def served_weights(
+        self, fn: Function, /, *args: object, **kwargs: object
+    ) -> dict[str, ServedWeight]:
+        """Gives the weights that `serving` rounds in a call, exactly as the call sees them.
+
+        It traces the call and doesn't run it. The trace shows which axes each matmul sums over,
+        and blocks run along those. Vectors and convolutions are never rounded. Heads, embeddings,
+        routers and classifiers are known by their names, and have defaults of their own.
+
+        Args:
+          fn: a function that runs the whole model, as for `transform`. The loss will do.
+          *args: its arguments, of which the first is the model or its parameters.
+          **kwargs: its keyword arguments.
+
+        Returns:
+          A `ServedWeight` by the path of each weight that is rounded.
+
+        Examples:
+          >>> import jax.numpy as jnp, policies
+          >>> policy, params = policies.Policy(serving="q4_0"), {"w": jnp.arange(32.0)[:, None]}
+          >>> served = policy.served_weights(lambda p, x: x @ p["w"], params, jnp.ones(32))["w"]
+          >>> served.value()[-4:, 0].tolist(), served.quantized().scale.tolist()
+          ([27.125, 27.125, 31.0, 31.0], [[-3.875]])
+        """
+        return served_weights(self, fn, args, kwargs)
 
     def value_and_grad(
         self,

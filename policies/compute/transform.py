@@ -13,6 +13,7 @@ from policies.compute import modules, saved, scopes, widening
 from policies.compute.nested import differentiable_scalify
 from policies.compute.serving.plan import Plan, plan
 from policies.compute.serving.rules import Serving
+from policies.compute.serving.weights import ServedWeight
 from policies.compute.stats import StatsTable
 from policies.compute.value import Value
 from policies.numerics import is_encoded, is_frozen, unscale
@@ -97,6 +98,20 @@ def autocast(
         return traced.finish(results, output, lambda x: jnp.asarray(rules.widened(x).array))
 
     return transformed
+
+
+def served_weights(
+    policy: Spec, fn: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[str, ServedWeight]:
+    call = calls.Call(args, kwargs)
+    inputs, names = unscale(call.inputs), _weight_names(call, args)
+    traced, _ = _trace(policy, fn, call, inputs, names)
+    pairs = list(zip(jax.tree.leaves(inputs, is_frozen), names, strict=True))
+    found: dict[str, ServedWeight] = {}
+    for weight in plan(policy, fn, args, traced, pairs).weights.values():
+        # A later model, such as a reference, may use the first one's names.
+        found.setdefault(weight.rounding.name, ServedWeight.from_unrounded(weight))
+    return found
 
 
 def _trace(

@@ -10,6 +10,7 @@ import jax
 from flax import nnx
 
 from policies.compute import grouped, scopes
+from policies.compute.serving.primitive import ROUND, rounding_of
 from policies.diagnostics.memory import Memory, memory
 from policies.diagnostics.saved import Saved, saved_in
 from policies.errors import EscapedMatmulWarning, PolicyError
@@ -69,6 +70,7 @@ class Report:
       updates: which kernel updates each weight; empty if the optimizer needs extra arguments,
         or isn't known.
       saved: the activations that one microbatch keeps for its backward pass, largest first.
+      served: each weight that `serving` rounds, with its format.
     """
 
     policy: str
@@ -77,6 +79,7 @@ class Report:
     fallbacks: tuple[tuple[str, str], ...]
     updates: tuple[Update, ...] = ()
     saved: tuple[Saved, ...] = ()
+    served: tuple[tuple[str, str], ...] = ()
 
     @property
     def saved_bytes(self) -> int:
@@ -104,6 +107,8 @@ class Report:
             _table([("matmul", "pass", "operands", "result", "policy"), *matmuls]),
             _table([("role", "dtypes", "bytes a parameter"), *roles, total]),
         ]
+        if self.served:
+            lines.append(_table([("weight", "served in"), *self.served]))
         if self.updates:
             lines.append(_table([("weight", "update", "why not Pallas"), *self.updates]))
         lines.append(_table([("saved", "dtype", "shape", "bytes", "source"), *self._saved_rows()]))
@@ -186,7 +191,8 @@ def report(
     )
     held = memory(model, optimizer, microbatches=microbatches)
     matmuls, fallbacks = tuple(rules.matmuls.values()), tuple(rules.fallbacks)
-    return Report(policy.name, matmuls, held, fallbacks, tuple(updates), saved_in(jaxpr))
+    served = tuple(sorted(rules.served))
+    return Report(policy.name, matmuls, held, fallbacks, tuple(updates), saved_in(jaxpr), served)
 
 
 def _updates(
@@ -213,17 +219,20 @@ def _updates(
 
 
 class _Recorder(interpreter.Rules[Any]):
-    """Lists the matmuls and the scale fallbacks of a jaxpr as it runs."""
+    """Lists the matmuls, the served weights and the scale fallbacks of a jaxpr as it runs."""
 
     def __init__(self) -> None:
         # The key is the equation, since JAX may trace a loop's body twice.
         self.matmuls: dict[tuple[int, str], Matmul] = {}
         self.fallbacks: dict[tuple[str, str], None] = {}
+        self.served: set[tuple[str, str]] = set()
 
     def apply(self, eqn: Equation, values: list[Any]) -> list[Any]:
         stack = self.stack_at(eqn)
         if paths.scope_of(stack).endswith(FALLBACK + eqn.primitive.name):
             self.fallbacks[eqn.primitive.name, interpreter.user_line(eqn)] = None
+        if eqn.primitive is ROUND:
+            self.served.add((rounding_of(eqn).name, rounding_of(eqn).format.name))
         if eqn.primitive.name in primitives.MATMULS:
             self._record(eqn, stack)
         elif eqn.primitive.name not in primitives.CUSTOM_DERIVATIVES:

@@ -112,7 +112,7 @@ def _exponent(weight: Unrounded) -> jax.Array:
 def _bind(primitive: Primitive, weight: Unrounded, dtype: Any) -> jax.Array:
     arrays, tree = jax.tree.flatten(weight)
     varying = [manual.varying_like(x, *arrays) for x in arrays]
-    return primitive.bind(*varying, tree=tree, dtype=dtype, name=weight.rounding.name)
+    return primitive.bind(*varying, tree=tree, dtype=dtype)
 
 
 def rounding_of(eqn: Any) -> Rounding:
@@ -120,7 +120,7 @@ def rounding_of(eqn: Any) -> Rounding:
     return eqn.params["tree"].unflatten(eqn.invars).rounding
 
 
-def _type(primitive: Primitive, *avals: Aval, tree: Any, dtype: Any, name: str) -> Aval:
+def _type(primitive: Primitive, *avals: Aval, tree: Any, dtype: Any) -> Aval:
     weight, sharding = tree.unflatten(avals), avals[0].sharding
     shape, spec = list(weight.held.shape), list(sharding.spec)
     if primitive is _EXPONENT:
@@ -130,12 +130,12 @@ def _type(primitive: Primitive, *avals: Aval, tree: Any, dtype: Any, name: str) 
     return avals[0].update(shape=tuple(shape), dtype=dtype, weak_type=False, sharding=sharding)
 
 
-def _compute(primitive: Primitive, *arrays: jax.Array, tree: Any, dtype: Any, name: str) -> Any:
+def _compute(primitive: Primitive, *arrays: jax.Array, tree: Any, dtype: Any) -> Any:
     def run(arrays: Any) -> jax.Array:
         return (_rounded if primitive is ROUND else _exponent)(tree.unflatten(arrays)).astype(dtype)
 
     avals = list(map(jax.typeof, arrays))
-    spec = _type(primitive, *avals, tree=tree, dtype=dtype, name=name).sharding.spec
+    spec = _type(primitive, *avals, tree=tree, dtype=dtype).sharding.spec
     sharding = next((a.sharding for a in avals if any(a.sharding.spec)), avals[0].sharding)
     return resharding(run, sharding, spec)(arrays)  # type: ignore[arg-type]
 

@@ -13,8 +13,9 @@ from policies.extend import serving
 from tests.helpers import relative_error
 from tests.zoo.models.make_reference import FOLDER
 from zoo import data, tasks
-from zoo.models import lazy, lora, weights
+from zoo.models import lazy, lora, placement, sharding, weights
 from zoo.pretrained import huggingface
+from zoo.runtime import meshes
 
 ADAPTERS = lora.LoraConfig(rank=2, alpha=3.0, targets=("blocks", "mlp"), tokens=(3, 7))
 IS_ADAPTER = nnx.PathContains("lora")
@@ -22,7 +23,8 @@ IS_ADAPTER = nnx.PathContains("lora")
 
 def shape_of(name, **changes):
     shape = huggingface.Published(str(FOLDER / name)).config
-    return dataclasses.replace(shape, **{"width": 32, "mlp_width": 32, "layers": 2, **changes})
+    sizes = {"width": 32, "mlp_width": 32, "layers": 2, "heads": 2, "kv_heads": 2, "head_dim": 16}
+    return dataclasses.replace(shape, **sizes, **changes)
 
 
 def drawn(model):
@@ -68,23 +70,74 @@ def loss_and_gradient(policy, model, loss, batch, wrt=nnx.Param):
     return jax.jit(run)(model, batch)
 
 
-@pytest.mark.parametrize("format", ["q4_0", "nvfp4"])
-def test_the_loss_and_the_gradient_are_those_of_the_file(format):
-    shape = shape_of("llama", heads=2, kv_heads=2, head_dim=16, tied_head=True, remat="full")
+@pytest.mark.slow
+@pytest.mark.parametrize(("axis", "format"), [("expert", "nvfp4"), ("tensor", "q4_0")])
+def test_a_released_step_on_a_mesh_follows_the_files_gradient(axis, format):
+    """Under `tensor`, each device has half of a block of the experts' `down`."""
+    shape = shape_of("granite_moe", remat="full")
     model, (loss, batch) = drawn(weights.abstract(shape)), loss_and_batch(shape)
     policy = policies.Policy(serving=format)
-    plain = as_in_the_file(policy, shape, weights.parameters(model))
-    expected, grads = jax.jit(nnx.value_and_grad(loss))(plain, batch)
-    value, found = loss_and_gradient(policy, model, loss, batch)
+    before = jax.device_get(weights.parameters(model))
+    expected, grads = jax.jit(nnx.value_and_grad(loss))(
+        as_in_the_file(policy, shape, before), batch
+    )
+    mesh = meshes.make_mesh(meshes.MeshConfig(data=1, **{axis: 2}), 2)
+    nnx.update(model, jax.device_put(nnx.state(model), sharding.param_shardings(mesh, model)))
+
+    @jax.jit
+    def step(model):
+        model, optimizer = policy.prepare(model, optax.sgd(1), offload="both")
+        with placement.current(placement.Placement(mesh)):
+            return policy.release(loss)(model, optimizer, batch), weights.parameters(model)
+
+    value, after = jax.device_get(step(model))
     np.testing.assert_allclose(value, expected, rtol=1e-6)
-    assert relative_error(found, weights.by_name(grads)) < 1e-5
+    assert relative_error(jax.tree.map(np.subtract, before, after), weights.by_name(grads)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "wide"),
+    [
+        ("qwen3_5_moe", "router shared_gate step strength"),
+        ("gemma4", "projection"),
+        ("bert_classifier", "classifier pooler position_embed segment_embed"),
+    ],
+)
+def test_the_forward_pass_rounds_what_formats_names(name, wide):
+    """Under fp8, a row of any length is one block, so the reference models' shapes will do."""
+    shape = huggingface.Published(str(FOLDER / name)).config
+    model, tokens = weights.abstract(shape), np.ones((1, 4), "i4")
+    params = params_of(model)
+    formats = serving.formats(policies.Policy(serving="q4_0"), params)
+    matrices = [name for name in params if name.endswith(("kernel", "embedding"))]
+    assert {name.split("/")[-2] for name in matrices if name not in formats} == set(wide.split())
+    assert [name for name, format in formats.items() if format != "q4_0"] == ["embed/embedding"]
+
+    policy = policies.Policy(serving="fp8", overrides={"embedding": {"serving": "fp8"}})
+    found = jax.eval_shape(lambda model: policy.served_weights(lambda m: m(tokens), model), model)
+    assert found.keys() == serving.formats(policy, params).keys() >= formats.keys()
+    for name, weight in found.items():
+        *stacks, first, last = params[name].shape
+        rows = (first, last) if name.endswith("embedding") else (last, first)
+        assert jax.eval_shape(type(weight).quantized, weight).shape == (*stacks, *rows), name
+
+
+def test_an_override_reaches_a_depth_and_leaves_its_router_wide():
+    policy = policies.Policy(serving="q4_0", overrides={"blocks/-1": {"serving": "q8_0"}})
+    model = nnx.eval_shape(policy.apply, weights.abstract(shape_of("granite_moe")))
+    formats = serving.formats(policy, params_of(model))
+    assert [formats[f"blocks/{at}_of_2/mlp/experts/up/kernel"] for at in ("0:1", "1:2")] == [
+        "q4_0",
+        "q8_0",
+    ]
+    assert not any("router" in name for name in formats)
 
 
 @pytest.mark.parametrize(
     ("format", "frozen", "tied"), [("q4_0", "nf4", True), ("nvfp4", "bfloat16", False)]
 )
 def test_an_adapter_is_rounded_with_its_base(format, frozen, tied):
-    shape = shape_of("llama", heads=2, kv_heads=2, head_dim=16, tied_head=tied)
+    shape = shape_of("llama", tied_head=tied)
     model = drawn(lora.adapt(drawn(weights.abstract(shape)), ADAPTERS, jax.random.key(0)))
     loss, batch = loss_and_batch(shape)
     policy = policies.Policy(serving=format, frozen=frozen)
