@@ -32,8 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_keys(parser)
 
 
-def peak(run: config.Run, format: str | None, topology: str) -> float:
-    run = run.updated({"policy": run.policy.replace(serving=format)})
+def peak(run: config.Run, format: str, topology: str) -> float:
+    run = run.updated({"serving": format})
     run = dataclasses.replace(run, model=run.model.completed(run.model.vocabulary, run.seq_len))
     found = plan.make_plan(run, Topology.parse(topology), find_microbatch=False)
     if found.peak_bytes_per_device is None:
@@ -45,7 +45,7 @@ def main(args: argparse.Namespace) -> None:
     print(f"{'GiB':10}{'serving':10}{'peak':>8}{'more':>8}")
     for row in args.rows:
         run = config.resolve("llama3_8b", KEYS | ROWS[row] | dict(args.set))
-        without = peak(run, None, args.topology)
+        without = peak(run, "none", args.topology)
         print(f"{row:10}{'none':10}{without:8.3f}", flush=True)
         for format in args.formats:
             more = peak(run, format, args.topology) - without

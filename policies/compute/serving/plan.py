@@ -15,8 +15,8 @@ from policies.compute.serving import adapters, layouts
 from policies.compute.serving.layouts import Axis, Layout
 from policies.compute.serving.primitive import Rounding, Unrounded
 from policies.errors import PolicyError
-from policies.numerics import is_encoded, is_frozen
-from policies.numerics.served import FORMATS, ServedFormat
+from policies.numerics import is_encoded
+from policies.numerics.served import FORMATS
 from policies.spec import Spec, served
 from policies.tracing import Equation, Function, calls, dataflow, paths, primitives
 
@@ -58,7 +58,7 @@ def plan(
         for name, format in served.formats(policy, weights).items():
             held, adapter = leaves[places[name]], adapted.get(name)
             layout = _layout(name, held, uses[places[name]])
-            if layout is None or (adapter is None and _is_held_in(held, FORMATS[format])):
+            if layout is None:
                 continue
             if places[name] in assigned:
                 raise PolicyError(
@@ -123,11 +123,6 @@ def _layout(name: str, held: Any, used: Layout | None) -> Layout | None:
     if leaf == "embedding":  # A lookup that is written with one-hot ids sums over the other axis.
         return (*used[:-2], Axis.OUTPUT, Axis.INPUT)
     return used
-
-
-def _is_held_in(held: Any, format: ServedFormat) -> bool:
-    """Whether a frozen weight has this format's codes already, as a published one may."""
-    return is_frozen(held) and held.format == format.name
 
 
 def _with_exponents(weights: Mapping[str, Unrounded]) -> dict[str, Unrounded]:
