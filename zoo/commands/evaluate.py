@@ -9,8 +9,8 @@ import json
 import math
 import os
 import pathlib
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from flax import nnx
 from jax.sharding import Mesh
@@ -34,9 +34,7 @@ from zoo.training.evaluation import Evaluator
 from zoo.training.objective import Objective
 from zoo.training.scoring import Scorer
 
-FLAGS = [
-    *options.MODEL,
-    *options.POLICY,
+DATA_FLAGS = [
     flag.enum(
         "part",
         None,
@@ -45,15 +43,62 @@ FLAGS = [
         "own, is prepared, or has a validation split.",
     ),
     flag.string("reference", "", "The model to compare with on pairs; a DPO run's own."),
+]
+FLAGS = [
+    *options.MODEL,
+    *options.POLICY,
+    *DATA_FLAGS,
     flag.integer("batches", 0, "The most, evenly spread; 0: all.", 0),
     flag.boolean("json", False, "Print one JSON object."),
 ]
 KEYS = ("data", "seq_len", "batch_size", "policy", "dpo")
 
 
+class Measurement(NamedTuple):
+    """What a model is to be measured on, and how.
+
+    Attributes:
+      run: the model's run, with the data and the sizes that were asked for.
+      is_whole: whether all of the data counts, and not only its held-out part.
+      reference: the model that pairs are compared with; otherwise empty.
+      tokens: how many a batch has.
+      batches: gives the batches, once. For pairs it loads the reference, and scores them.
+    """
+
+    run: Run
+    policy: policies.Policy
+    notes: Sequence[str]
+    is_whole: bool
+    reference: str
+    tokens: int
+    batches: Callable[[], Iterable[Batch]]
+
+
 def run(values: flag.Values, overrides: flag.Overrides) -> None:
     name = options.model_name(values)
     options.check_overrides(overrides, *KEYS)
+    asked, policy, notes, whole, reference, tokens, read = measurement(name, values, overrides)
+    batches = read()
+    model = options.trained_model(name, values, overrides, asked, tokens=tokens)
+    evaluator = evaluator_of(model, asked.task, sharding.one_device())
+    means, count = evaluator(nnx.state(model), batches)
+    unit = "pairs" if reference else "targets"
+    figures = {**asked.task.figures(means), unit: round(count)}
+    if values.json:
+        print(json.dumps(metrics.finite(figures)))
+        return
+    out = terminal.console()
+    part = "all of" if whole else "the held-out part of"
+    what = f"{name} against {reference}" if reference else name
+    for line in (*notes, f"{what} under {policy.name}, on {part} {asked.data.source}"):
+        terminal.say(out, line)
+    for key, value in figures.items():
+        shown = f"{value:,}" if key == unit else f"{value:.4f}"
+        terminal.say(out, f"  {key.replace('_', ' ')}: {shown}")
+
+
+def measurement(name: str, values: flag.Values, overrides: flag.Overrides) -> Measurement:
+    """Reads the data that the flags name for the model `name`. It loads no model."""
     origin = origins.read(name)
     if values.reference:
         overrides = {"data.task": tasks.Preference.name, **overrides}
@@ -93,27 +138,15 @@ def run(values: flag.Values, overrides: flag.Overrides) -> None:
     if reference and origin.run.quantized and policy.frozen in origin.run.quantized:
         raise UserError(f"{policy.name} quantizes {name} and not its reference; leave out --policy")
 
-    def load(name: str) -> Model:
-        return options.trained_model(name, values, overrides, asked, tokens=size * asked.seq_len)
+    tokens = size * asked.seq_len
 
-    if reference:
-        batches = iter(_with_reference(load(reference), batches))
-    model = load(name)
-    evaluator = evaluator_of(model, asked.task, sharding.one_device())
-    means, count = evaluator(nnx.state(model), batches)
-    unit = "pairs" if reference else "targets"
-    figures = {**asked.task.figures(means), unit: round(count)}
-    if values.json:
-        print(json.dumps(metrics.finite(figures)))
-        return
-    out = terminal.console()
-    part = "all of" if whole else "the held-out part of"
-    what = f"{name} against {reference}" if reference else name
-    for line in (*dataset.notes, f"{what} under {policy.name}, on {part} {asked.data.source}"):
-        terminal.say(out, line)
-    for key, value in figures.items():
-        shown = f"{value:,}" if key == unit else f"{value:.4f}"
-        terminal.say(out, f"  {key.replace('_', ' ')}: {shown}")
+    def read() -> Iterable[Batch]:
+        if not reference:
+            return batches
+        model = options.trained_model(reference, values, overrides, asked, tokens=tokens)
+        return _with_reference(model, batches)
+
+    return Measurement(asked, policy, dataset.notes, whole, reference, tokens, read)
 
 
 def evaluator_of(model: Any, task: tasks.Task, mesh: Mesh) -> Evaluator:
