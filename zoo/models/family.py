@@ -90,6 +90,7 @@ class Architecture:
       forms: the ways in which files may hold some parameters, such as experts, each as `modules`.
         An export has the first. Of those that fuse the experts, the last is how `transformers`
         holds them in memory, where PEFT looks for them.
+      merges_experts: whether `transformers` reads the form with tensors for each expert. vLLM does.
       aliases: `{another name for one of its modules: the usual name}`. None ignores the module.
       unused: takes a `ModelConfig` and a tensor's name, and says whether a file may hold that
         tensor though the model has no place for it.
@@ -116,6 +117,7 @@ class Architecture:
     modules: Names
     in_layer: Callable[[Any, int], Names] = lambda config, layer: {}
     forms: tuple[Names, ...] = ({},)
+    merges_experts: bool = True
     aliases: Mapping[str, str | None] = dataclasses.field(default_factory=dict)
     unused: Callable[[Any, str], bool] = lambda config, name: False
     transposed: bool = True

@@ -17,7 +17,7 @@ from zoo.models import layer_types, layers, multimodal, options
 from zoo.models.config import ModelConfig
 from zoo.models.decoder import Block, Decoder, Parts
 from zoo.models.families import gemma3, llama
-from zoo.models.family import Architecture, fused_experts, unsupported
+from zoo.models.family import Architecture, fused_experts, separate_experts, unsupported
 from zoo.models.layer_types import GLOBAL, LOCAL
 from zoo.models.layers.attention import Context
 from zoo.models.layers.normed_attention import NormedAttention, SharingAttention
@@ -255,7 +255,8 @@ GEMMA4: Architecture = dataclasses.replace(
         "blocks/routed_norm": "~layers.#.pre_feedforward_layernorm_2",
         "blocks/post_routed_norm": "~layers.#.post_feedforward_layernorm_2",
     },
-    forms=(fused_experts("~layers.#.experts"),),
+    forms=(fused_experts("~layers.#.experts"), separate_experts("~layers.#.experts")),
+    merges_experts=False,
     read=_read,
     write=_write,
     rope_parameters=True,

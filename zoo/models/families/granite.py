@@ -10,7 +10,7 @@ from typing import Any
 from zoo.models import layers, options
 from zoo.models.decoder import Parts
 from zoo.models.families import llama
-from zoo.models.family import fused_experts, unsupported
+from zoo.models.family import fused_experts, separate_experts, unsupported
 
 _MOE = "~layers.#.block_sparse_moe"
 _PUBLISHED = {
@@ -19,6 +19,7 @@ _PUBLISHED = {
     "blocks/mlp/experts/down": f"{_MOE}.output_linear",
 }
 _IN_MEMORY = {"blocks/mlp/router": f"{_MOE}.router", **fused_experts(f"{_MOE}.experts")}
+_FOR_VLLM = {"blocks/mlp/router": f"{_MOE}.router.layer", **separate_experts(f"{_MOE}.experts")}
 
 
 def _read(theirs: Mapping[str, Any]) -> dict[str, Any]:
@@ -45,7 +46,8 @@ GRANITE_MOE = dataclasses.replace(
         "balance_loss": ("router_aux_loss_coef", 0.001),
     },
     fixed={"attention_bias": (False, False)},
-    forms=(_PUBLISHED, _IN_MEMORY),
+    forms=(_PUBLISHED, _IN_MEMORY, _FOR_VLLM),
+    merges_experts=False,
 )
 _OPTIONS = (*llama.FAMILY.options, *options.MULTIPLIERS)
 FAMILIES = [
