@@ -26,7 +26,7 @@ COMMANDS = {
     "evaluate": "measure a model's perplexity or accuracy",
     "predict": "label each row of a file with a classifier",
     "sample": "continue a prompt, or a file of them",
-    "export": "write a model as a folder that transformers loads",
+    "export": "write a model for transformers, vLLM or llama.cpp, quantized or not",
 }
 _HELP = {"-h", "--help", "--helpfull", "help"}
 _OVERRIDE = "--config."

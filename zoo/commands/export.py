@@ -1,28 +1,41 @@
-"""Writes a trained model as a folder that `transformers` loads."""
+"""Writes a trained model for `transformers`, vLLM or llama.cpp.
+
+After rounding it to a format, it measures the held-out loss. Name other data as for `evaluate`.
+"""
 
 import contextlib
 import dataclasses
 from collections.abc import Iterator
 
-from zoo.commands import flag, options
+from policies import PolicyError
+from policies.extend import serving
+from zoo.checkpoints import locating, store
+from zoo.commands import evaluate, flag, options, rounding_cost
 from zoo.config import Run
 from zoo.data.config import PREFERENCE
 from zoo.errors import UserError
 from zoo.models import lazy, lora, weights
-from zoo.models.lazy import Lazy
-from zoo.pretrained import bases, export, huggingface, narrowing, origins
-from zoo.pretrained.huggingface import adapter, configs
-from zoo.runtime import atomic, terminal
+from zoo.pretrained import bases, card, export, huggingface, origins, served
+from zoo.pretrained.huggingface import adapter
+from zoo.runtime import terminal
 
 _OWN = "run"
+_NOTABLE_COST = 0.02  # nats; eight bits cost less
 FLAGS = [
     *options.MODEL,
-    flag.string("output", None, "A new folder."),
+    flag.string("output", None, f"A new folder, or a new FILE{export.SUFFIX}."),
+    flag.string(
+        "quantize",
+        None,
+        f"One of {', '.join(serving.FORMATS)}; a policy's JSON, for overrides; or `{served.NONE}`, "
+        "for the wide weights. By default the run's `serving`.",
+    ),
     flag.enum(
         "dtype",
-        "float32",
+        None,
         export.DTYPES,
-        "float32 merges the low words in; bfloat16 rounds so that a small fine-tune survives.",
+        "Of the unrounded weights. float32 merges the low words in, and is the default for a "
+        "folder without a format; bfloat16 rounds so that a small fine-tune survives.",
     ),
     flag.boolean("adapter", False, "Write a LoRA run's adapter for PEFT, and not the whole model."),
     flag.string(
@@ -31,52 +44,104 @@ FLAGS = [
         f"Where a run's base model is now, if it has moved; or `{_OWN}`, to merge the adapters "
         "onto the run's own quantized copy of it.",
     ),
+    flag.boolean("measure", True, "Measure the held-out loss before and after rounding."),
+    *evaluate.DATA_FLAGS,
+    flag.integer("batches", None, "The most to measure; 0: all. By default `eval_batches`.", 0),
 ]
+KEYS = ("data", "seq_len", "batch_size", "dpo")
 
 
 def run(values: flag.Values, overrides: flag.Overrides) -> None:
     name = options.model_name(values)
-    options.check_overrides(overrides)
-    target = options.output_folder(values)
+    options.check_overrides(overrides, *KEYS)
+    if not values.output:
+        raise UserError(f"--output is missing; give a new folder, or a new FILE{export.SUFFIX}")
     origin = origins.read(name)
-    config = origin.run.model
-    configs.architecture_of(config)
-    text = export.text_files(name, config, values.tokenizer)
+    if values.adapter:
+        _write_adapter(name, origin, values, overrides)
+        return
+    job = _job(name, origin, values, values.quantize)
+    source = _frozen_source(name, origin, values.base)
+    if job.rounding.is_trained_for:
+        source = origins.OWN
+    # The user's own choice of data is checked first, since a mistake in it is theirs to mend.
+    is_chosen = values.measure and bool(overrides or values.reference or values.part)
+    asked = rounding_cost.measurement(name, values, overrides) if is_chosen else None
+    found = served.read(name, job.rounding, job.dtype, source)
+    job.write(found)
 
-    base = _adapters_base(name, origin, values.base) if values.adapter else None
-    with atomic.folder(target) as folder:
-        if base:
-            trained = _adapters(name, origin, base)
-            adapter.write(
-                folder, config, origin.run.lora, trained, values.dtype, base.name, base.model_type
-            )
-            notes = list(_adapter_notes(base))
+    notes = [f"Its frozen weights are those of {source}, unquantized"] if source else []
+    if job.dtype == "float32" and not job.rounding.formats and _is_lost_in_a_cast(origin.run):
+        notes.append("A cast can undo its DPO; for bfloat16, use --dtype=bfloat16")
+    if job.rounding.formats and "float32" in job.card.dtype and not values.dtype:
+        notes.append("The run computed with its unrounded weights in float32, so they stay so")
+    _report(job, values.output, notes)
+    if asked or (values.measure and (job.rounding.formats or job.is_gguf)):
+        try:
+            asked = asked or rounding_cost.measurement(name, values, overrides)
+            job.record(rounding_cost.losses(name, asked, found))
+        except (UserError, PolicyError, OSError) as error:
+            remedy = "" if asked else ". To measure it, export with --config.data.source=FILE"
+            _say(f"The loss isn't measured: {terminal.one_line(str(error))}{remedy}")
         else:
-            source = _frozen_source(name, origin, values.base)
-            found = _whole(name, values.dtype, source)
-            huggingface.write(folder, config, found, values.dtype, text.stated.token_ids)
-            notes = [f"Its frozen weights are those of {source}, unquantized"] if source else []
-            if values.dtype == "float32" and _is_lost_in_a_cast(origin.run):
-                notes.append("A cast can undo its DPO; for bfloat16, use --dtype=bfloat16")
-        text.write(folder, config)
-    without = "" if text.tokenizer else ", without a tokenizer (--tokenizer adds one)"
-    for line in (f"Wrote {values.output} in {values.dtype}{without}", *notes):
+            _say(*_loss_notes(job, asked))
+
+
+def _job(name: str, origin: origins.Origin, values: flag.Values, quantize: str) -> export.Export:
+    settings = {"quantize": quantize, "dtype": values.dtype, "tokenizer": values.tokenizer}
+    job = export.Export(values.output, origin.run, name, **settings)
+    if origin.published or job.rounding.formats or origin.run.policy.serves:
+        return job
+    if score := store.read_manifest(locating.locate(name)).data.get("held_out"):
+        job.card = dataclasses.replace(job.card, losses={"run": score["loss"]})
+    return job
+
+
+def _write_adapter(
+    name: str, origin: origins.Origin, values: flag.Values, overrides: flag.Overrides
+) -> None:
+    if values.quantize not in (None, served.NONE) or values.output.lower().endswith(export.SUFFIX):
+        raise UserError(
+            "an adapter is a folder of wide weights; leave out --adapter to merge and round it"
+        )
+    options.check_overrides(overrides)
+    job, run = _job(name, origin, values, served.NONE), origin.run
+    base, dtype = _adapters_base(name, origin, values.base), job.card.dtype
+    job.card = dataclasses.replace(job.card, library=card.PEFT)
+    trained = _adapters(name, origin, base)
+    with job.folder() as folder:
+        adapter.write(folder, run.model, run.lora, trained, dtype, base.name, base.model_type)
+    _report(job, values.output, list(_adapter_notes(base)))
+
+
+def _report(job: export.Export, output: str, notes: list[str]) -> None:
+    held = " and ".join(job.rounding.used) or job.card.dtype
+    without = "" if job.text.tokenizer else ", without a tokenizer (--tokenizer adds one)"
+    beside = f", and beside it {', '.join(job.beside)}" if job.beside else ""
+    _say(f"Wrote {output} in {held}{without}{beside}", *notes, *job.warnings)
+
+
+def _loss_notes(job: export.Export, asked: evaluate.Measurement) -> Iterator[str]:
+    before, after = job.card.losses["before"], job.card.losses["after"]
+    part = "all of" if asked.is_whole else "the held-out part of"
+    yield (
+        f"Held-out loss: {before:.4f} before rounding and {after:.4f} after "
+        f"({after - before:+.4f}), on {part} {asked.run.data.source}"
+    )
+    if job.rounding.is_trained_for:
+        yield "The run trained through this rounding, so the export is the model that it measured"
+    elif job.rounding.formats and after - before > _NOTABLE_COST:
+        yield f"Training with --config.serving={job.rounding.main} would win back much of that"
+
+
+def _say(*lines: str) -> None:
+    for line in lines:
         terminal.say(terminal.console(), line)
 
 
 def _is_lost_in_a_cast(run: Run) -> bool:
     """Whether DPO has left the weights so near their published values that they round back."""
     return run.data.task == PREFERENCE and bool(run.lora.rank or not run.is_dithered)
-
-
-def _whole(name: str, dtype: str, source: str) -> dict[str, Lazy]:
-    held = origins.held_weights(name, base=source)
-    found = held.merged()
-    if missing := sorted(set(weights.shapes(held.run.model)) - set(found)):
-        raise UserError(f"{name} has no weights for {missing[0]}; train them with init_from")
-    if dtype == "bfloat16":
-        return {key: narrowing.in_bfloat16(held, key, weight) for key, weight in found.items()}
-    return found
 
 
 def _frozen_source(name: str, origin: origins.Origin, asked: str) -> str:

@@ -99,6 +99,15 @@ def for_inference(
     return _filled(widening(policy), model, found, keeps_bfloat16=True)
 
 
+def with_weights(
+    policy: policies.Policy, config: models.ModelConfig, found: Mapping[str, Lazy]
+) -> models.Model:
+    """As `for_inference`, for a model without adapters that has these weights."""
+    if policy.propagates or policy.param_dtype == policy.compute_dtype != "float32":
+        return _filled(policy, weights.abstract(config), found)
+    return _filled(widening(policy), weights.abstract(config), found, keeps_bfloat16=True)
+
+
 def widening(policy: policies.Policy) -> policies.Policy:
     """`policy`, but it treats bfloat16 weights as frozen, and so widens them only when in use."""
     return policy.replace(frozen=policy.frozen or "bfloat16")

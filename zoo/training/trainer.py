@@ -20,11 +20,10 @@ from zoo import tasks
 from zoo.data import DataConfig
 from zoo.errors import UserError
 from zoo.models import ModelConfig, sharding, weights
-from zoo.pretrained import export
 from zoo.runtime import chips, interrupts, meshes
 from zoo.state import Settings, State, StateSpec, as_policy, flattened
 from zoo.tasks import preference
-from zoo.training import float16
+from zoo.training import exporting, float16
 from zoo.training.evaluation import Evaluator
 from zoo.training.objective import Loss, Metrics, Objective
 from zoo.training.scoring import Scorer
@@ -264,20 +263,34 @@ class Trainer:
         return [self.scorer.attached(self.state, batch, parts) for batch in batches]
 
     def export(
-        self, folder: str | os.PathLike[str], *, dtype: str = "float32", tokenizer: str = ""
-    ) -> None:
-        """Writes a zoo model as a folder that `transformers` and `from_pretrained` load.
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        dtype: str | None = None,
+        tokenizer: str = "",
+        quantize: Any = None,
+        held_out: Iterable[Any] = (),
+    ) -> dict[str, float]:
+        """Writes a zoo model as `python -m zoo export` does, with a model card.
 
-        A model from `from_pretrained` keeps its tokenizer, chat template and generation settings.
+        A model from `from_pretrained` keeps its tokenizer, chat template, generation settings and
+        licence. Under a policy with `serving`, the export has the weights that its steps saw.
 
         Args:
-          folder: a new folder.
-          dtype: "float32" merges the low words in. "bfloat16" rounds so that a small fine-tune
+          folder: a new folder for `transformers` and vLLM, or a new `FILE.gguf` for llama.cpp.
+          dtype: that of the weights that aren't rounded. "float32" merges the low words in, and is
+            the default for a folder without a format. "bfloat16" rounds so that a small fine-tune
             survives.
           tokenizer: a tokenizer's name or folder, in place of the model's own.
+          quantize: a served format, or a `Policy` that has `serving`; by default the trainer's own.
+            "none" gives the wide weights.
+          held_out: batches to measure the loss on. That takes room for a copy of the weights.
+
+        Returns:
+          With `held_out`, the loss `before` and `after` rounding. The card has them too.
         """
-        held = self.spec.held_weights(self.state)
-        export.write_trained(os.fspath(folder), self.spec.fresh, held, dtype, tokenizer)
+        given = self.spec, self.state, self.objective, os.fspath(folder), list(held_out), tokenizer
+        return exporting.write(*given, quantize=quantize, dtype=dtype)
 
     def check_skipped(self, metrics: Metrics, most: int) -> None:
         """Raises a `DivergedError` if the last `most` steps were skipped."""

@@ -37,7 +37,7 @@ def test_help_names_no_module_and_no_key_that_is_refused(command, capsys):
     text, keys = help_of(command, capsys)
     assert not re.search(r"zoo\.|absl|functools|\.py:", text)
     assert ("steps" in keys) == (command in ("train", "compare", "plan", "preview"))
-    assert ("data.source" in keys) == (command not in ("sample", "export"))
+    assert ("data.source" in keys) == (command != "sample")
 
 
 def test_a_config_files_key_in_the_wrong_section_gets_the_right_one():

@@ -3,7 +3,6 @@
 import json
 import math
 import pathlib
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -81,25 +80,3 @@ def places_in(path: pathlib.Path) -> list[Place]:
         return Place(path, key, entry["dtype"], tuple(entry["shape"]), offset)
 
     return [place(key) for key in keys]
-
-
-def write_header(
-    path: pathlib.Path, planned: Mapping[str, tuple[int, ...]], dtype: str
-) -> dict[str, int]:
-    """Begins a safetensors file, and says where in it each tensor goes.
-
-    The library can't do this, since it takes all of a file's tensors at once.
-    """
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for name, shape in sorted(planned.items()):
-        start, end = end, end + size(shape, dtype)
-        header[name] = {"dtype": _DTYPES[dtype], "shape": shape, "data_offsets": [start, end]}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)  # The tensors must be aligned.
-    path.write_bytes(len(text).to_bytes(8, "little") + text)
-    return {name: 8 + len(text) + header[name]["data_offsets"][0] for name in planned}
-
-
-def size(shape: tuple[int, ...], dtype: str) -> int:
-    return int(math.prod(shape) * np.dtype(dtype).itemsize)

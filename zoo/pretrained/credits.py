@@ -1,0 +1,120 @@
+"""The published model that a model descends from, through any runs and exports, and its licence."""
+
+import contextlib
+import dataclasses
+import pathlib
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from huggingface_hub import constants, metadata_load
+
+from zoo.checkpoints import locating, store
+from zoo.errors import UserError
+from zoo.pretrained import bases, huggingface
+from zoo.runtime import hub
+
+CARD = constants.REPOCARD_NAME
+TAG = "precision-zoo"  # It marks our own cards, whose `base_model` is known to be the right one.
+REVISION = "base_model_revision"
+_LICENCE_KEYS = ("license", "license_name", "license_link")
+_LICENCE_FILE = re.compile(
+    r"(?i)([a-z]+[_-])?(licen[cs]e|copying|notice|use_policy)([_-][\w-]+)?(\.(txt|md|rst|pdf))?",
+    re.ASCII,
+)
+_USUAL_FILES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
+
+
+@dataclasses.dataclass(frozen=True)
+class Credit:
+    """What an export says and carries of the model that it descends from.
+
+    Attributes:
+      base: its name on the Hub. It is empty for a local folder, whose path is private.
+      revision: its commit.
+      licence: the keys of its card that state its licence.
+      files: the content of its licence files, by name.
+      is_tuned: whether the weights have been trained since.
+      problem: why the licence couldn't be read, if it couldn't.
+    """
+
+    base: str = ""
+    revision: str = ""
+    licence: dict[str, Any] = dataclasses.field(default_factory=dict)
+    files: dict[str, bytes] = dataclasses.field(default_factory=dict)
+    is_tuned: bool = False
+    problem: str = ""
+
+
+def find(name: str, *, is_tuned: bool = False) -> Credit:
+    """The credit for the model called `name`. With `is_tuned`, for one that was trained from it."""
+    found, seen = Credit(is_tuned=is_tuned), set()
+    try:
+        while name and name not in seen:  # A run that has resumed may name itself as `init_from`.
+            seen.add(name)
+            if huggingface.is_published(name):
+                if revision := hub.revision(name):
+                    found = dataclasses.replace(found, base=name, revision=revision)
+                return _with_licence(found, name)
+            found, name = dataclasses.replace(found, is_tuned=True), _start_of(name)
+    except (UserError, OSError) as error:
+        return dataclasses.replace(found, problem=str(error))
+    return found
+
+
+def _start_of(run: str) -> str:
+    """The model that a run began from, with the commit that it recorded pinned; empty if none."""
+    manifest = store.read_manifest(locating.locate(run))
+    base = bases.saved(manifest)
+    name = base.name if base else str(manifest.config.get("init_from", ""))
+    commits = manifest.data.get("provenance", {}).get("revisions")
+    commit = (base.revision if base else "") or (commits or {}).get(name, "")
+    if commits is not None and not commit and hub.is_hub_name(name):
+        # It is a relative path, such as `runs/first`, which only looks like a name on the Hub.
+        raise UserError(f"{run} began from {name}, which is gone")
+    hub.pin(name, commit)
+    return name
+
+
+def _with_licence(credit: Credit, name: str) -> Credit:
+    try:
+        names = sorted(filter(_LICENCE_FILE.fullmatch, _file_names(name)))
+        files = {file: path.read_bytes() for file in names if (path := hub.find(name, file))}
+        card = _front_matter(hub.find(name, CARD))
+    except (UserError, OSError) as error:
+        return dataclasses.replace(credit, problem=str(error))
+    licence = {key: text for key in _LICENCE_KEYS if (text := _as_text(card.get(key)))}
+    link = str(licence.get("license_link"))
+    if link not in files and not link.startswith(("https://", "http://")):
+        licence.pop("license_link", None)
+    credit = dataclasses.replace(credit, licence=licence, files=files)
+    if credit.base or not (isinstance(card.get("tags"), list) and TAG in card["tags"]):
+        return credit
+    base, revision = (str(card.get(key, "")) for key in ("base_model", REVISION))
+    return dataclasses.replace(
+        credit,
+        base=base if re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", base, re.ASCII) else "",
+        revision=revision if re.fullmatch("[0-9a-f]{40}", revision) else "",
+        is_tuned=credit.is_tuned or card.get("base_model_relation") == "finetune",
+    )
+
+
+def _file_names(name: str) -> Iterable[str]:
+    if not hub.revision(name):
+        return [path.name for path in pathlib.Path(name).expanduser().iterdir()]
+    with contextlib.suppress(UserError):  # A mirror may serve no list, and a cache may hold none.
+        return hub.listing(name)
+    return _USUAL_FILES
+
+
+def _front_matter(card: pathlib.Path | None) -> dict[str, Any]:
+    with contextlib.suppress(Exception):  # A README may be anything, and YAML has its own errors.
+        return (metadata_load(card) if card else None) or {}
+    return {}
+
+
+def _as_text(value: Any) -> str | list[str]:
+    """A card's value as one line, or as a list of those. Anything else is empty."""
+    if isinstance(value, list):
+        return [" ".join(each.split()) for each in value if isinstance(each, str)]
+    return " ".join(value.split()) if isinstance(value, str) else ""
