@@ -9,14 +9,14 @@ WORKERS ?= auto
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: train test test-all test-reference test-install tpu-compiler cuda-compiler lint docs pins
-.PHONY: test-tunix ci-oldest ci-newest
+.PHONY: test-llama test-tunix ci-oldest ci-newest
 
 train: $(VENV)/base.installed
 	$(BIN)/python train.py --config=configs/gpt_collage.py $(ARGS)
 
 # All that CI runs, both in .ci/run and on GitHub. Python 3.11 gets the oldest JAX, and 3.12 the newest.
 # The quick tests run on both. Every other test runs once.
-ci-oldest: test test-reference
+ci-oldest: test test-reference test-llama
 ci-newest: lint docs test-install cuda-compiler test-all test-tunix
 # Those lists must run in their order, even under -j.
 .NOTPARALLEL:
@@ -36,6 +36,19 @@ test-reference: $(VENV)/dev.installed
 	$(BIN)/python -m pip install --quiet --constraint requirements/dev.txt torch==2.13.0 'transformers>=5,<6' peft
 	$(BIN)/python -m pip install --quiet --no-deps 'trl>=1.21' datasets pandas dill multiprocess xxhash
 	$(BIN)/python -m pytest tests/zoo/pretrained/test_transformers*.py $(ARGS)
+
+# These tests run GGUF exports in llama.cpp, which takes about 1 GB and needs micromamba.
+# They compare its token ids with those of transformers.
+LLAMA := .venv-llama
+test-llama: $(VENV)/dev.installed $(LLAMA)/installed
+	$(BIN)/python -m pip install --quiet --constraint requirements/dev.txt 'transformers>=5,<6'
+	LLAMA_BIN=$(LLAMA)/bin $(BIN)/python -m pytest tests/zoo/pretrained/gguf/test_llama_cpp*.py $(ARGS)
+
+$(LLAMA)/installed:
+	rm -rf $(LLAMA)
+	micromamba create --yes --quiet --prefix "$(CURDIR)/$(LLAMA)" --override-channels \
+		--channel conda-forge 'llama.cpp=*=cpu*'
+	@touch $@
 
 # Tunix needs Python 3.12. It gets a folder of its own, which only these tests import from.
 test-tunix: $(VENV)/dev.installed $(VENV)/tunix

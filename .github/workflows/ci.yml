@@ -23,4 +23,8 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
+      - uses: mamba-org/setup-micromamba@v2 # for llama.cpp
+        if: matrix.target == 'ci-oldest'
+        with:
+          init-shell: none
       - run: make --keep-going tpu-compiler ${{ matrix.target }} PYTHON=python

@@ -115,22 +115,24 @@ def _granite(config: ModelConfig) -> Settings:
     }
 
 
+def _require_both_kinds(config: ModelConfig, is_other: Sequence[bool]) -> None:
+    if len(set(is_other)) == 1:
+        key = "window" if "window" in config.traits.options and not config.window else "layers"
+        raise _refusal(config, key, f"needs layers of both kinds, in the pattern {config.pattern}")
+
+
 def _period(config: ModelConfig, is_other: Sequence[bool]) -> int:
     """The n for which each nth layer is global, and all the rest are of the other kind."""
-    period = [*is_other, False].index(False) + 1
+    _require_both_kinds(config, is_other)
+    period = is_other.index(False) + 1
     if list(is_other) != [number % period > 0 for number in range(1, config.layers + 1)]:
         raise _refusal(config, "layer_pattern", "has one global layer at the end of each period")
     return period
 
 
 def _windows(config: ModelConfig) -> Settings:
-    if not any(config.local_layers):
-        raise _refusal(config, "window", "needs a local layer")
-    return {"sliding_window": config.window}
-
-
-def _gpt_oss(config: ModelConfig) -> Settings:
-    return {**_windows(config), "sliding_window_pattern": _period(config, config.local_layers)}
+    period = _period(config, config.local_layers)
+    return {"sliding_window": config.window, "sliding_window_pattern": period}
 
 
 def _gemma3(config: ModelConfig) -> Settings:
@@ -140,15 +142,12 @@ def _gemma3(config: ModelConfig) -> Settings:
         raise _refusal(config, "query_scalar", f"has {scalar} for this shape")
     if not any(config.local_layers):
         return {}
-    return {
-        **_windows(config),
-        "sliding_window_pattern": _period(config, config.local_layers),
-        "rope_freq_base_swa": config.local_base,
-    }
+    return {**_windows(config), "rope_freq_base_swa": config.local_base}
 
 
 def _gemma4(config: ModelConfig) -> Settings:
     is_local, owners = config.local_layers, config.layers - config.kv_shared_layers
+    _require_both_kinds(config, is_local)
     if config.kv_shared_layers and is_local[:owners][-2:] != (True, False):
         reason = "shares from the last two layers before those, a local and then a global one"
         raise _refusal(config, "kv_shared_layers", reason)
@@ -161,9 +160,9 @@ def _gemma4(config: ModelConfig) -> Settings:
     shared_mlp = 2 * config.mlp_width if config.double_wide_mlp else config.mlp_width
     sizes = ("key_length", "value_length", "rope_dimension_count")
     return {
-        **_windows(config),
         **dict.fromkeys(sizes, global_width),
         **{f"{size}_swa": config.head_width for size in sizes},
+        "sliding_window": config.window,
         "sliding_window_pattern": list(is_local),
         "rope_freq_base_swa": config.local_base,
         "head_count_kv": [config.key_heads if local else global_heads for local in is_local],
@@ -251,10 +250,11 @@ ENTRIES = {
         _GELU,
         divides_frequencies=True,
     ),
+    # llama.cpp ignores `yarn_truncate`. The published models have it off, so `write` only warns.
     "gpt_oss": Entry(
         MODEL_ARCH.GPT_OSS,
         (*options.WINDOWS, "yarn_truncate", *_EXPERTS),
-        _gpt_oss,
+        _windows,
         edits.gpt_oss,
         needs_head=True,
     ),

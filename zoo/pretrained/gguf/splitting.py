@@ -107,9 +107,7 @@ def space_scheme(steps: list[dict[str, Any]]) -> str:
                 escapes = True
             case {"type": "Split", "pattern": {"String": " "}} if escapes:
                 pass  # No space is left to split at.
-            case {"type": "Metaspace", "replacement": "\u2581", "split": False} if (
-                scheme == "never"
-            ):
+            case {"type": "Metaspace", "replacement": "\u2581", "split": False} if len(steps) == 1:
                 scheme, escapes = step["prepend_scheme"], True
             case _:
                 raise NoEqualError(f"step {step}")
