@@ -74,7 +74,10 @@ def shape_of(run: Run, may_download: bool = False) -> ModelConfig:
             "teacher",
             f"has {shape.max_length:,} positions, too few for seq_len={run.seq_len}; lower that",
         )
-    if policy_of(run).propagates:  # Propagated scales can't pass through a quantized weight.
+    # Propagated scales can't pass through a quantized weight. And if the student goes on with a
+    # run's adapters, its teacher has them merged.
+    is_merged = run.teacher == INIT and not huggingface.is_published(run.init_from)
+    if policy_of(run).propagates or is_merged:
         shape = dataclasses.replace(shape, published_formats=())
     # A teacher has no backward pass, so all that `full` does is to run long rows in tiles.
     return dataclasses.replace(shape, attention=run.model.attention, remat="full")

@@ -181,15 +181,17 @@ def is_quantized(name: str, places: Mapping[str, Place]) -> bool:
     return found != {"codes": name} or places[name].dtype.itemsize == 1
 
 
-def under(schemes: Sequence[Scheme], places: Mapping[str, Place], shape: tuple[int, ...]) -> Coded:
-    """The weight under the first of `schemes` that its tensors fit. Errors are the first's."""
-    errors = []
+def under(
+    schemes: Sequence[Scheme], name: str, places: Mapping[str, Place], shape: tuple[int, ...]
+) -> Coded:
+    """The weight `name` under the first of `schemes` that it fits. Errors are the first's."""
+    own, errors = {role: places[key] for role, key in tensors_of(name, places).items()}, []
     for scheme in schemes:
         try:
-            return Coded(places, shape, scheme)
+            return Coded(own, shape, scheme)
         except UserError as error:
             errors.append(error)
-    raise errors[0] if errors else _inconsistent(places["codes"], "is quantized, by no scheme")
+    raise errors[0] if errors else _inconsistent(own["codes"], "has no scheme")
 
 
 def _nibbles(packed: NDArray[Any]) -> NDArray[Any]:

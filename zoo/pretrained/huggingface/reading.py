@@ -93,10 +93,11 @@ class Published:
             is_optional = config.is_encoder and tensor.parts[0].name.startswith(_HEADS)
             if is_optional and not codes.tensors_of(tensor.name, unread):
                 continue
-            places = [
-                self._pop_coded(unread, piece, tensor) or self._pop(unread, piece, tensor.shape)
-                for piece in tensor.pieces
-            ]
+            coded = self._coded(tensor)
+            places = coded or [self._pop(unread, piece, tensor.shape) for piece in tensor.pieces]
+            for piece in tensor.pieces if coded else ():
+                for name in codes.tensors_of(piece, unread).values():
+                    del unread[name]
             for part in tensor.parts:
                 sources[part.name].append((tensor, part, places))
             if any(isinstance(x, Place) and x.dtype != files.BFLOAT16 for x in places):
@@ -138,30 +139,29 @@ class Published:
         return scheme.format if scheme else None
 
     def _format_in_files(self, tensor: names.Tensor) -> Format | None:
-        found = set()
-        for piece in tensor.pieces:
-            if own := {x: self._places[x] for x in codes.tensors_of(piece, self._places).values()}:
-                coded = self._pop_coded(own, piece, tensor)
-                found.add(coded.format if coded else None)
-        if len(found) > 1:
-            raise UserError(
-                f"{self.name}: the experts {tensor.name} differ in their formats; "
-                "use a model that has one format for them all"
-            )
-        return found.pop() if found else None
+        return next((coded.format for coded in self._coded(tensor)), None)
 
-    def _pop_coded(self, unread: dict[str, Place], name: str, tensor: names.Tensor) -> Coded | None:
-        """Takes the tensors of the weight `name` out of `unread`, if it is quantized."""
-        if not (self._schemes and codes.is_quantized(name, unread)):
-            return None
-        places = {role: unread.pop(key) for role, key in codes.tensors_of(name, unread).items()}
+    def _coded(self, tensor: names.Tensor) -> list[Coded]:
+        """Each of a tensor's pieces, if it is quantized; and otherwise none."""
+        pieces, places = list(tensor.pieces), self._places
+        if not self._schemes:
+            return []
+        if not (quantized := [piece for piece in pieces if codes.is_quantized(piece, places)]):
+            return []
         if not (kind := _class_of(tensor)):
             raise UserError(
-                f"{self.name}: {name} is quantized, and only dense layers, experts and plain "
-                "embeddings can be; use a model that leaves it wide"
+                f"{self.name}: {tensor.name} is quantized, and only dense layers, experts and "
+                "plain embeddings can be; use a model that leaves it wide"
             )
-        candidates = self._schemes.candidates(name.removesuffix(".weight"), kind)
-        return codes.under(candidates, places, _as_coded(tensor).shape)
+        candidates = self._schemes.candidates(pieces[0].removesuffix(".weight"), kind)
+        shape = _as_coded(tensor).shape
+        found = [codes.under(candidates, piece, places, shape) for piece in quantized]
+        if quantized != pieces or len({coded.format for coded in found}) > 1:
+            raise UserError(
+                f"{self.name}: some of the experts {tensor.name} are missing, or differ in their "
+                "format; use a whole model that has one format for them all"
+            )
+        return found
 
     def _without_aliases(self) -> dict[str, Place]:
         """The places, with each tied tensor under its first name alone."""
@@ -279,9 +279,8 @@ def _unread(like: Any, sources: list[Any]) -> Lazy:
             return jax.tree.unflatten(jax.tree.structure(like), taken)
         if tensor.spans_layers:  # It may be gigabytes, of which each layer needs a few columns.
             return np.array(tensor.take(part, places[0].mapped()[None]), like.dtype)
-        return tensor.take(
-            part, _stacked([x.load().astype(like.dtype, copy=False) for x in places])
-        )
+        pieces = [place.load().astype(like.dtype, copy=False) for place in places]
+        return tensor.take(part, _stacked(pieces))
 
     def read(layer: lazy.Layer) -> Any:
         if layer is not None:
