@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 import policies
+from policies.extend import fitted, is_published
 from zoo.checkpoints import parts, store, workdir
 from zoo.errors import UserError
 from zoo.models import Model, lazy, weights
@@ -137,24 +138,34 @@ def _placed(
 ) -> weights.Weights:
     """The weights on the mesh, in the dtype that they are computed with, if they fit.
 
-    Those in `unbiased` may be an earlier fine-tune's, which rounding to nearest would undo.
+    Those in `unbiased` may be an earlier fine-tune's, which rounding to nearest would undo. Those
+    that were published quantized stay so.
     """
     dtype, shardings = np.dtype(_policy(trainer).compute_dtype), trainer.spec.weight_shardings
-    count = sum(math.prod(shardings[name].shard_shape(w.shape)) for name, w in source.items())
-    need = capacity.state_bytes(trainer) + count * dtype.itemsize
+
+    def shape_of(name: str, weight: Lazy) -> Any:
+        def on_mesh(x: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=fitted(shardings[name], x.shape))
+
+        wide = jax.ShapeDtypeStruct(weight.shape, dtype)
+        return jax.tree.map(on_mesh, weight.like if is_published(weight.like) else wide)
+
+    shapes = {name: shape_of(name, weight) for name, weight in source.items()}
+    need = capacity.state_bytes(trainer) + sum(
+        math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize
+        for x in jax.tree.leaves(shapes)
+    )
     with hosts.together():
         if need > _ROOM * (capacity.per_device(trainer.mesh) or math.inf):
             raise UserError("the unquantized model doesn't fit beside the run's state")
 
-    shapes = {
-        name: jax.ShapeDtypeStruct(weight.shape, dtype, sharding=shardings[name])
-        for name, weight in source.items()
-    }
     placed = lazy.allocate(shapes)
     for name, weight in source.items():
-        weight = weight.placed(shardings[name]).decoded()
-        if dtype == "bfloat16" and name in unbiased:
-            weight = narrowing.on_the_grid(weight, trainer.run.seed, name)
+        weight = weight.placed(shardings[name])
+        if not is_published(weight.like):
+            weight = weight.decoded()
+            if dtype == "bfloat16" and name in unbiased:
+                weight = narrowing.on_the_grid(weight, trainer.run.seed, name)
         placed[name] = lazy.fill(placed[name], weight)
     return dict(placed)
 

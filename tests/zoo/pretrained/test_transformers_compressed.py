@@ -50,7 +50,11 @@ def exported(name, quantize, folder):
     flags = [f"--model={base}", f"--output={folder}/out", f"--quantize={quantize}"]
     assert main(["export", *flags]) == 0
     rounding = served.rounding(origins.read(base).run, quantize)
-    return rounding.config, lazy.read_all(served.read(base, rounding).values())
+    values = lazy.read_all(served.read(base, rounding).values())
+    loaded = origins.merged_weights(f"{folder}/out", None, rounding.config)
+    for key, value in lazy.read_all(loaded).items():  # We load our own export, exactly.
+        np.testing.assert_array_equal(value, values[key], key)
+    return rounding.config, values
 
 
 def loss(logits):

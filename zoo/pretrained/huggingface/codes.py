@@ -36,11 +36,13 @@ class Coded:
     Attributes:
       places: its tensors by role.
       shape: that of its value, [..., out, in].
+      is_transposed: whether codes that aren't packed lie as [..., in, out], as GPT-2's do.
     """
 
     places: Mapping[str, Place]
     shape: tuple[int, ...]
     scheme: Scheme
+    is_transposed: bool
 
     def __post_init__(self) -> None:
         scheme, codes, leading = self.scheme, self.places["codes"], self.shape[:-2]
@@ -116,11 +118,10 @@ class Coded:
         if self.scheme.elements == FP4:
             in_blocks = (self._grid[-1], self.scheme.block[1] // 2)
             return ["uint8"], (*rows, *(in_blocks if key.endswith("_blocks") else [inputs // 2]))
-        if self.scheme.elements == FP8:
-            return [FP8], self.shape
-        if key.endswith("_packed"):
+        if self.scheme.elements != FP8 and key.endswith("_packed"):
             return ["int32"], (*rows, self._words(inputs))
-        return ["int8"], self.shape
+        shape = (*rows[:-1], inputs, rows[-1]) if self.is_transposed else self.shape
+        return [FP8 if self.scheme.elements == FP8 else "int8"], shape
 
     def _require(self, role: str, dtypes: Sequence[str], shape: tuple[int, ...]) -> None:
         place = self.places[role]
@@ -140,7 +141,7 @@ class Coded:
             return _nibbles(codes).reshape(self.shape)
         if self.scheme.elements == "int4" and not -8 <= codes.min() <= codes.max() < 8:
             raise _inconsistent(place, "has values that need more than 4 bits")
-        return codes
+        return codes.swapaxes(-1, -2) if self.is_transposed else codes
 
     def _integers(self, words: NDArray[Any]) -> NDArray[np.int8]:
         """Unpacks words along the last axis. Their codes are offset to make them unsigned."""
@@ -181,14 +182,15 @@ def is_quantized(name: str, places: Mapping[str, Place]) -> bool:
     return found != {"codes": name} or places[name].dtype.itemsize == 1
 
 
-def under(
-    schemes: Sequence[Scheme], name: str, places: Mapping[str, Place], shape: tuple[int, ...]
-) -> Coded:
-    """The weight `name` under the first of `schemes` that it fits. Errors are the first's."""
+def under(schemes: Sequence[Scheme], name: str, places: Mapping[str, Place], **form: Any) -> Coded:
+    """The weight `name` under the first of `schemes` that it fits. Errors are the first's.
+
+    `form` has the other fields of `Coded`.
+    """
     own, errors = {role: places[key] for role, key in tensors_of(name, places).items()}, []
     for scheme in schemes:
         try:
-            return Coded(own, shape, scheme)
+            return Coded(places=own, scheme=scheme, **form)
         except UserError as error:
             errors.append(error)
     raise errors[0] if errors else _inconsistent(own["codes"], "has no scheme")

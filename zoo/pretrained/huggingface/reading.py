@@ -154,8 +154,8 @@ class Published:
                 "plain embeddings can be; use a model that leaves it wide"
             )
         candidates = self._schemes.candidates(pieces[0].removesuffix(".weight"), kind)
-        shape = _as_coded(tensor).shape
-        found = [codes.under(candidates, piece, places, shape) for piece in quantized]
+        form = {"shape": _as_coded(tensor).shape, "is_transposed": _as_coded(tensor) != tensor}
+        found = [codes.under(candidates, piece, places, **form) for piece in quantized]
         if quantized != pieces or len({coded.format for coded in found}) > 1:
             raise UserError(
                 f"{self.name}: some of the experts {tensor.name} are missing, or differ in their "
@@ -245,7 +245,7 @@ def _class_of(tensor: names.Tensor) -> str:
 
 
 def _as_coded(tensor: names.Tensor) -> names.Tensor:
-    """A quantized kernel is always [out, in], even where a wide one isn't."""
+    """`Coded` has each kernel as [out, in], even where a wide one isn't."""
     return tensor._replace(transposed=_class_of(tensor) == "Linear")
 
 
