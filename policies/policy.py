@@ -266,7 +266,8 @@ class Policy(Spec):
           **kwargs: its keyword arguments.
 
         Returns:
-          A `ServedWeight` by the path of each weight that is rounded.
+          A `ServedWeight` by the path of each weight that is rounded. A frozen weight that is in
+            its served format already, and has no adapter, isn't rounded.
 
         Examples:
           >>> import jax.numpy as jnp, policies

@@ -1,8 +1,8 @@
 """Gives what `serving` adds to an H100's peak memory for a step of `llama3_8b`.
 
 The step has one row of 2,048 tokens. It trains all weights under `collage_6byte`, with or without
-gradient release, or adapters under `collage_qlora`. It needs the cuda extra, and runs nothing. The
-figures are those of `plan`.
+gradient release, or adapters and one token's rows under `collage_qlora`. It needs the cuda extra,
+and runs nothing. The figures are those of `plan`.
 """
 
 import argparse
@@ -18,7 +18,7 @@ KEYS = {"batch_size": "1", "seq_len": "2048"}
 ROWS = {
     "release": {"policy": "collage_6byte", "gradient_release": "true"},
     "whole": {"policy": "collage_6byte"},
-    "lora": {"policy": "collage_qlora", "lora.rank": "16"},
+    "lora": {"policy": "collage_qlora", "lora.rank": "16", "lora.tokens": "128009"},
 }
 TARGET = 1  # GiB more
 

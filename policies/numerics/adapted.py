@@ -31,8 +31,11 @@ def plus_low_rank(kernel: Any, a: Any, b: Any, *, scale: Any = 1.0) -> jax.Array
 
 def plus_rows(table: Any, rows: Any, *, ids: Sequence[int], axis: int = 0) -> jax.Array:
     """`table` in float32, with `rows` added at the distinct `ids` along `axis`, 0 or 1."""
-    table, rows, places = _unfused(table), as_float32(rows), jnp.array(ids)
-    return table.at[places].add(rows) if axis == 0 else table.at[:, places].add(rows.T)
+    # A scatter would store the whole sum. A gather fuses into whatever reads it.
+    count = len(ids)
+    sources = jnp.full(table.shape[axis], count).at[jnp.array(ids)].set(jnp.arange(count))
+    added = jnp.pad(as_float32(rows), [(0, 1), (0, 0)]).at[sources].get(mode="promise_in_bounds")
+    return _unfused(table) + (added.T if axis else added)
 
 
 def _two_parts(x: jax.Array, axis: int, digits: int) -> tuple[jax.Array, jax.Array]:

@@ -5,6 +5,7 @@ program, as one `primitive`. The names here are what an exporter needs to write 
 """
 
 from policies.compute.serving.adapters import Adapter
+from policies.compute.serving.frozen import codes_of, kept
 from policies.numerics.adapted import plus_low_rank, plus_rows
 from policies.numerics.quantized import Quantized
 from policies.numerics.served import FORMATS, ServedFormat, quantize
@@ -15,8 +16,10 @@ __all__ = [
     "Adapter",
     "Quantized",
     "ServedFormat",
+    "codes_of",
     "formats",
     "fused",
+    "kept",
     "plus_low_rank",
     "plus_rows",
     "quantize",

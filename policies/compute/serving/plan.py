@@ -11,11 +11,11 @@ import jax.numpy as jnp
 from flax import nnx
 
 from policies.compute import modules, scopes
-from policies.compute.serving import adapters, layouts
+from policies.compute.serving import adapters, frozen, layouts
 from policies.compute.serving.layouts import Axis, Layout
 from policies.compute.serving.primitive import Rounding, Unrounded
 from policies.errors import PolicyError
-from policies.numerics import is_encoded
+from policies.numerics import is_encoded, is_frozen
 from policies.numerics.served import FORMATS
 from policies.spec import Spec, served
 from policies.tracing import Equation, Function, calls, dataflow, paths, primitives
@@ -69,7 +69,7 @@ def plan(
             own[name] = Unrounded(Rounding(name, FORMATS[format], layout, adapter), held, factors)
             length = math.prod(held.shape[axis] for axis in own[name].axes(Axis.INPUT))
             FORMATS[format].block_for(length, name)
-        found.update({places[name]: each for name, each in _with_exponents(own).items()})
+        found.update({places[name]: each for name, each in _with_exponents(_not_kept(own)).items()})
     in_float32 = dataflow.read_by(traced.jaxpr, _is_in_float32, primitives.COPIES)
     return Plan(found, in_float32, [name for name, use in zip(names, uses, strict=True) if use])
 
@@ -96,12 +96,12 @@ def _models(
         roots = modules.under_other_policies(model, own)
         spared += ["".join(f"{key}/" for key in (index, *root)) for root in roots]
     params, boxes = paths.by_name(call.params), _boxes(call.params)
-    for place, (path, name) in enumerate(zip(params, names, strict=False)):
-        if name is not None and not f"{path}/".startswith(tuple(spared)):
+    for place, path in enumerate(params):
+        if (weight := names[place]) is not None and not f"{path}/".startswith(tuple(spared)):
             places, boxed, _ = found[int(path.partition("/")[0])]
-            places[name] = place
+            places[weight] = place
             if path in boxes:
-                boxed[name] = boxes[path]
+                boxed[weight] = boxes[path]
     plain = {name: i for i, name in enumerate(names) if i >= len(params) and name is not None}
     # A `FrozenArray` outside the first argument has this name, and no override could reach it.
     plain.pop("frozen", None)
@@ -123,6 +123,20 @@ def _layout(name: str, held: Any, used: Layout | None) -> Layout | None:
     if leaf == "embedding":  # A lookup that is written with one-hot ids sums over the other axis.
         return (*used[:-2], Axis.OUTPUT, Axis.INPUT)
     return used
+
+
+def _not_kept(weights: Mapping[str, Unrounded]) -> dict[str, Unrounded]:
+    """Leaves out the frozen weights that are in their served format already."""
+    formats = {name: each.rounding.format.name for name, each in weights.items()}
+    candidates = {
+        name: each.held
+        for name, each in weights.items()
+        if is_frozen(each.held)
+        and not each.factors
+        and each.axes(Axis.INPUT) == (each.held.axis % each.held.ndim,)
+    }
+    kept = frozen.kept(formats, candidates)
+    return {name: each for name, each in weights.items() if name not in kept}
 
 
 def _with_exponents(weights: Mapping[str, Unrounded]) -> dict[str, Unrounded]:
