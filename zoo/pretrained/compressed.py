@@ -220,7 +220,8 @@ def _packed(
             found = {
                 "_packed": _nibbles(matrix.data),
                 "_scale": matrix.scale.data,
-                "_global_scale": 1 / matrix.scale.scale.reshape(1),  # It is a power of two.
+                # It is a power of two, or the reciprocal of a published divisor.
+                "_global_scale": 1 / matrix.scale.scale.reshape(1),
             }
         else:
             found = {"": matrix.data if is_transposed else matrix.data.T, "_scale": matrix.scale}

@@ -12,7 +12,7 @@ from flax import nnx
 from jax.experimental import multihost_utils
 
 import policies
-from policies.extend import serving, stacks, unknown
+from policies.extend import is_published, serving, stacks, unknown
 from zoo.config import Run
 from zoo.errors import UserError
 from zoo.models import ModelConfig, lazy, weights
@@ -92,6 +92,7 @@ class Served:
 
     Attributes:
       weights: by our names, what each rounded weight is rounded from, and any other as it is held.
+        One that was published in its format stays so, and keeps its own codes.
     """
 
     rounding: Rounding
@@ -126,6 +127,8 @@ class Served:
     def _quantized(self, name: str, layer: lazy.Layer) -> serving.Quantized:
         """A part of a rounded weight, as `[..., out, in]`."""
         format, peak = self.rounding.formats[name], None
+        if is_published(self.weights[name].like):
+            return serving.codes_of(self.weights[name].read(layer))
         if serving.FORMATS[format].has_tensor_scale:
             peaks = [self._peak(each, layer) for each in self._sharing[name]]
             peak = functools.reduce(jnp.maximum, peaks)
@@ -190,9 +193,12 @@ def from_held(held: origins.Held, chosen: Rounding, dtype: str | None = None) ->
     if missing := sorted(set(weights.shapes(chosen.config)) - set(found)):
         raise UserError(f"the model has no weights for {missing[0]}; train them with init_from")
 
+    published = {name: weight.like for name, weight in found.items() if is_published(weight.like)}
+    kept = serving.kept(chosen.formats, published)
+
     def stored(name: str, weight: Lazy) -> Lazy:
         if name in chosen.formats:
-            return weight.decoded()
+            return weight if name in kept else weight.decoded()
         if dtype == "bfloat16" or not (dtype or chosen.is_trained_for):
             return narrowing.in_bfloat16(held, name, weight)
         weight = weight.decoded()
@@ -236,6 +242,11 @@ def _combined(join: Callable[..., Any], parts: list[serving.Quantized]) -> servi
     """Joins the parts' codes, and their blocks' scales. They share any scale for the tensor."""
     first, data = parts[0], join(*(part.data for part in parts))
     if isinstance(first.scale, serving.Quantized):
+        if any((part.scale.scale != first.scale.scale).any() for part in parts):
+            raise UserError(
+                "this model was published with different NVFP4 scales for matrices that the file "
+                "holds as one; choose another format"
+            )
         scale = first.scale.replace(data=join(*(part.scale.data for part in parts)))
     else:
         scale = join(*(part.scale for part in parts))

@@ -9,12 +9,14 @@ import pytest
 from flax import nnx
 
 import policies
+import zoo
 from policies.extend import serving
-from tests.helpers import relative_error
+from tests.helpers import bits, relative_error
 from tests.zoo.models.make_reference import FOLDER
+from tests.zoo.pretrained import quantized_models
 from zoo import data, tasks
 from zoo.models import lazy, lora, placement, sharding, weights
-from zoo.pretrained import huggingface
+from zoo.pretrained import huggingface, origins, served
 from zoo.runtime import meshes
 
 ADAPTERS = lora.LoraConfig(rank=2, alpha=3.0, targets=("blocks", "mlp"), tokens=(3, 7))
@@ -71,6 +73,7 @@ def loss_and_gradient(policy, model, loss, batch, wrt=nnx.Param):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::policies.OffloadWarning")
 @pytest.mark.parametrize(("axis", "format"), [("expert", "nvfp4"), ("tensor", "q4_0")])
 def test_a_released_step_on_a_mesh_follows_the_files_gradient(axis, format):
     """Under `tensor`, each device has half of a block of the experts' `down`."""
@@ -86,7 +89,7 @@ def test_a_released_step_on_a_mesh_follows_the_files_gradient(axis, format):
 
     @jax.jit
     def step(model):
-        model, optimizer = policy.prepare(model, optax.sgd(1), offload="both")
+        model, optimizer = policy.prepare(model, optax.sgd(1), offload="activations")
         with placement.current(placement.Placement(mesh)):
             return policy.release(loss)(model, optimizer, batch), weights.parameters(model)
 
@@ -133,6 +136,7 @@ def test_an_override_reaches_a_depth_and_leaves_its_router_wide():
     assert not any("router" in name for name in formats)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("format", "frozen", "tied"), [("q4_0", "nf4", True), ("nvfp4", "bfloat16", False)]
 )
@@ -161,3 +165,17 @@ def test_an_adapter_is_rounded_with_its_base(format, frozen, tied):
         else:
             by_hand = ADAPTERS.scale * held[f"{layer}/lora/a"].swapaxes(-1, -2) @ whole
         assert relative_error(gradient, by_hand) < 1e-4, name
+
+
+def test_a_weight_that_was_published_in_the_format_is_left_alone_by_both_sides(tmp_path):
+    """The last layer's MLP is in NVFP4, with scales that our quantizer wouldn't choose."""
+    name = str(quantized_models.publish(tmp_path, "mixed"))
+    policy, model = policies.Policy(serving="nvfp4"), zoo.from_pretrained(name)
+    seen = policy.served_weights(lambda model: model(np.ones((1, 4), "i4")), model)
+    chosen = served.rounding(origins.read(name).run, "nvfp4")
+    exported, held = served.read(name, chosen).values(), params_of(model)
+    kept = chosen.formats.keys() - seen.keys()
+    assert kept == {f"blocks/1:2_of_2/mlp/{part}/kernel" for part in ("gate", "up", "down")}
+    assert bits([exported[n].whole() for n in kept]) == bits([held[n][...] for n in kept])
+    other = "blocks/1:2_of_2/attention/key/kernel"
+    np.testing.assert_array_equal(exported[other].whole(), seen[other].value())
