@@ -33,7 +33,8 @@ test-all: $(VENV)/dev.installed
 # The other targets skip them, since PyTorch is large. TRL has chat templates and a DPO trainer.
 # It comes without its own pins, which would replace ours.
 test-reference: $(VENV)/dev.installed
-	$(BIN)/python -m pip install --quiet --constraint requirements/dev.txt torch==2.13.0 'transformers>=5,<6' peft
+	$(BIN)/python -m pip install --quiet --constraint requirements/dev.txt torch==2.13.0 'transformers>=5,<6' peft \
+		compressed-tensors
 	$(BIN)/python -m pip install --quiet --no-deps 'trl>=1.21' datasets pandas dill multiprocess xxhash
 	$(BIN)/python -m pytest tests/zoo/pretrained/test_transformers*.py $(ARGS)
 
@@ -80,6 +81,8 @@ test-install:
 	$(AS_USER) -m zoo sample --model=runs/mine --chat --prompt="Name three rivers."
 	$(AS_USER) -m zoo export --model=runs/mine --output=runs/my-model
 	test -s .venv-install/runs/my-model/model.safetensors
+	$(AS_USER) -m zoo export --model=runs/mine --output=runs/my-model.gguf --quantize=q4_0
+	test -s .venv-install/runs/my-model.gguf
 
 # The tests that compile for a TPU skip without this. Not every platform or package index has it.
 tpu-compiler: $(VENV)/dev.installed

@@ -15,6 +15,7 @@ from zoo.models import ModelConfig
 from zoo.pretrained.gguf import architectures, packing, rotary
 from zoo.pretrained.gguf.edits import Edit
 from zoo.pretrained.huggingface import names
+from zoo.pretrained.huggingface.writing import Unread
 
 # llama.cpp needs vectors, biases and convolutions in float32, and its routers are wide by custom.
 _IN_FLOAT32 = re.compile(r"\.bias$|ffn_gate_inp|ssm_conv1d|position_embd")
@@ -50,7 +51,7 @@ class Group(NamedTuple):
     data: Iterator[NDArray[Any]]
 
 
-def plan(config: ModelConfig, served: Mapping[str, Any]) -> list[Group]:
+def plan(config: ModelConfig, served: Mapping[str, Unread]) -> list[Group]:
     """All of a file's tensors, unread. Refuses one that the file can't hold."""
     entry = architectures.entry_of(config)
     edits, name_map = entry.edits(config), gguf.get_tensor_name_map(entry.arch, config.layers)
@@ -79,7 +80,7 @@ def plan(config: ModelConfig, served: Mapping[str, Any]) -> list[Group]:
 
 
 def _group(
-    config: ModelConfig, tensor: names.Tensor, pieces: list[Any], edits: list[Edit]
+    config: ModelConfig, tensor: names.Tensor, pieces: list[Unread], edits: list[Edit]
 ) -> Group:
     """`pieces` has one tensor, or one for each expert."""
     first, is_stacked = pieces[0], "*" in tensor.name
@@ -119,14 +120,14 @@ def _group(
     return Group(headers, data())
 
 
-def _read(kind: str, piece: Any) -> tuple[NDArray[Any], Any]:
+def _read(kind: str, piece: Unread) -> tuple[NDArray[Any], Any]:
     """A tensor in the file's type, and the scale for all of it if it has one."""
     value = piece.read()
     scale = np.asarray(value.scale.scale, np.float32) if kind == "nvfp4" else None
     return packing.TYPES[kind].pack(value), scale
 
 
-def _type_of(name: str, piece: Any, is_wide: bool) -> str:
+def _type_of(name: str, piece: Unread, is_wide: bool) -> str:
     if not piece.format:
         return "bfloat16" if piece.dtype == "bfloat16" and not is_wide else "float32"
     if piece.format not in packing.TYPES:
@@ -134,7 +135,7 @@ def _type_of(name: str, piece: Any, is_wide: bool) -> str:
             f"GGUF can't hold {name} in {piece.format}; "
             f"use {' or '.join(packing.FORMATS)}, or export a folder"
         )
-    return str(piece.format)
+    return piece.format
 
 
 def _check(config: ModelConfig, source: str, header: Header, edit: Edit) -> None:

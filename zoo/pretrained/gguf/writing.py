@@ -16,6 +16,7 @@ from zoo.models import ModelConfig
 from zoo.pretrained.generation import Generation
 from zoo.pretrained.gguf import architectures, packing, vocabulary
 from zoo.pretrained.gguf import tensors as planning
+from zoo.pretrained.huggingface.writing import Unread
 from zoo.runtime import terminal
 
 # llama.cpp changes the tokenizer of a model whose name has this in it.
@@ -33,16 +34,21 @@ class _Data(np.ndarray):
         file.write(self.data)
 
 
-def check(config: ModelConfig, tokenizer: Tokenizer | None) -> None:
-    """Raises a `UserError` for a model or a tokenizer that llama.cpp would misread."""
+def check_model(config: ModelConfig) -> None:
+    """Raises a `UserError` for a model that llama.cpp lacks, or would misread."""
     architectures.settings(config)
+
+
+def check(config: ModelConfig, tokenizer: Tokenizer | None) -> None:
+    """As `check_model`, and for the tokenizer too."""
+    check_model(config)
     vocabulary.Vocabulary(_required(tokenizer), config.vocabulary)
 
 
 def write(
     path: pathlib.Path,
     config: ModelConfig,
-    tensors: Mapping[str, Any],
+    tensors: Mapping[str, Unread],
     *,
     tokenizer: Tokenizer | None,
     template: str,
