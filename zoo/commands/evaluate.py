@@ -25,8 +25,8 @@ from zoo.data import Batch, DataConfig, prepared
 from zoo.data.readers import sources
 from zoo.errors import UserError
 from zoo.models import Model, sharding
-from zoo.pretrained import bases, origins
-from zoo.runs import metrics
+from zoo.pretrained import bases, origins, served
+from zoo.runs import metrics, serving
 from zoo.runs.reference import ROLE
 from zoo.runtime import terminal
 from zoo.tasks import chat
@@ -62,7 +62,8 @@ class Measurement(NamedTuple):
       is_whole: whether all of the data counts, and not only its held-out part.
       reference: the model that pairs are compared with; otherwise empty.
       tokens: how many a batch has.
-      batches: gives the batches, once. For pairs it loads the reference, and scores them.
+      batches: gives the batches, once. For pairs it loads the reference, and scores them. It takes
+        the model's rounding, if it has any, since the reference is rounded alike.
     """
 
     run: Run
@@ -71,15 +72,16 @@ class Measurement(NamedTuple):
     is_whole: bool
     reference: str
     tokens: int
-    batches: Callable[[], Iterable[Batch]]
+    batches: Callable[[served.Rounding | None], Iterable[Batch]]
 
 
 def run(values: flag.Values, overrides: flag.Overrides) -> None:
     name = options.model_name(values)
     options.check_overrides(overrides, *KEYS)
     asked, policy, notes, whole, reference, tokens, read = measurement(name, values, overrides)
-    batches = read()
-    model = options.trained_model(name, values, overrides, asked, tokens=tokens)
+    rounded = options.served_weights(name, values, overrides)
+    batches = read(rounded.rounding if rounded else None)
+    model = options.trained_model(name, values, overrides, asked, rounded=rounded, tokens=tokens)
     evaluator = evaluator_of(model, asked.task, sharding.one_device())
     means, count = evaluator(nnx.state(model), batches)
     unit = "pairs" if reference else "targets"
@@ -90,6 +92,8 @@ def run(values: flag.Values, overrides: flag.Overrides) -> None:
     out = terminal.console()
     part = "all of" if whole else "the held-out part of"
     what = f"{name} against {reference}" if reference else name
+    if rounded:
+        what += f" in {' and '.join(rounded.rounding.used)},"
     for line in (*notes, f"{what} under {policy.name}, on {part} {asked.data.source}"):
         terminal.say(out, line)
     for key, value in figures.items():
@@ -140,11 +144,17 @@ def measurement(name: str, values: flag.Values, overrides: flag.Overrides) -> Me
 
     tokens = size * asked.seq_len
 
-    def read() -> Iterable[Batch]:
+    def read(rounding: served.Rounding | None) -> Iterable[Batch]:
         if not reference:
             return batches
-        model = options.trained_model(reference, values, overrides, asked, tokens=tokens)
-        return _with_reference(model, batches)
+        rounded = None
+        if rounding and rounding.is_trained_for and not values.reference:
+            rounded = serving.at_start(origin.run, reference, rounding)
+        elif rounding:
+            alike = served.rounding(origins.read(reference).run, rounding.policy)
+            rounded = served.read(reference, alike)
+        given = reference, values, overrides, asked
+        return _with_reference(options.trained_model(*given, rounded=rounded, tokens=tokens), batches)
 
     return Measurement(asked, policy, dataset.notes, whole, reference, tokens, read)
 

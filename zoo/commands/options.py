@@ -13,8 +13,8 @@ from zoo.checkpoints.workdir import absolute, is_remote
 from zoo.commands import flag
 from zoo.config import Run
 from zoo.errors import UserError
-from zoo.models import Model
-from zoo.pretrained import export, loading, origins
+from zoo.models import Model, rounding
+from zoo.pretrained import export, loading, origins, served
 from zoo.runtime import cluster, terminal
 from zoo.state import as_policy
 
@@ -87,7 +87,18 @@ MODEL = [
 ]
 
 
-POLICY = [flag.string("policy", None, "A run's own by default; fp32 for QLoRA and other models.")]
+SERVING = [
+    flag.enum(
+        "serving",
+        None,
+        rounding.CHOICES,
+        "The format to round the weights to, as export would; by default the run's own.",
+    )
+]
+POLICY = [
+    flag.string("policy", None, "A run's own by default; fp32 for QLoRA and other models."),
+    *SERVING,
+]
 
 
 def model_name(values: flag.Values) -> str:
@@ -104,11 +115,24 @@ def model_name(values: flag.Values) -> str:
 def policy(values: flag.Values, overrides: flag.Overrides, run: Run) -> policies.Policy:
     """The policy to use a trained model under. `run` has had `overrides` applied.
 
+    It has no `serving`, since the weights are rounded once, as they are loaded.
     A run that quantizes frozen weights defaults to fp32, which gives the model that it exports.
     """
     if values.policy:
-        return as_policy(values.policy)
-    return policies.get("fp32") if run.quantized and "policy" not in overrides else run.policy
+        return as_policy(values.policy).without_serving
+    if run.quantized and "policy" not in overrides:
+        return policies.get("fp32")
+    return run.policy.without_serving
+
+
+def served_weights(
+    name: str, values: flag.Values, overrides: flag.Overrides
+) -> served.Served | None:
+    """The weights of `name` in the format that a flag gives, or else in its own; or None."""
+    given = as_policy(values.policy or overrides.get("policy") or "fp32")
+    serving = values.serving or (given if given.serves else None)
+    chosen = loading.rounding_for(origins.read(name).run, serving)
+    return served.read(name, chosen) if chosen else None
 
 
 def trained_model(
@@ -117,16 +141,20 @@ def trained_model(
     overrides: flag.Overrides,
     run: Run,
     *,
+    rounded: served.Served | None = None,
     as_exported: bool = False,
     tokens: int = 0,
 ) -> Model:
     """The model `name`, loaded for inference. With `as_exported`, the default policy is fp32.
 
+    It has the `rounded` weights if there are any, and otherwise its wide ones.
     A default gives way to weights in bfloat16 where float32 ones wouldn't fit the device beside a
     batch of this many `tokens`.
     """
     is_default = not (values.policy or "policy" in overrides)
     chosen = policies.get("fp32") if as_exported and is_default else policy(values, overrides, run)
+    if rounded:
+        return loading.rounded_for_inference(run, rounded, chosen, is_default, tokens)
     return loading.for_inference(name, chosen, may_round=is_default, tokens=tokens)
 
 

@@ -16,7 +16,7 @@ from zoo.config import Run
 from zoo.data import lengths, tokenizers
 from zoo.errors import UserError
 from zoo.pretrained import huggingface
-from zoo.runs import inherited
+from zoo.runs import inherited, serving
 from zoo.runs.planning import fit, ladder, topology
 from zoo.runs.planning.plan import Plan, make_plan
 from zoo.runtime import meshes, terminal
@@ -69,13 +69,19 @@ def run(values: flag.Values, overrides: flag.Overrides) -> None:
         raise UserError("--host_memory limits what --fit chooses; add --fit")
     runs = {name: base.variant(name) for name in values.policies or []}
     plans, search = [], {"find_microbatch": values.find_microbatch, "kernel": values.update_kernel}
-    for name, each in (runs or {base.policy.name: base}).items():
+    for name, each in (runs or {_title(base): base}).items():
         plan = make_plan(_completed(each).for_devices(hardware.device_count), hardware, **search)
         plans.append(dataclasses.replace(plan, policy=name))
         if values.json:
             print(json.dumps(dataclasses.asdict(plans[-1])), flush=True)
     if not values.json:
         _show(plans, hardware)
+
+
+def _title(run: Run) -> str:
+    """A preset's name stays short when the run adds a format to it."""
+    is_preset = isinstance(run.to_dict()["policy"], str)
+    return ladder.label(run.policy) if is_preset else run.policy.name
 
 
 def _fit(
@@ -135,7 +141,9 @@ def _completed(run: Run) -> Run:
     if run.data.label_field and not run.model.labels:
         raise run.model.error("labels", "must be set, since plan reads no data")
     vocabulary = run.model.vocabulary or tokenizers.load(tokenizers.BYTES).vocabulary
-    return dataclasses.replace(run, model=run.model.completed(vocabulary, run.seq_len))
+    run = dataclasses.replace(run, model=run.model.completed(vocabulary, run.seq_len))
+    serving.check(run)
+    return run
 
 
 def _show(plans: Sequence[Plan], hardware: topology.Topology) -> None:

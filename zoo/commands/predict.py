@@ -45,7 +45,8 @@ def run(values: flag.Values, overrides: flag.Overrides) -> None:
 
     labels, count, cut = asked.model.labels, 0, 0
     tokens = asked.batch_size * asked.seq_len
-    model = options.trained_model(name, values, overrides, asked, tokens=tokens)
+    rounded = options.served_weights(name, values, overrides)
+    model = options.trained_model(name, values, overrides, asked, rounded=rounded, tokens=tokens)
     with atomic.file(target) as written, written.open("w", encoding="ascii") as file:
         for each in classify(model, layout, itertools.chain(first, records), asked.batch_size):
             count, cut = count + 1, cut + each.is_cut

@@ -42,7 +42,7 @@ def losses(name: str, asked: evaluate.Measurement, served: Served) -> dict[str, 
         return evaluator(arrays, batches).means["loss"], size
 
     with memory.as_user_error("measuring", "give it a smaller --config.batch_size"):
-        batches = list(asked.batches())
+        batches = list(asked.batches(served.rounding if served.rounding.is_trained_for else None))
         before, size = loss_of(loading.for_inference(name, policy, True, asked.tokens))
         gc.collect()
         if size < in_float32:  # vLLM and `transformers` also compute with the values in bfloat16.

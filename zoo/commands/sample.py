@@ -32,6 +32,7 @@ from zoo.runtime import atomic, memory, meshes, terminal
 FLAGS = [
     *options.MODEL,
     flag.string("policy", None, "A run's own by default; fp32 with --chat, as an export has it."),
+    *options.SERVING,
     flag.string("prompt", "", "The text to continue, or the user's turn."),
     flag.boolean("chat", False, "Put the prompt in the chat template, and print the answer."),
     flag.string("system", "", "The system prompt, with --chat."),
@@ -168,7 +169,8 @@ class _Job:
 
     def _model(self) -> Decoder:
         given = self._name, self._values, self._overrides, self._trained
-        model = options.trained_model(*given, as_exported=self._values.chat)
+        rounded = options.served_weights(self._name, self._values, self._overrides)
+        model = options.trained_model(*given, rounded=rounded, as_exported=self._values.chat)
         assert isinstance(model, Decoder)
         return model
 

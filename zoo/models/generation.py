@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from zoo.errors import UserError
-from zoo.models import decoding
+from zoo.models import decoding, rounding
 from zoo.models.decoder import Cache, Decoder
 from zoo.models.decoding import Decoding, Rows
 from zoo.models.sampling import Sampling, key_data, seeds_for
@@ -42,7 +42,8 @@ def generate(
     the model's `max_length`, the model goes on from the last half of what it could see.
 
     Args:
-      model: a decoder, under any policy, on one device or on a mesh. It is not modified.
+      model: a decoder, under any policy, on one device or on a mesh. It is not modified. Under
+        a policy with `serving`, each call first makes a rounded copy of its weights.
       prompts: a list of token ids for each prompt. Their lengths may differ.
       tokens: the most tokens to add to a prompt.
       temperature: divides the logits. 0 takes the likeliest token.
@@ -91,6 +92,7 @@ def stream(
     tokens, seeds = int(tokens), seeds_for(texts, seed)
     if not texts:
         return
+    model = rounding.rounded_once(model)
     batch, made, steps = _Batch(model, texts, seeds, sampling, stop), 0, 1
     while made < tokens and batch.going:
         steps = min(steps, tokens - made, batch.make_room(tokens - made))

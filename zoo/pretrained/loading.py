@@ -18,7 +18,7 @@ from zoo.data import tokenizers
 from zoo.errors import UserError
 from zoo.models import lazy, lora, weights
 from zoo.models.lazy import Lazy
-from zoo.pretrained import bases, narrowing, origins, room
+from zoo.pretrained import bases, narrowing, origins, room, served
 from zoo.runtime import terminal
 from zoo.state import as_policy
 
@@ -26,7 +26,12 @@ _SOURCE = "pretrained_name"  # An export takes its tokenizer from the model of t
 
 
 def from_pretrained(
-    name: str | os.PathLike[str], policy: Any = "fp32", *, labels: Sequence[str] = (), seed: int = 0
+    name: str | os.PathLike[str],
+    policy: Any = "fp32",
+    *,
+    labels: Sequence[str] = (),
+    seed: int = 0,
+    serving: Any = None,
 ) -> models.Model:
     """Loads a trained model a layer at a time, ready to call under a precision policy.
 
@@ -37,6 +42,9 @@ def from_pretrained(
       labels: class names, which make an encoder a classifier. It gets a new head, unless it has
         one for these classes.
       seed: seeds that new head.
+      serving: a served format, or a `Policy` that has some, to get the weights that such a file
+        would hold; or "none" for the unrounded ones, as to train them further. By default a run
+        is rounded as it was trained, unless `policy` has `serving` and so rounds at each call.
 
     Returns:
       The model, with `policy` applied. Under a run's own policy, it has the weights that the run
@@ -56,8 +64,17 @@ def from_pretrained(
       Traceback (most recent call last):
       zoo.errors.UserError: ./no-such-run holds no checkpoint; ...
     """
-    model = _loaded(os.fspath(name), as_policy(policy), labels, seed)
-    setattr(model, _SOURCE, bases.from_anywhere(os.fspath(name)))
+    name, policy = os.fspath(name), as_policy(policy)
+    run = origins.read(name).run
+    if serving:
+        policy = policy.without_serving
+    if not policy.serves and (chosen := rounding_for(run, serving)):
+        values = served.read(name, chosen).values()
+        held = origins.Held(dataclasses.replace(run, model=chosen.config), values, {})
+        model = _filled(policy, *_merged(name, held, labels, seed))
+    else:
+        model = _loaded(name, policy, labels, seed)
+    setattr(model, _SOURCE, bases.from_anywhere(name))
     return model
 
 
@@ -69,14 +86,14 @@ def source_of(model: Any) -> str:
 def for_inference(
     name: str, policy: policies.Policy, may_round: bool, tokens: int = 0
 ) -> models.Model:
-    """As `from_pretrained`, in less memory where `policy` would widen the weights all at once.
+    """As `from_pretrained` without rounding, in less memory where `policy` would widen weights.
 
     Weights that are stored in bfloat16 stay so, with any adapters apart, and are widened a layer at
     a time as the model runs. With `may_round`, the others are rounded too if they wouldn't fit
     beside a batch of this many `tokens`.
     """
     if policy.propagates or policy.param_dtype == policy.compute_dtype != "float32":
-        return from_pretrained(name, policy)
+        return _loaded(name, policy, (), 0)
     run = origins.read(name).run
     stays_quantized = _asks_for_quantized(run, policy)
     held = _held(name, run, policy, stays_quantized)
@@ -97,6 +114,29 @@ def for_inference(
         )
         found |= {key: narrowing.in_bfloat16(held, key, found[key]) for key in wide}
     return _filled(widening(policy), model, found, keeps_bfloat16=True)
+
+
+def rounding_for(run: Run, serving: Any) -> served.Rounding | None:
+    """How the model of `run` is rounded, if it is. `serving` is as for `from_pretrained`."""
+    if not (serving or run.policy.serves):
+        return None
+    chosen = served.rounding(run, serving or None)
+    return chosen if chosen.formats else None
+
+
+def rounded_for_inference(
+    run: Run, found: served.Served, policy: policies.Policy, may_round: bool, tokens: int = 0
+) -> models.Model:
+    """As `for_inference`, with the served weights of `run`. `policy` must not round them again."""
+    values = found.values()
+    need = room.size_of(values)
+    if may_round and policy.param_dtype == "float32" and not room.fits(need, run, tokens):
+        terminal.warn(
+            f"the served weights need {terminal.size(need)} in float32, which is too much for the "
+            "device, so they are held in bfloat16"
+        )
+        values |= {name: values[name].astype(jnp.bfloat16) for name in found.rounding.formats}
+    return with_weights(policy, found.rounding.config, values)
 
 
 def with_weights(

@@ -18,12 +18,11 @@ from zoo.errors import UserError
 from zoo.models import ModelConfig, lazy, weights
 from zoo.models.family import Names
 from zoo.models.lazy import Lazy
+from zoo.models.rounding import NONE, served_like
 from zoo.pretrained import narrowing, origins
 from zoo.pretrained.huggingface import names, writing
 from zoo.pretrained.huggingface.writing import Unread
 from zoo.state import as_policy
-
-NONE = "none"  # In place of a format, it asks for the wide weights.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,12 +34,14 @@ class Rounding:
       formats: the format of each rounded weight, by our names.
       main: the format that stands for them all; empty if nothing is rounded.
       is_trained_for: whether the model has trained through just this rounding.
+      policy: one that rounds another model alike.
     """
 
     config: ModelConfig
     formats: Mapping[str, str]
     main: str
     is_trained_for: bool
+    policy: policies.Policy
 
     @property
     def used(self) -> list[str]:
@@ -73,7 +74,7 @@ def rounding(run: Run, quantize: Any = None) -> Rounding:
     used = sorted(set(formats.values()))
     main = policy.serving if policy.serving in used else next(iter(used), "")
     is_trained_for = bool(formats) and formats == serving.formats(run.policy, params)
-    return Rounding(model.config, formats, main, is_trained_for)
+    return Rounding(model.config, formats, main, is_trained_for, served_like(policies.Policy(), policy))
 
 
 def _policy(own: policies.Policy, quantize: Any) -> policies.Policy:

@@ -35,6 +35,11 @@ def first_weights(trainer: RunTrainer, say: terminal.Say = lambda _: None) -> di
     adapters = {name: weight for name, weight in found.items() if lora.is_adapter(name)}
     if note:
         say(note)
+    if origin.run.policy.serves and not run.policy.serves:
+        say(
+            f"{run.init_from} was trained for a served format, and this run starts from its "
+            "unrounded weights; set serving to keep it fit for that format"
+        )
     if goes_on:
         say(f"Going on with the adapters of {run.init_from}")
     elif adapters:

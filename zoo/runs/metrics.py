@@ -102,3 +102,8 @@ def finite(value: Any) -> Any:
 
 def _line(record: Record) -> str:
     return json.dumps(finite(record)) + "\n"
+
+
+def cross_entropy(record: Record) -> Any:
+    """An evaluation's loss, without the divergence from any teacher."""
+    return record.get("eval_cross_entropy", record.get("eval_loss"))

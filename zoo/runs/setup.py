@@ -19,6 +19,7 @@ from zoo.runs import (
     inherited,
     resume,
     same_run,
+    serving,
     teacher_loading,
     untrained_tokens,
 )
@@ -61,9 +62,11 @@ def set_up(run: Run, folder: str = "", kernel: str = "auto") -> tuple[RunTrainer
             "keep_best", "goes by the held-out loss, and nothing is held out; set data.held_out"
         )
     run = epochs.with_steps(run, dataset).updated({"data": {"tokenizer": dataset.tokenizer.name}})
-    model = dataset.complete(run.model)
+    run = dataclasses.replace(run, model=dataset.complete(run.model))
+    serving.check(run, dataset)
+    dataset = dataclasses.replace(dataset, notes=(*dataset.notes, *serving.notes(run)))
     mesh = meshes.make_mesh(run.mesh, run.batch_size // run.microbatches)
-    trainer = RunTrainer(dataclasses.replace(run, model=model), mesh, kernel)
+    trainer = RunTrainer(run, mesh, kernel)
     capacity.check_inputs(trainer)
     root = workdir.absolute(folder) if folder else None
     return untrained_tokens.with_their_rows(trainer, dataset, root), dataset

@@ -2,6 +2,7 @@
 
 Both are measured with no weight or matmul quantized, as a user of the model would measure them.
 Under DPO or a teacher the loss is a comparison with another model, so the log's figures stand.
+Under `serving` the log has the served model, which is compared with its source, wide and rounded.
 """
 
 import functools
@@ -16,15 +17,16 @@ import policies
 from policies.extend import fitted, is_published
 from zoo.checkpoints import parts, store, workdir
 from zoo.errors import UserError
-from zoo.models import Model, lazy, weights
+from zoo.models import Model, lazy, rounding, weights
 from zoo.models.lazy import Lazy
 from zoo.pretrained import narrowing, origins
-from zoo.runs import capacity, feeding
+from zoo.runs import capacity, feeding, metrics
 from zoo.runs.job import Job
-from zoo.runs.metrics import Record
+from zoo.runs.metrics import Record, cross_entropy
 from zoo.runs.trainer import RunTrainer
 from zoo.runtime import hosts
 from zoo.training.evaluation import Evaluator
+from zoo.training.objective import Objective
 
 _REMEDY = "lower optimizer.learning_rate, train for less long, or check the data"
 _ROOM = 0.85  # The weights may take this share of a device. The rest is for the evaluation.
@@ -40,17 +42,21 @@ class Verdict:
         self._quantized = [f"frozen weights in {name}" for name in self._run.quantized]
         if self._run.policy.recipes:
             self._quantized.append("quantized matmuls")
+        self._format = self._run.serving or "its served formats"
 
     def note(self, record: Record) -> None:
         """Takes an evaluation. After the first, it says what quantizing has cost."""
         step, loss, source = record["step"], record["eval_loss"], self._run.init_from
         self._losses[step] = loss
-        if self._run.is_dpo or self._run.teacher:
+        serves = self._run.policy.serves
+        if step or not source or self._run.is_dpo or (self._run.teacher and not serves):
             return
-        if step == 0 and source and self._quantized and (exact := self._source_loss) is not None:
+        causes = [*self._quantized, f"weights in {self._format}"] if serves else self._quantized
+        if causes and (exact := self._source_loss) is not None:
+            loss = cross_entropy(record)
             self._job.say(
                 f"Quantizing costs {loss - exact:+.4f} of held-out loss: {source} has {exact:.4f}, "
-                f"and {loss:.4f} with {' and '.join(self._quantized)}"
+                f"and {loss:.4f} with {' and '.join(causes)}"
             )
 
     def conclude(self, best: tuple[int, float] | None) -> str:
@@ -64,6 +70,8 @@ class Verdict:
         before = self._losses.get(0)
         if run.is_dpo:
             before = self._losses.get(0, self._job.start.first_loss)
+        elif run.init_from and run.policy.serves:
+            return self._conclude_served(step)
         # A resumed run may evaluate other examples than its step 0 did, so it measures both anew.
         elif run.init_from and not run.teacher and (self._quantized or before is None):
             before = self._source_loss
@@ -76,13 +84,24 @@ class Verdict:
                 f"Held-out loss: {after:.4f} for step {step} as it is exported, "
                 f"and {before:.4f} for {run.init_from}"
             )
-        if before is None or after <= before:
+        return _warning(step, after, run.init_from or "step 0", before)
+
+    def _conclude_served(self, step: int) -> str:
+        """The run has helped if it beats what its user would get by only rounding the source."""
+        job, source, format = self._job, self._run.init_from, self._format
+        first, after = hosts.from_first(lambda: _logged(job, [0, step]))
+        if after is None:
             return ""
-        source = run.init_from or "step 0"
-        return (
-            f"warning: training didn't help: step {step} is worse than {source}, "
-            f"with a held-out loss of {after:.4f} against {before:.4f}; {_REMEDY}"
-        )
+        wide, rounded = self._source_loss, first if 0 in self._losses else None
+        if wide is not None and (rounded is None or self._run.quantized):
+            rounded = self._if_possible(lambda: loss_of_source(job, is_served=True))
+        if wide is not None and rounded is not None:
+            job.say(
+                f"Held-out loss: {after:.4f} for step {step} in {format}. That is a gain of "
+                f"{rounded - after:+.4f} on {source} in {format} ({rounded:.4f}), "
+                f"and of {wide - after:+.4f} on it unrounded ({wide:.4f})"
+            )
+        return _warning(step, after, f"{source} in {format}", rounded)
 
     @functools.cached_property
     def _source_loss(self) -> float | None:
@@ -99,7 +118,22 @@ class Verdict:
             return None
 
 
-def loss_of_source(job: Job) -> float | None:
+def _warning(step: int, after: float, source: str, before: float | None) -> str:
+    if before is None or after <= before:
+        return ""
+    return (
+        f"warning: training didn't help: step {step} is worse than {source}, "
+        f"with a held-out loss of {after:.4f} against {before:.4f}; {_REMEDY}"
+    )
+
+
+def _logged(job: Job, steps: list[int]) -> list[float | None]:
+    """The held-out cross-entropy of each step, which may be from before the run resumed."""
+    found = {x["step"]: cross_entropy(x) for x in metrics.read(job.root) if "eval_loss" in x}
+    return [found.get(step) for step in steps]
+
+
+def loss_of_source(job: Job, is_served: bool = False) -> float | None:
     """The loss of the model that the run began from; None if that lacks the run's head."""
     trainer, run = job.trainer, job.trainer.run
     with hosts.together():
@@ -110,7 +144,7 @@ def loss_of_source(job: Job) -> float | None:
     if not (names := weights.shapes(run.model).keys()) <= source.keys():
         return None
     placed = _placed(trainer, {name: source[name] for name in names}, unbiased=names)
-    return _loss(job, lambda given: weights.into_model(run.model, given), placed)
+    return _loss(job, lambda given: weights.into_model(run.model, given), placed, is_served)
 
 
 def loss_of_export(job: Job, step: int) -> float:
@@ -170,7 +204,11 @@ def _placed(
     return dict(placed)
 
 
-def _loss(job: Job, build: Callable[[Any], Model], arrays: Any) -> float:
-    trainer, dataset = job.trainer, job.dataset
-    evaluator = Evaluator(build, trainer.objective, _policy(trainer), trainer.mesh)
+def _loss(job: Job, build: Callable[[Any], Model], arrays: Any, is_served: bool = False) -> float:
+    """The task's own loss, without any teacher."""
+    trainer, dataset, policy = job.trainer, job.dataset, _policy(job.trainer)
+    if is_served:
+        policy = rounding.served_like(policy, trainer.run.policy)
+    objective = Objective(trainer.run.task, trainer.spec.fresh, trainer.mesh)
+    evaluator = Evaluator(build, objective, policy, trainer.mesh)
     return evaluator(arrays, feeding.eval_batches(dataset, trainer.run, trainer.mesh)).means["loss"]

@@ -1,17 +1,34 @@
 """Runs that train through a served format, and the commands that use them."""
 
+import contextlib
+import io
 import json
+import math
+import re
 
+import jax
+import numpy as np
+import optax
 import pytest
+from flax import nnx
 
 import policies
+import zoo
+from policies.extend import serving
 from tests.zoo import runs
 from zoo import config
+from zoo.commands import main
 from zoo.config import Run
 from zoo.errors import UserError
+from zoo.models import rounding, weights
 from zoo.runs import capacity, setup
 
 KEYS = runs.CHEAPEST | {"model__mlp_width": 64, "checkpoint__every": 0}
+KEYS |= {"model__max_length": 96}
+# It computes in float32, so that two programs agree, and its high words differ from its weights.
+PAIRS = {"param_dtype": "bfloat16", "optimizer": "plus"}
+TUNED = KEYS | {"policy": json.dumps(PAIRS | {"frozen": "int8"}), "lora__rank": 2}
+TUNED |= {"serving": "q4_0", "teacher": "init", "optimizer__learning_rate": 0.03}
 Q8_0 = json.dumps({"serving": "q8_0"})
 
 
@@ -43,17 +60,132 @@ def test_the_key_and_the_policys_field_are_one_setting():
         Run(serving="q4")
 
 
+def said_by(*argv):
+    with contextlib.redirect_stdout(io.StringIO()) as said:
+        assert main([str(each) for each in argv]) == 0
+    return said.getvalue()
+
+
+def loss_of(model, *flags):
+    return json.loads(said_by("evaluate", f"--model={model}", "--json", "--batches=2", *flags))["loss"]
+
+
+@pytest.fixture(scope="module")
+def tuned(text, wide):
+    """A LoRA run through Q4_0 under a teacher, and what it printed."""
+    folder = wide.parent / "tuned"
+    return folder, said_by("train", *runs.flags(folder, text, **TUNED, init_from=wide))
+
+
+def test_evaluate_gives_the_model_that_the_run_measured_under_any_policy(tuned):
+    logged = pytest.approx(runs.records(tuned[0])[-1]["eval_cross_entropy"], abs=2e-6)
+    assert loss_of(tuned[0]) == logged
+    assert loss_of(tuned[0], "--config.policy=fp32") == logged
+    assert loss_of(tuned[0], "--serving=none") != logged
+
+
+def test_a_run_says_its_formats_and_what_it_gained(tuned, wide):
+    folder, said = tuned
+    assert "Serving: q4_0 and q8_0, with optimizer.learning_rate=0.03 and teacher=init" in said
+    line = re.search("Held-out loss: .*", said)[0]
+    after, gain, rounded, net, source = map(float, re.findall(r"-?\d\.\d{4}\b", line))
+    expected = runs.records(folder)[-1]["eval_cross_entropy"], loss_of(wide, "--serving=q4_0")
+    assert (after, rounded, source) == pytest.approx((*expected, loss_of(wide)), abs=2e-4)
+    assert (gain, net) == pytest.approx((rounded - after, source - after), abs=2e-4)
+
+
+def test_the_starting_model_teaches_unrounded_on_the_students_own_weights(tuned, text, wide):
+    keys = runs.overrides(text, **TUNED, init_from=wide)
+    trainer, dataset = setup.set_up(config.resolve("gpt_collage", keys))
+    adapters = trainer.memory.parameters - trainer.memory.frozen
+    assert capacity.side_bytes(trainer) == {"teacher": 2 * adapters}
+
+    held = runs.restored(tuned[0])
+    base = {name: x[...] for name, x in held.spec.frozen_weights(held.state).items()}
+    teacher = weights.into_model(trainer.run.model, jax.tree.map(np.float32, base))
+    student = policies.Policy(serving="q4_0").apply(teacher)
+    inputs = np.concatenate([batch["inputs"] for batch in dataset.eval_batches(4, 2)])
+    theirs, ours = (jax.nn.log_softmax(logits_of(each, inputs)) for each in (teacher, student))
+    kl = (np.exp(theirs) * (theirs - ours)).sum(-1).mean()
+    assert runs.records(tuned[0])[0]["eval_kl"] == pytest.approx(kl, rel=1e-2) and kl > 1e-4
+
+
+@nnx.jit
+def logits_of(model, inputs):
+    return model(inputs)
+
+
+def test_generation_rounds_once_to_the_weights_that_from_pretrained_gives(tuned):
+    live, loaded = runs.restored(tuned[0]).model, zoo.from_pretrained(tuned[0])
+    once, inputs = rounding.rounded_once(live), np.arange(8)[None]
+    np.testing.assert_equal(*(jax.device_get(weights.parameters(x)) for x in (once, loaded)))
+    np.testing.assert_allclose(logits_of(once, inputs), logits_of(live, inputs), atol=1e-5)
+    name = "round_to_served"
+    assert [name in str(jax.make_jaxpr(x)(inputs)) for x in (live, once)] == [True, False]
+    assert zoo.generate(live, [[111]], 8, 0) == zoo.generate(loaded, [[111]], 8, 0)
+
+
+def test_a_resume_keeps_its_format(tuned, text, wide, capsys):
+    assert runs.train(tuned[0], text, **TUNED | {"serving": "none"}, init_from=wide) == 1
+    assert "with serving=q4_0 and can't resume with none" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
-    "keys",
+    ("keys", "message"),
     [
-        {"policy": "collage_plus", "lora__rank": 2, "serving": "q4_0"},
-        {"policy": "collage_6byte", "gradient_release": True, "mesh__fsdp": 2, "serving": "nvfp4"},
+        ({"model__mlp_width": 48}, "down/kernel"),
+        ({"model__family": "roberta"}, "no file could hold"),
+        ({"policy": json.dumps({"overrides": {"mlp": {"serving": "int4"}}})}, "together"),
     ],
 )
-def test_the_starting_model_teaches_unrounded(keys, text, wide, tmp_path):
-    keys = KEYS | keys | {"init_from": wide, "teacher": "init"}
-    trainer, _ = setup.set_up(config.resolve("gpt_collage", runs.overrides(text, **keys)))
-    trained = trainer.memory.parameters - trainer.memory.frozen
-    assert capacity.side_bytes(trainer)["teacher"] <= 2 * trained
-    assert runs.train(tmp_path, text, **keys) == 0
-    assert runs.records(tmp_path)[0]["eval_kl"] > 1e-4
+def test_what_no_file_can_hold_is_refused_before_training(keys, message, text, tmp_path, capsys):
+    assert runs.train(tmp_path / "run", text, **KEYS | {"serving": "q4_0"} | keys) == 1
+    assert message in capsys.readouterr().err and not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+def test_a_released_run_on_a_mesh_resumes_and_starts_another(text, wide, tmp_path):
+    keys = KEYS | {"policy": "collage_6byte", "gradient_release": True, "mesh__fsdp": 2}
+    keys |= {"serving": "nvfp4", "teacher": "init", "sample_tokens": 2, "log_every": 1}
+    assert runs.train(tmp_path / "a", text, **keys, init_from=wide, steps=2) == 0
+    said = said_by("train", *runs.flags(tmp_path / "a", text, **keys, init_from=wide))
+    assert "Resuming from step 2" in said and "for step 4 in nvfp4" in said
+    assert runs.train(tmp_path / "b", text, **keys, init_from=tmp_path / "a", steps=2) == 0
+    end, start = runs.records(tmp_path / "a")[-1], runs.records(tmp_path / "b")[0]
+    assert start["eval_cross_entropy"] == pytest.approx(end["eval_cross_entropy"], abs=1e-3)
+
+
+@pytest.mark.slow
+def test_dpo_starts_at_ln_2_and_evaluate_has_the_same_reference(wide, tmp_path):
+    pairs = ({"prompt": f"{n}?", "chosen": "of", "rejected": "low"} for n in range(200))
+    (source := tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
+    keys = KEYS | {"data__task": "preference", "seq_len": 96, "batch_size": 2, "serving": "q4_0"}
+    keys |= {"policy": json.dumps(PAIRS), "optimizer__learning_rate": 0.01}
+    assert runs.train(tmp_path / "run", source, **keys, init_from=wide) == 0
+    start, *_, last = runs.records(tmp_path / "run")
+    assert start["eval_loss"] == pytest.approx(math.log(2), abs=1e-6)
+    assert last["eval_margin"] > 0.01
+    assert loss_of(tmp_path / "run") == pytest.approx(last["eval_loss"], abs=1e-5)
+
+
+@pytest.mark.slow
+def test_compare_leaves_out_a_teacher_that_only_some_runs_have(text, wide, tmp_path):
+    variants = json.dumps({"served": {"serving": "q4_0", "teacher": "init"}})
+    flags = runs.flags(tmp_path, text, **KEYS, init_from=wide, variants=variants)
+    said_by("compare", *flags, "--policies=fp32,served")
+    _, served = json.loads((tmp_path / "summary.json").read_text())
+    theirs, ours = (runs.records(tmp_path / name / "seed0")[-1] for name in ("fp32", "served"))
+    assert served["gap"] == pytest.approx(ours["eval_cross_entropy"] - theirs["eval_loss"])
+
+
+def test_a_trainer_measures_the_rounded_model():
+    layer, x = nnx.Linear(32, 4, use_bias=False, rngs=nnx.Rngs(0)), np.eye(32, dtype=np.float32)
+
+    def loss(model, batch, key):
+        return (model(batch) ** 2).mean()
+
+    policy = policies.Policy(serving="q4_0")
+    trainer = zoo.Trainer(layer, optax.sgd(1), policy=policy, loss=loss)
+    assert trainer.step(x)["loss"] > trainer.evaluate([x])["loss"]
+    rounded = serving.quantize(trainer.state["model/kernel"].T, "q4_0").dequantize()
+    assert trainer.evaluate([x])["loss"] == pytest.approx(np.mean(np.square(rounded)), rel=1e-6)

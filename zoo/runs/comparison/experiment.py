@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from etils import epath
 
 import policies
 from policies.extend import unknown
@@ -78,6 +79,9 @@ def compare(
         display.show_devices(out, first.mesh)
         display.show_data(out, first.run, dataset)
         display.show_steps(out, first.run, dataset, 0, 0)
+    # A loss with the divergence from a teacher compares only with another of its kind.
+    runs = [trainer.run for trainer, _ in setups.values()]
+    with_kl = len({(run.teacher, run.teacher_policy, run.teacher_weight) for run in runs}) == 1
     results: dict[str, list[Result]] = {name: [] for name in names}
     for seed in seeds:
         for name, (shared, dataset) in setups.items():
@@ -90,7 +94,7 @@ def compare(
                 if name == reference:
                     raise
                 terminal.say(out, f"warning: {name} {error}")
-                results[name].append(Result(metrics.read(place), np.nan, np.nan, np.nan))
+                results[name].append(Result(_records(place, with_kl), np.nan, np.nan, np.nan))
                 continue
             if outcome.signal:
                 return outcome.exit_status
@@ -98,7 +102,7 @@ def compare(
                 terminal.say(out, outcome.warning)
             if trainer.run.is_dithered and not outcome.trainer.run.is_dithered:
                 terminal.say(out, f"warning: {place} began without dither; delete it to start anew")
-            records = metrics.read(place)
+            records = _records(place, with_kl)
             weights = _comparable(outcome.trainer, outcome.trainer.state)
             trainer = outcome.trainer.with_start()  # It knows how a resumed run began.
             del outcome  # free its state before the first states below and the next run's are made
@@ -134,6 +138,14 @@ def _variant(base: Run, name: str) -> Run:
     if not re.fullmatch(r"\w[\w.+-]*", name):
         raise UserError(f"the variant {name!r} names a folder; use letters, digits, _ and -")
     return run.updated({"sample_tokens": 0, "auto_float16": False})  # It measures what is named.
+
+
+def _records(place: epath.Path, with_kl: bool) -> list[metrics.Record]:
+    records = metrics.read(place)
+    for record in records:
+        if "eval_loss" in record and not with_kl:
+            record["eval_loss"] = metrics.cross_entropy(record)
+    return records
 
 
 def _stored_start(trainer: RunTrainer) -> Weights:

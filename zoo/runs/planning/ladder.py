@@ -58,7 +58,9 @@ def _steps(run: Run) -> Iterator[Mapping[str, object]]:
                 keys = ("param_dtype", "optimizer", "accumulation_dtype")
                 yield {key: getattr(preset, key) for key in keys} | unscaled | {"fp8": fp8}
     if run.freezes and own.frozen in _FROZEN:
-        yield from ({"frozen": name} for name in _FROZEN[_FROZEN.index(own.frozen) + 1 :])
+        formats = _FROZEN[_FROZEN.index(own.frozen) + 1 :]
+        # A served file keeps the error of the frozen weights, which is large in NF4.
+        yield from ({"frozen": name} for name in formats if not (own.serves and name == "nf4"))
     if own.saved_activations is None:
         yield {"saved_activations": "float8"}
 
