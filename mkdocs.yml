@@ -5,7 +5,7 @@ theme:
   highlightjs: false # it would be fetched from elsewhere
 nav:
   - index.md
-  - Train: [pretraining.md, chat.md, preferences.md, lora.md, experts.md, classifier.md, python.md]
+  - Train: [pretraining.md, chat.md, preferences.md, lora.md, experts.md, classifier.md, python.md, serving.md]
   - Use the library: [policies.md, recipes.md]
   - Choose and scale: [presets.md, memory.md, pods.md]
   - Commands:

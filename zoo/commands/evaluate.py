@@ -153,8 +153,10 @@ def measurement(name: str, values: flag.Values, overrides: flag.Overrides) -> Me
         elif rounding:
             alike = served.rounding(origins.read(reference).run, rounding.policy)
             rounded = served.read(reference, alike)
-        given = reference, values, overrides, asked
-        return _with_reference(options.trained_model(*given, rounded=rounded, tokens=tokens), batches)
+        model = options.trained_model(
+            reference, values, overrides, asked, rounded=rounded, tokens=tokens
+        )
+        return _with_reference(model, batches)
 
     return Measurement(asked, policy, dataset.notes, whole, reference, tokens, read)
 

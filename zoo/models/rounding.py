@@ -57,6 +57,7 @@ def rounded_once(model: Any) -> Any:
 def _by_layer(weight: policies.ServedWeight, held: Any, dtype: str) -> jax.Array:
     """The served value, on the devices that `held` is on. No stack is ever held in float32."""
     data = max(jax.tree.leaves(held), key=jnp.size)
-    like = jax.ShapeDtypeStruct(held.shape, dtype, sharding=data.sharding if data.committed else None)
+    sharding = data.sharding if data.committed else None
+    like = jax.ShapeDtypeStruct(held.shape, dtype, sharding=sharding)
     parts = lazy.Lazy(like, lazy.as_lazy(weight).read)
     return lazy.fill(lazy.allocate(like), parts, policies.ServedWeight.value)

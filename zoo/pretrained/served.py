@@ -74,7 +74,8 @@ def rounding(run: Run, quantize: Any = None) -> Rounding:
     used = sorted(set(formats.values()))
     main = policy.serving if policy.serving in used else next(iter(used), "")
     is_trained_for = bool(formats) and formats == serving.formats(run.policy, params)
-    return Rounding(model.config, formats, main, is_trained_for, served_like(policies.Policy(), policy))
+    alike = served_like(policies.Policy(), policy)
+    return Rounding(model.config, formats, main, is_trained_for, alike)
 
 
 def _policy(own: policies.Policy, quantize: Any) -> policies.Policy:

@@ -67,7 +67,8 @@ def said_by(*argv):
 
 
 def loss_of(model, *flags):
-    return json.loads(said_by("evaluate", f"--model={model}", "--json", "--batches=2", *flags))["loss"]
+    said = said_by("evaluate", f"--model={model}", "--json", "--batches=2", *flags)
+    return json.loads(said)["loss"]
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +91,8 @@ def test_a_run_says_its_formats_and_what_it_gained(tuned, wide):
     line = re.search("Held-out loss: .*", said)[0]
     after, gain, rounded, net, source = map(float, re.findall(r"-?\d\.\d{4}\b", line))
     expected = runs.records(folder)[-1]["eval_cross_entropy"], loss_of(wide, "--serving=q4_0")
-    assert (after, rounded, source) == pytest.approx((*expected, loss_of(wide)), abs=2e-4)
+    # `evaluate` also holds the norms in bfloat16, as the file of such a model does.
+    assert (after, rounded, source) == pytest.approx((*expected, loss_of(wide)), abs=1e-3)
     assert (gain, net) == pytest.approx((rounded - after, source - after), abs=2e-4)
 
 
@@ -106,7 +108,7 @@ def test_the_starting_model_teaches_unrounded_on_the_students_own_weights(tuned,
     student = policies.Policy(serving="q4_0").apply(teacher)
     inputs = np.concatenate([batch["inputs"] for batch in dataset.eval_batches(4, 2)])
     theirs, ours = (jax.nn.log_softmax(logits_of(each, inputs)) for each in (teacher, student))
-    kl = (np.exp(theirs) * (theirs - ours)).sum(-1).mean()
+    kl = float((np.exp(theirs) * (theirs - ours)).sum(-1).mean())
     assert runs.records(tuned[0])[0]["eval_kl"] == pytest.approx(kl, rel=1e-2) and kl > 1e-4
 
 
