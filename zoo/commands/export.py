@@ -61,9 +61,8 @@ def run(values: flag.Values, overrides: flag.Overrides) -> None:
         _write_adapter(name, origin, values, overrides)
         return
     job = _job(name, origin, values, values.quantize)
-    source = _frozen_source(name, origin, values.base)
-    if job.rounding.is_trained_for:
-        source = origins.OWN
+    is_own = job.rounding.is_trained_for  # Its forward pass read the run's own frozen weights.
+    source = _frozen_source(name, origin, values.base, is_own)
     # The user's own choice of data is checked first, since a mistake in it is theirs to mend.
     is_chosen = values.measure and bool(overrides or values.reference or values.part)
     asked = rounding_cost.measurement(name, values, overrides) if is_chosen else None
@@ -144,12 +143,12 @@ def _is_lost_in_a_cast(run: Run) -> bool:
     return run.data.task == PREFERENCE and bool(run.lora.rank or not run.is_dithered)
 
 
-def _frozen_source(name: str, origin: origins.Origin, asked: str) -> str:
+def _frozen_source(name: str, origin: origins.Origin, asked: str, is_own: bool) -> str:
     """The model that a merged export takes frozen weights from, or `origins.OWN`."""
     base = None if origin.published else bases.of_run(name)
     if asked and not base:
         raise UserError(f"--base needs a run that froze weights of init_from, and {name} is none")
-    if asked == _OWN or not base:
+    if is_own or asked == _OWN or not base:
         return origins.OWN
     if asked:
         return origins.unquantized_base(base.moved_to(asked))

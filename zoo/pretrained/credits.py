@@ -7,13 +7,15 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from etils import epath
 from huggingface_hub import constants, metadata_load
 
-from zoo.checkpoints import locating, store
+from zoo.checkpoints import locating, store, workdir
 from zoo.errors import UserError
 from zoo.pretrained import bases, huggingface
 from zoo.runtime import hub
 
+FILE = "credit.json"  # in a workdir
 CARD = constants.REPOCARD_NAME
 TAG = "precision-zoo"  # It marks our own cards, whose `base_model` is known to be the right one.
 REVISION = "base_model_revision"
@@ -35,6 +37,7 @@ class Credit:
       licence: the keys of its card that state its licence.
       files: the content of its licence files, by name.
       is_tuned: whether the weights have been trained since.
+      is_unread: whether its licence is yet to be read from the Hub.
       problem: why the licence couldn't be read, if it couldn't.
     """
 
@@ -43,23 +46,56 @@ class Credit:
     licence: dict[str, Any] = dataclasses.field(default_factory=dict)
     files: dict[str, bytes] = dataclasses.field(default_factory=dict)
     is_tuned: bool = False
+    is_unread: bool = False
     problem: str = ""
 
 
 def find(name: str, *, is_tuned: bool = False) -> Credit:
     """The credit for the model called `name`. With `is_tuned`, for one that was trained from it."""
-    found, seen = Credit(is_tuned=is_tuned), set()
+    credit = _traced(name)
+    if credit.is_unread:
+        hub.pin(credit.base, credit.revision)
+        credit = _with_licence(credit, credit.base)
+    return dataclasses.replace(credit, is_tuned=is_tuned or credit.is_tuned)
+
+
+def keep(init_from: str, root: epath.Path) -> None:
+    """Keeps the credit of a local `init_from` in a new workdir, since that folder may go."""
+    credit = Credit() if hub.is_hub_name(init_from) else _traced(init_from)
+    if credit.base or credit.licence or credit.files:
+        files = {name: content.decode("latin-1") for name, content in credit.files.items()}
+        workdir.write_json(root / FILE, {**dataclasses.asdict(credit), "files": files})
+    else:
+        (root / FILE).unlink(missing_ok=True)
+
+
+def _traced(name: str) -> Credit:
+    """The credit, as far as local files tell it."""
+    found, seen = Credit(), set()
     try:
         while name and name not in seen:  # A run that has resumed may name itself as `init_from`.
             seen.add(name)
             if huggingface.is_published(name):
                 if revision := hub.revision(name):
-                    found = dataclasses.replace(found, base=name, revision=revision)
+                    return dataclasses.replace(found, base=name, revision=revision, is_unread=True)
                 return _with_licence(found, name)
-            found, name = dataclasses.replace(found, is_tuned=True), _start_of(name)
+            found = Credit(is_tuned=True)
+            if (path := locating.locate(name).parent.parent / FILE).exists():
+                return _kept(path)
+            name = _start_of(name)
     except (UserError, OSError) as error:
         return dataclasses.replace(found, problem=str(error))
     return found
+
+
+def _kept(path: epath.Path) -> Credit:
+    kept = hub.read_json(path)
+    try:
+        named = filter(_LICENCE_FILE.fullmatch, kept["files"])
+        files = {name: kept["files"][name].encode("latin-1") for name in named}
+        return Credit(**{**kept, "files": files, "is_tuned": True})
+    except (KeyError, TypeError, AttributeError, ValueError):
+        raise UserError(f"{path} is damaged; delete it") from None
 
 
 def _start_of(run: str) -> str:
@@ -87,7 +123,7 @@ def _with_licence(credit: Credit, name: str) -> Credit:
     link = str(licence.get("license_link"))
     if link not in files and not link.startswith(("https://", "http://")):
         licence.pop("license_link", None)
-    credit = dataclasses.replace(credit, licence=licence, files=files)
+    credit = dataclasses.replace(credit, licence=licence, files=files, is_unread=False)
     if credit.base or not (isinstance(card.get("tags"), list) and TAG in card["tags"]):
         return credit
     base, revision = (str(card.get(key, "")) for key in ("base_model", REVISION))

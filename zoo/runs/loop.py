@@ -13,7 +13,7 @@ from zoo.checkpoints import leases, workdir
 from zoo.config import Run
 from zoo.data import tokenizers
 from zoo.models import generate
-from zoo.pretrained import generation
+from zoo.pretrained import credits, generation
 from zoo.runs import (
     capacity,
     display,
@@ -92,6 +92,7 @@ def train(
                     _write_run_files(root, run, dataset)
                 if stated:
                     stated.save(root)
+                    credits.keep(run.init_from, root)
         if reference and is_new:
             reference.begin(trainer)
         job = Job(trainer, dataset, root, start, say)
