@@ -58,7 +58,11 @@ def on_the_grid(weight: Lazy, seed: int, name: str) -> Lazy:
 
 
 def dithered(weight: Lazy, seed: int, name: str) -> Lazy:
-    """As `policies.dither`, but also for a weight that a fine-tune has moved just off the grid."""
+    """As `policies.dither`, but also for a weight that a fine-tune has moved just off the grid.
+
+    That includes one widened from int4, whose values gather on the grid and on its ties. A weight
+    whose scales have spread its values over their cells stays exact.
+    """
     weight = weight.decoded()
     if (spread := _spread_of(weight)).looks_dithered and not spread.is_on_grid:
         return weight

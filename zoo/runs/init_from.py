@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from policies.extend import dither_part, is_frozen, is_published, routers
+from policies.extend import is_frozen, routers
 from zoo import data
 from zoo.config import Run
 from zoo.data import tokenizers
@@ -57,7 +57,7 @@ def first_weights(trainer: RunTrainer, say: terminal.Say = lambda _: None) -> di
         if _is_frozen_in_bfloat16(trainer, name):
             weight = _unbiased(weight, run.seed, name, held.is_published)
         elif name in taken and run.dithers(name):
-            weight = _dithered(weight, run.seed, name)
+            weight = narrowing.dithered(weight, run.seed, name)
         first[name] = weight
     return first | lora.carried(adapters, origin.run.lora, run.lora) if goes_on else first
 
@@ -95,20 +95,9 @@ def _is_frozen_in_bfloat16(trainer: RunTrainer, name: str) -> bool:
     return "bfloat16" in (like.dtype, routers.settings(trainer.run.policy, name).compute_dtype)
 
 
-def _dithered(weight: Lazy, seed: int, name: str) -> Lazy:
-    """A quantized weight always needs dither, since it has few places within its rounding cells.
-
-    Some of those are ties, which the smallest update would tip, and from the rest no small update
-    would show. With dither its high word is unbiased, and follows the updates on average.
-    """
-    if not is_published(weight.like):
-        return narrowing.dithered(weight, seed, name)
-    return weight.decoded().map(lambda part, layer: dither_part(name, part, seed, layer or 0))
-
-
-def _unbiased(weight: Lazy, seed: int, name: str, is_in_files: bool) -> Lazy:
+def _unbiased(weight: Lazy, seed: int, name: str, is_published: bool) -> Lazy:
     """Each layer of a published stack is judged alone, so that its files are read only once."""
-    if not (is_in_files and lazy.is_stack(weight)) or weight.dtype == "bfloat16":
+    if not (is_published and lazy.is_stack(weight)) or weight.dtype == "bfloat16":
         return narrowing.on_the_grid(weight, seed, name)
 
     def alone(part: Any, _: lazy.Layer) -> Any:

@@ -74,6 +74,17 @@ MODELS = {
         {"self_attn": int4, "1.mlp": nvfp4},
     ),
     "gpt_oss": (GPT_OSS, {"quant_method": "mxfp4"}, {"experts": mxfp4}),
+    "gpt_oss_nvfp4": (
+        GPT_OSS,
+        {
+            "quant_method": "compressed-tensors",
+            "config_groups": {
+                "a": _group("re:.*experts", type="float", group_size=32, scale_dtype="torch.uint8"),
+                "b": _group("re:.*q_proj", type="float", strategy="tensor_group"),
+            },
+        },
+        {"experts": mxfp4, "q_proj": nvfp4},
+    ),
 }
 
 

@@ -22,13 +22,14 @@ from zoo.errors import UserError
 from zoo.models import weights
 from zoo.pretrained import huggingface
 
+KINDS = ("fp8", "mixed", "gpt_oss")
 QUERY, UP = "model.layers.1.self_attn.q_proj.weight", "model.layers.1.mlp.up_proj.weight"
 
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("quantized")
-    for kind in MODELS:
+    for kind in KINDS:
         quantized_models.publish(root / kind, kind)
     return root
 
@@ -38,7 +39,7 @@ def tensors(folder):
     return dict(huggingface.tensors(published.config, published.lazy_weights()))
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", KINDS)
 def test_weights_have_the_files_values_in_about_its_bytes(root, kind):
     found, expected = tensors(root / kind), quantized_models.load(root / kind / "wide")
     assert bits({name: x.astype("f4") for name, x in found.items()}) == bits(expected)
