@@ -1,5 +1,6 @@
 """The served formats, against the `gguf` package and against exact arithmetic."""
 
+import dataclasses
 import functools
 
 import gguf
@@ -10,7 +11,7 @@ import pytest
 
 from policies import PolicyError
 from policies.extend import serving
-from policies.numerics import served
+from policies.numerics import block_scales, served
 from tests.excess_precision import with_excess_precision
 from tests.helpers import bits, optimised_jit
 
@@ -38,23 +39,30 @@ def value_of(quantized):
     return np.asarray(quantized.data).astype("f8") * steps_of(quantized)
 
 
+def plain(x, name, choose):
+    """`x` in a format whose scales aren't searched."""
+    format = dataclasses.replace(serving.FORMATS[name], choose=choose)
+    exponent = served.tensor_exponent(x, format, (0, 1))
+    return jax.jit(served.encoded, static_argnums=1)(x, format, exponent)
+
+
 @pytest.mark.parametrize("name", ["q4_0", "q8_0"])
-def test_gguf_rounds_alike_but_for_ties(name):
-    x, kind = matrix(), gguf.GGMLQuantizationType[name.upper()]
-    ours, packed = serving.quantize(x, name), gguf.quants.quantize(x, kind)
-    scales = packed.reshape(*ours.scale.shape, -1)[..., :2].copy().view("float16")[..., 0]
-    assert bits(ours.scale) == bits(scales)
+def test_with_plain_scales_gguf_rounds_alike_but_for_ties(name):
+    blocks = matrix().reshape(-1, 32)
+    x = blocks[blocks.max(1) != -blocks.min(1)]  # In Q4_0, such a tie chooses the scale's sign.
+    kind = gguf.GGMLQuantizationType[name.upper()]
+    packed = gguf.quants.quantize(x, kind)
+    ours = (
+        plain(x, name, block_scales.by_signed_peak) if name == "q4_0" else serving.quantize(x, name)
+    )
+    assert bits(ours.scale) == bits(packed[:, :2].copy().view("float16"))
     differs = ours.dequantize() != gguf.quants.dequantize(packed, kind)
-    assert differs.mean() < 0.002
-    peaks = np.abs(np.float64(x)).reshape(-1, 32).max(1).repeat(32).reshape(SHAPE)
-    units = x / peaks * {"q4_0": 8, "q8_0": 127}[name]
+    units = np.float64(x) / np.abs(x).max(1, keepdims=True) * {"q4_0": 8, "q8_0": 127}[name]
     np.testing.assert_allclose(units[differs] % 1, 0.5, atol=2e-5)
 
 
-@pytest.mark.parametrize(
-    ("name", "block", "slack"), [("int4", 128, 2**-8), ("nvfp4", 16, 2**-4), ("fp8", 128, 2**-8)]
-)
-def test_each_code_is_the_nearest_under_a_scale_that_just_fits(name, block, slack):
+@pytest.mark.parametrize("name", ["q4_0", "int4", "nvfp4", "fp8"])
+def test_each_code_is_the_nearest_under_its_scale(name):
     x, format = matrix(), serving.FORMATS[name]
     quantized = serving.quantize(x, name)
     assert quantized.data.dtype == format.codes
@@ -64,9 +72,34 @@ def test_each_code_is_the_nearest_under_a_scale_that_just_fits(name, block, slac
     least = np.abs(x[..., None] - codes * steps[..., None]).min(-1)
     np.testing.assert_array_equal(np.abs(x - value_of(quantized)), least)
     np.testing.assert_array_equal(quantized.dequantize(), value_of(quantized))
-    units = (x / steps).reshape(-1, block)
-    fullness = np.maximum(units.max(1) / codes.max(), units.min(1) / codes.min())
-    np.testing.assert_allclose(fullness, 1, atol=slack)
+    assert name == "q4_0" or (steps > 0).all()
+    if name == "fp8":
+        np.testing.assert_allclose(np.abs(x / steps).max(1), 448, rtol=2**-8)
+
+
+@pytest.mark.parametrize(
+    ("name", "block", "choose"),
+    [
+        ("q4_0", 32, block_scales.by_signed_peak),
+        ("int4", 128, block_scales.by_range),
+        ("nvfp4", 16, block_scales.by_range),
+    ],
+)
+def test_the_search_lowers_the_error_and_harms_no_block(name, block, choose):
+    x = matrix()
+    searched, unsearched = (
+        np.square(x - value_of(each)).reshape(-1, block).sum(1)
+        for each in (serving.quantize(x, name), plain(x, name, choose))
+    )
+    assert (searched / unsearched).max() < 1.02
+    assert (searched / unsearched).mean() < 0.93
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_order_of_a_blocks_sums_changes_no_bit(name):
+    x = matrix()
+    backwards = serving.quantize(x[:, ::-1], name).dequantize()
+    np.testing.assert_array_equal(backwards[:, ::-1], serving.quantize(x, name).dequantize())
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -91,6 +124,7 @@ def test_every_compiler_and_the_forward_pass_give_the_same_bits(name):
 def test_a_weight_on_the_grid_stays_there(name):
     x = matrix()
     x[:16] *= np.float32(2.0 ** -np.arange(16))[:, None]  # These reach the least scales.
+    x[16:32] **= 3  # These have outliers.
     once = serving.quantize(x, name).dequantize()
     np.testing.assert_array_equal(serving.quantize(once, name).dequantize(), once)
 
@@ -116,11 +150,11 @@ def test_zero_tiny_huge_and_non_finite_blocks(name):
 
 
 def test_matrices_that_are_fused_share_a_scale_that_is_a_power_of_two():
-    small, large = matrix(), matrix(1) * np.float32(1000)
+    small, large = matrix(), matrix(1) * np.float32(2000)
     scales = [serving.quantize(x, "nvfp4", np.abs(large).max()).scale for x in (small, large)]
     assert scales[0].scale == scales[1].scale
     assert np.frexp(scales[0].scale)[0] == 0.5
-    assert 224 < np.float32(scales[1].data).max() <= 448
+    assert 100 < np.float32(scales[1].data).max() <= 448
     assert np.float32(scales[0].data).min() == 2**-6
 
 
