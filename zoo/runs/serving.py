@@ -11,7 +11,6 @@ from zoo.errors import UserError
 from zoo.models import sharding
 from zoo.models.lazy import Lazy
 from zoo.pretrained import compressed, export, gguf, origins, served
-from zoo.pretrained.gguf import architectures
 from zoo.runs import init_from
 from zoo.runs.trainer import RunTrainer
 
@@ -29,7 +28,7 @@ def check(run: Run, dataset: data.Data | None = None) -> None:
             if dataset and dataset.vocabulary == dataset.tokenizer.vocabulary:
                 gguf.check(run.model, dataset.tokenizer)
             else:
-                architectures.settings(run.model)
+                gguf.check_model(run.model)
     except UserError as error:
         cause = str(error).partition(";")[0]
         raise UserError(
