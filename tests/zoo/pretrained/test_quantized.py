@@ -50,6 +50,18 @@ def test_weights_have_the_files_values_in_about_its_bytes(root, kind):
     assert sum(x.size * x.dtype.itemsize for x in held) < 1.1 * in_file
 
 
+def test_older_fp8_has_one_scale_for_a_tensor_and_one_for_its_inputs(root, tmp_path):
+    config = json.loads((root / "fp8/config.json").read_text())
+    config["quantization_config"] = {"quant_method": "fp8", "activation_scheme": "static"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    content, scale = quantized_models.load(root / "fp8"), np.array(0.003, "f4")
+    del content[f"{UP}_scale_inv"]
+    content |= {f"{UP}_scale": scale, UP.replace("weight", "input_scale"): scale.copy()}
+    quantized_models.save(tmp_path, content)
+    np.testing.assert_array_equal(tensors(tmp_path)[UP], content[UP].astype("f4") * scale)
+    assert "activations" in huggingface.Published(str(tmp_path)).note
+
+
 def test_a_trainer_keeps_the_frozen_weights_and_widens_the_trained_ones_into_pairs(root):
     model, name = zoo.from_pretrained(root / "fp8"), "blocks/mlp/up/kernel"
     before = paths.weights(nnx.state(model, nnx.Param))

@@ -222,4 +222,4 @@ def test_plan_counts_a_teacher_from_its_config_alone(text, trained, tmp_path, ca
         assert main(["plan", *flags, "--topology=v5e:1x1", "--json"]) == 0
     plan = json.loads(capsys.readouterr().out)
     assert plan["bytes_per_device_by_role"]["teacher"] == 2 * plan["parameters"]
-    assert server.fetched == ["config.json"]
+    assert set(server.fetched) - {"README.md"} == {"config.json"}

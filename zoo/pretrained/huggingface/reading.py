@@ -93,11 +93,7 @@ class Published:
             is_optional = config.is_encoder and tensor.parts[0].name.startswith(_HEADS)
             if is_optional and not codes.tensors_of(tensor.name, unread):
                 continue
-            coded = self._coded(tensor)
-            places = coded or [self._pop(unread, piece, tensor.shape) for piece in tensor.pieces]
-            for piece in tensor.pieces if coded else ():
-                for name in codes.tensors_of(piece, unread).values():
-                    del unread[name]
+            places = self._take(unread, tensor)
             for part in tensor.parts:
                 sources[part.name].append((tensor, part, places))
             if any(isinstance(x, Place) and x.dtype != files.BFLOAT16 for x in places):
@@ -180,6 +176,15 @@ class Published:
                     "set tie_word_embeddings to false in config.json, or drop the wrong one"
                 )
         return places
+
+    def _take(self, unread: dict[str, Place], tensor: names.Tensor) -> Sequence[Place | Coded]:
+        """Takes a tensor's pieces out of `unread`, with any scales that belong to them."""
+        if not (coded := self._coded(tensor)):
+            return [self._pop(unread, piece, tensor.shape) for piece in tensor.pieces]
+        for piece in tensor.pieces:
+            for name in codes.tensors_of(piece, unread).values():
+                del unread[name]
+        return coded
 
     def _pop(self, unread: dict[str, Place], name: str, shape: tuple[int, ...]) -> Place:
         """Takes a tensor's place out of `unread`. Refuses one that is missing or misshapen."""
