@@ -62,7 +62,7 @@ class Measurement(NamedTuple):
       is_whole: whether all of the data counts, and not only its held-out part.
       reference: the model that pairs are compared with; otherwise empty.
       tokens: how many a batch has.
-      batches: gives the batches, once. For pairs it loads the reference, and scores them. It takes
+      batches: gives the batches. For pairs it loads the reference, and scores them. It takes
         the model's rounding, if it has any, since the reference is rounded alike.
     """
 
@@ -133,7 +133,6 @@ def measurement(name: str, values: flag.Values, overrides: flag.Overrides) -> Me
     if "batch_size" not in overrides:  # The device may have room for only the run's microbatch.
         size = min(size, origin.run.batch_size // origin.run.microbatches)
     rows = values.batches * asked.batch_size if values.batches else len(dataset.held_out)
-    batches = dataset.eval_batches(size, math.ceil(rows / size))
 
     if reference and "policy" not in overrides:
         # The reference may be a fine-tune itself, which rounding to the run's dtype would undo.
@@ -145,6 +144,7 @@ def measurement(name: str, values: flag.Values, overrides: flag.Overrides) -> Me
     tokens = size * asked.seq_len
 
     def read(rounding: served.Rounding | None) -> Iterable[Batch]:
+        batches = dataset.eval_batches(size, math.ceil(rows / size))
         if not reference:
             return batches
         rounded = None

@@ -15,6 +15,7 @@ from zoo.config import Run
 from zoo.data.config import PREFERENCE
 from zoo.errors import UserError
 from zoo.models import lazy, lora, weights
+from zoo.models.rounding import NONE
 from zoo.pretrained import bases, card, export, huggingface, origins, served
 from zoo.pretrained.huggingface import adapter
 from zoo.runtime import terminal
@@ -27,7 +28,7 @@ FLAGS = [
     flag.string(
         "quantize",
         None,
-        f"One of {', '.join(serving.FORMATS)}; a policy's JSON, for overrides; or `{served.NONE}`, "
+        f"One of {', '.join(serving.FORMATS)}; a policy's JSON, for overrides; or `{NONE}`, "
         "for the wide weights. By default the run's `serving`.",
     ),
     flag.enum(
@@ -46,7 +47,7 @@ FLAGS = [
     ),
     flag.boolean("measure", True, "Measure the held-out loss before and after rounding."),
     *evaluate.DATA_FLAGS,
-    flag.integer("batches", None, "The most to measure; 0: all. By default `eval_batches`.", 0),
+    flag.integer("batches", None, "The most to measure; 0: all. By default the run's, or 4.", 0),
 ]
 KEYS = ("data", "seq_len", "batch_size", "dpo")
 
@@ -72,8 +73,6 @@ def run(values: flag.Values, overrides: flag.Overrides) -> None:
     notes = [f"Its frozen weights are those of {source}, unquantized"] if source else []
     if job.dtype == "float32" and not job.rounding.formats and _is_lost_in_a_cast(origin.run):
         notes.append("A cast can undo its DPO; for bfloat16, use --dtype=bfloat16")
-    if job.rounding.formats and "float32" in job.card.dtype and not values.dtype:
-        notes.append("The run computed with its unrounded weights in float32, so they stay so")
     _report(job, values.output, notes)
     if asked or (values.measure and (job.rounding.formats or job.is_gguf)):
         try:
@@ -99,12 +98,12 @@ def _job(name: str, origin: origins.Origin, values: flag.Values, quantize: str) 
 def _write_adapter(
     name: str, origin: origins.Origin, values: flag.Values, overrides: flag.Overrides
 ) -> None:
-    if values.quantize not in (None, served.NONE) or values.output.lower().endswith(export.SUFFIX):
+    if values.quantize not in (None, NONE) or values.output.lower().endswith(export.SUFFIX):
         raise UserError(
             "an adapter is a folder of wide weights; leave out --adapter to merge and round it"
         )
     options.check_overrides(overrides)
-    job, run = _job(name, origin, values, served.NONE), origin.run
+    job, run = _job(name, origin, values, NONE), origin.run
     base, dtype = _adapters_base(name, origin, values.base), job.card.dtype
     job.card = dataclasses.replace(job.card, library=card.PEFT)
     trained = _adapters(name, origin, base)
@@ -128,7 +127,7 @@ def _loss_notes(job: export.Export, asked: evaluate.Measurement) -> Iterator[str
         f"({after - before:+.4f}), on {part} {asked.run.data.source}"
     )
     if job.rounding.is_trained_for:
-        yield "The run trained through this rounding, so the export is the model that it measured"
+        yield "The run trained through this rounding, so its own figures are those after it"
     elif job.rounding.formats and after - before > _NOTABLE_COST:
         yield f"Training with --config.serving={job.rounding.main} would win back much of that"
 

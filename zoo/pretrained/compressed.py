@@ -9,8 +9,10 @@ What follows was read in vLLM 0.36, which hasn't been run on these files, and is
   scheme, and one NVFP4 scale for the tensor, which a file holds as a divisor.
 - Quantized experts are three tensors each, as `experts.0.gate_proj`. vLLM reads those for any
   family but gpt-oss, and `transformers` only for those that were published in that form.
+- `transformers` takes one scheme for the experts of all layers, and drops their NVFP4 divisor.
 - vLLM has no kernel for fp8 experts with wide inputs, so their group states dynamic fp8 inputs.
-- vLLM transposes those tensors of GPT-2 whose names end in `.weight`, as fp8's codes do.
+- Only vLLM can quantize GPT-2's layers. It transposes each tensor whose name ends in `.weight`, so
+  fp8's codes are `[in, out]` there, and all others `[out, in]`.
 """
 
 import collections
@@ -94,7 +96,7 @@ class Layout:
                 return form
         raise UserError(
             f"neither vLLM nor transformers loads {experts[0]} of {self._kind.model_type} from "
-            "compressed-tensors; export a GGUF file, or give the experts an override with "
+            "compressed-tensors; use q4_0 in a GGUF file, or give the experts an override with "
             "serving=None"
         )
 

@@ -20,9 +20,11 @@ CARD = constants.REPOCARD_NAME
 TAG = "precision-zoo"  # It marks our own cards, whose `base_model` is known to be the right one.
 REVISION = "base_model_revision"
 _LICENCE_KEYS = ("license", "license_name", "license_link")
+# A looser pattern would copy files such as `license_key.txt` from a user's folder.
 _LICENCE_FILE = re.compile(
-    r"(?i)([a-z]+[_-])?(licen[cs]e|copying|notice|use_policy)([_-][\w-]+)?(\.(txt|md|rst|pdf))?",
-    re.ASCII,
+    r"(model[_-])?(licen[cs]e|copying|notice|use_policy)([_-](model|weights|code|apache|mit))?"
+    r"(\.(txt|md|rst|pdf))?",
+    re.IGNORECASE,
 )
 _USUAL_FILES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
 
@@ -113,12 +115,14 @@ def _start_of(run: str) -> str:
 
 
 def _with_licence(credit: Credit, name: str) -> Credit:
+    card, files = {}, {}
     try:
-        names = sorted(filter(_LICENCE_FILE.fullmatch, _file_names(name)))
-        files = {file: path.read_bytes() for file in names if (path := hub.find(name, file))}
         card = _front_matter(hub.find(name, CARD))
+        for file in sorted(filter(_LICENCE_FILE.fullmatch, _file_names(name))):
+            if path := hub.find(name, file):
+                files[file] = path.read_bytes()
     except (UserError, OSError) as error:
-        return dataclasses.replace(credit, problem=str(error))
+        credit = dataclasses.replace(credit, problem=str(error))
     licence = {key: text for key in _LICENCE_KEYS if (text := _as_text(card.get(key)))}
     link = str(licence.get("license_link"))
     if link not in files and not link.startswith(("https://", "http://")):

@@ -15,6 +15,7 @@ from policies.extend import unknown
 from zoo.checkpoints import workdir
 from zoo.config import Run
 from zoo.errors import UserError
+from zoo.models.rounding import NONE
 from zoo.pretrained import card, compressed, credits, gguf, served, text_files
 from zoo.pretrained.huggingface import configs, writing
 from zoo.pretrained.huggingface.writing import Unread
@@ -110,7 +111,7 @@ class Export:
         """What the user may not expect."""
         found = list(self._warnings)
         if problem := self.card.credit.problem:
-            found.append(f"The base model's licence isn't in the export: {problem}")
+            found.append(f"The export may lack its base model's licence: {problem}")
         return found
 
     @property
@@ -124,7 +125,7 @@ class Export:
             other = "a folder" if self.is_gguf else f"a file that ends in {SUFFIX}"
             raise UserError(
                 f"{output} can't hold {format}; export to {other}, or quantize to "
-                f"{', '.join(held)} or {served.NONE}"
+                f"{', '.join(held)} or {NONE}"
             )
 
     def _write_folder(self, tensors: Mapping[str, Unread]) -> None:

@@ -12,6 +12,7 @@ from policies.extend import paths
 from zoo.errors import UserError
 from zoo.models import ModelConfig, lazy, sharding, weights
 from zoo.models.lazy import Lazy
+from zoo.models.rounding import NONE
 from zoo.pretrained import export, in_training, served
 from zoo.runtime import memory
 from zoo.state import State, StateSpec
@@ -42,7 +43,7 @@ def write(
         return {}
     is_narrow = run.policy.compute_dtype == "bfloat16"
     policy = policies.get("bf16" if is_narrow else "fp32")
-    wide = served.from_held(held, served.rounding(run, served.NONE), policy.param_dtype)
+    wide = served.from_held(held, served.rounding(run, NONE), policy.param_dtype)
     try:
         with memory.as_user_error("measuring", "evaluate the export on its own"):
             losses = {

@@ -47,6 +47,7 @@ def losses_in(said):
     )
 
 
+@pytest.mark.slow
 def test_a_run_is_exported_as_it_was_measured(trained, tmp_path, capsys):
     said = exported(capsys, trained, tmp_path / "a.gguf")
     before, after = losses_in(said)
@@ -60,6 +61,17 @@ def test_a_run_is_exported_as_it_was_measured(trained, tmp_path, capsys):
     assert "trained through" in card.text and "--config.serving" not in said
 
 
+@pytest.mark.slow
+def test_a_run_whose_data_is_gone_is_still_exported(root, trained, tmp_path, capsys):
+    moved = (root / "text.txt").rename(tmp_path / "moved.txt")
+    try:
+        said = exported(capsys, trained, tmp_path / "a.gguf")
+    finally:
+        moved.rename(root / "text.txt")
+    assert "--config.data.source=FILE" in said and (tmp_path / "a.gguf").is_file()
+
+
+@pytest.mark.slow
 def test_other_weights_of_that_run_say_what_they_are(trained, tmp_path, capsys):
     assert "q4_0; export to a file" in exported(capsys, trained, tmp_path / "out", status=1)
     for name, flag in {"wide": "--quantize=none", "adapter": "--adapter"}.items():
@@ -77,13 +89,14 @@ def test_a_published_model_is_measured_on_the_data_that_is_named(root, tmp_path,
     )
 
 
-def test_an_export_that_cannot_be_measured_is_kept(root, trained, tmp_path, capsys, monkeypatch):
+def test_an_export_that_cannot_be_measured_is_kept(root, tmp_path, capsys, monkeypatch):
     said = exported(capsys, root / "base", tmp_path / "a.gguf", "--tokenizer=bytes")
     assert "--config.data.source=" in said
     types = {x.tensor_type.name for x in gguf.GGUFReader(tmp_path / "a.gguf").tensors}
     assert types == {"BF16", "F32"}
     monkeypatch.setattr(memory, "bytes_per_device", lambda _: 1000)
-    assert "too large for this device" in exported(capsys, trained, tmp_path / "b.gguf")
+    flags = ["--tokenizer=bytes", f"--config.data.source={root}/text.txt"]
+    assert "too large" in exported(capsys, root / "base", tmp_path / "b.gguf", *flags)
     assert (tmp_path / "b.gguf").is_file() and (tmp_path / "b.README.md").is_file()
 
 

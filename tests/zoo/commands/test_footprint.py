@@ -162,6 +162,15 @@ def test_a_published_model_is_evaluated_as_published_with_float32_arithmetic(roo
     assert json.loads(narrow)["loss"] == pytest.approx(json.loads(wide)["loss"], rel=1e-6)
 
 
+@pytest.mark.slow
+def test_measuring_a_rounded_export_holds_one_model_as_published(root, tmp_path, capsys):
+    flags = [f"--config.data.source={root}/text.txt", "--tokenizer=bytes", "--config.seq_len=16"]
+    flags += ["--batches=1", "--config.batch_size=1", "--quantize=int4", f"--output={tmp_path}"]
+    with watched() as sizes:
+        assert main(["export", f"--model={root}/base", *flags]) == 0
+    assert "before rounding" in capsys.readouterr().out and 0 <= max(sizes) - MODEL < STACK
+
+
 def for_chat(folder, policy=None, tokens=0):
     values, run = types.SimpleNamespace(policy=policy), origins.read(str(folder)).run
     return options.trained_model(str(folder), values, {}, run, as_exported=True, tokens=tokens)

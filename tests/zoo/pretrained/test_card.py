@@ -26,6 +26,7 @@ def base(tmp_path):
     return served_models.publish(tmp_path / "base", layers=1)
 
 
+@pytest.mark.slow
 def test_the_licence_passes_through_runs_and_exports(base, tmp_path):
     files = {path.name: path.read_bytes() for path in base.iterdir()}
     text, first = runs.write_text(tmp_path / "private.txt"), tmp_path / "first"
@@ -60,11 +61,13 @@ def test_a_local_cards_text_stays_text(base, tmp_path):
     card = ModelCard("---\nlicense_link: /home/someone/terms\nbase_model: its/parent\n---\n")
     card.data.license = name
     card.save(base / "README.md")
+    (base / "license_key.txt").write_text("private")
     export(base, tmp_path / "out")
     card = ModelCard.load(tmp_path / "out/README.md")
     assert card.data.license == " ".join(name.split())
     assert r"| a \| \<b\>\[c\]\(d\)\</b\> \`e\` --- f\: g |" in card.text
     assert "someone" not in card.content and card.data.base_model is None
+    assert not (tmp_path / "out/license_key.txt").exists()
 
 
 def test_a_run_that_is_gone_is_not_taken_for_a_name_on_the_hub(tmp_path, monkeypatch):

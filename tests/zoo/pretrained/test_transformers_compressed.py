@@ -41,6 +41,8 @@ LOADED = [
     ("gpt_oss", json.dumps(DENSE_ONLY)),
     ("bert", "int4"),
 ]
+# The others only compare weights, since test_transformers.py has every family's logits.
+RUN = ("llama", "pythia", "qwen2", "qwen3_moe")
 FOR_VLLM = [("gpt2", "fp8"), ("granite_moe", "int4"), ("gemma4_moe", "nvfp4")]
 
 
@@ -75,13 +77,13 @@ def test_transformers_loads_the_served_weights_and_gives_their_loss(
     assert not any(report.values())
     with torch.no_grad():
         logits = theirs(torch.tensor(TOKENS))[0].float()
-    ours = nnx.jit(lambda model: model(TOKENS))(weights.into_model(config, values))
-    assert loss(logits) == pytest.approx(loss(ours), abs=0.01)
+    if name in RUN:
+        ours = nnx.jit(lambda model: model(TOKENS))(weights.into_model(config, values))
+        assert loss(logits) == pytest.approx(loss(ours), abs=0.01)
 
-    held, form = theirs.state_dict(), huggingface.configs.architecture_of(config).forms[-1]
-    if config.family == "qwen3_5_moe":
-        form = None
-    compared = 0
+    forms = huggingface.configs.architecture_of(config).forms
+    held, compared = theirs.state_dict(), 0
+    form = forms[-1] if name == "qwen3_moe" else forms[0]  # It holds experts fused.
     for key, tensor in huggingface.writing.unread(config, values, form).items():
         if key in held:  # transformers holds the served values in bfloat16.
             expected = tensor.read().astype("bfloat16").astype("float32")

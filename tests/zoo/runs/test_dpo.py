@@ -120,3 +120,13 @@ def test_evaluate_gives_the_logs_margin_for_an_export(files, tmp_path, capsys):
     assert exported["margin"] == pytest.approx(records(files / "run")[-1]["eval_margin"], rel=1e-4)
     assert main(["evaluate", *flags, "--config.data.task=preference"]) == 1
     assert "--reference" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_rounded_export_is_measured_against_a_reference_that_is_rounded_alike(
+    files, tmp_path, capsys
+):
+    model = f"--model={files / 'run'}"
+    assert main(["export", model, f"--output={tmp_path}", "--quantize=fp8"]) == 0
+    said = capsys.readouterr().out
+    assert f"{evaluated(capsys, model, '--serving=fp8')['loss']:.4f} after" in said
