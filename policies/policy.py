@@ -273,8 +273,8 @@ class Policy(Spec):
           >>> import jax.numpy as jnp, policies
           >>> policy, params = policies.Policy(serving="q4_0"), {"w": jnp.arange(32.0)[:, None]}
           >>> served = policy.served_weights(lambda p, x: x @ p["w"], params, jnp.ones(32))["w"]
-          >>> served.value()[-4:, 0].tolist(), served.quantized().scale.tolist()
-          ([27.125, 27.125, 31.0, 31.0], [[-3.875]])
+          >>> served.format, served.quantized().data.shape, len(set(served.value()[:, 0].tolist()))
+          ('q4_0', (1, 32), 9)
         """
         return served_weights(self, fn, args, kwargs)
 

@@ -2,10 +2,11 @@
 
 Every program on every chip must give the same bits. A chip's division is approximate, a compiler
 may fuse a product into a sum, and a sum may run in any order. So here a comparison settles each
-quotient, a product that feeds a sum is exact, and sums are of integers that float32 holds exactly.
+quotient, a product that feeds a sum is exact, and sums are of integers.
 
 Each way takes float32 `blocks` that lie along `axis`, and the dtypes of the codes and of the stored
-scales. It keeps that axis. Under each, a block that has been rounded once stays as it is.
+scales. It keeps that axis. A block that has been rounded once stays as it is, unless it is so
+small that its stored scale is subnormal, or at the least that its tensor's scale allows.
 """
 
 import functools
@@ -79,36 +80,43 @@ def fitted(
     # In this unit the elements are rounded to integers, which are as large as the sums allow.
     spare = _MANTISSA - math.ceil(math.log2(blocks.shape[axis] * lowest**2))
     unit = exponents.exponent_of(plain) - spare
-    to_units = jnp.where(plain < 0, -1, 1) * exponents.power_of_two(-unit)
+    to_units = once(jnp.where(plain < 0, -1, 1) * exponents.power_of_two(-unit))
     x, step = jnp.round(blocks * to_units), plain * to_units
     largest = lax.reduce_precision(step * _MOST_GROWTH, 8, digits)
 
     def trial(stretch: float) -> tuple[jax.Array, jax.Array]:
-        tried = jnp.clip(jnp.round(x * _quotient(stretch, step, 15)), lowest, highest)
-        products, squares = ((tried * each).sum(axis, keepdims=True) for each in (x, tried))
+        tried = jnp.clip(jnp.round(x * once(_quotient(stretch, step, 15))), lowest, highest)
+        products, squares = _sum(tried * x, axis), _sum(tried * tried, axis)
         scale = jnp.minimum(_quotient(products, jnp.maximum(squares, 1), digits), largest)
-        # This is the squared error, less the elements' own squares. It is too coarse to tell two
-        # nearly exact fits apart, so the plain codes get a slight lead.
-        error = scale * (scale * squares - 2 * products)
-        return error * (1 + 2.0**-19) if stretch == 1 else error, scale
+        # This is the squared error, less the elements' own squares. It may wrap around, but the
+        # difference between two trials is small, and so comes out exact.
+        d, xq, qq = (each.astype(jnp.int32) for each in (scale, products, squares))
+        return d * (d * qq - 2 * xq), scale
 
-    best = _least(map(trial, _STRETCHES)) * exponents.power_of_two(unit)
+    trials = [trial(stretch) for stretch in _STRETCHES]
+    best = _least((error - trials[0][0], scale) for error, scale in trials)
+    best *= exponents.power_of_two(unit)
     return jnp.where(jnp.isfinite(plain), jnp.where(plain < 0, -best, best), jnp.nan)
 
 
 def among_neighbours(blocks: jax.Array, axis: int, codes: str, scales: str) -> jax.Array:
     """Of a few stored scales near the plain one, that with the least squared error."""
-    plain, magnitudes = at_least(by_range(blocks, axis, codes, scales)), jnp.abs(blocks)
+    plain, magnitudes = once(at_least(by_range(blocks, axis, codes, scales))), jnp.abs(blocks)
     # An error is under four times the plain scale's power of two, so it has ten bits in this unit.
-    to_units = exponents.power_of_two(8 - exponents.exponent_of(plain))
+    to_units = once(exponents.power_of_two(8 - exponents.exponent_of(plain)))
 
     def trial(places: int) -> tuple[jax.Array, jax.Array]:
         scale = from_bits(to_bits(plain) + (places << (_MANTISSA - jnp.finfo(scales).nmant)))
         tried = jnp.minimum(_nearest_magnitude(magnitudes, scale, codes), limits(codes)[1])
         errors = jnp.round((magnitudes - tried * scale) * to_units)
-        return (errors * errors).sum(axis, keepdims=True), scale
+        return _sum(errors * errors, axis), scale
 
     return jnp.where(jnp.isfinite(plain), _least(map(trial, _PLACES)), jnp.nan)
+
+
+def once(by_block: Any) -> Any:
+    """Keeps XLA from computing a block's values again for each of its elements."""
+    return lax.optimization_barrier(by_block)
 
 
 def at_least(scales: jax.Array) -> jax.Array:
@@ -140,6 +148,11 @@ def _quotient(x: Any, y: jax.Array, digits: int, least_normal: float = LEAST) ->
     spacing, reciprocal = from_bits(bits), from_bits((254 << _MANTISSA) - bits)
     below = jnp.floor(rough * reciprocal) * spacing
     return jnp.where(x >= (below + 0.5 * spacing) * y, below + spacing, below)
+
+
+def _sum(integers: jax.Array, axis: int) -> jax.Array:
+    """A sum up to 2²⁴. A CPU fuses it with its terms as int32, and would store them as floats."""
+    return integers.astype(jnp.int32).sum(axis, keepdims=True).astype(jnp.float32)
 
 
 def _least(trials: Iterable[tuple[jax.Array, jax.Array]]) -> jax.Array:

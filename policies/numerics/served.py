@@ -182,5 +182,5 @@ def _codes_and_scales(
     else:
         scales = block_scales.at_least(scales)
         stored = round_to(scales, format.scales)
-    codes = block_scales.nearest(blocks, scales, format.codes)
-    return codes, jnp.where(jnp.isfinite(stored), stored, jnp.nan)
+    scales, stored = block_scales.once((scales, jnp.where(jnp.isfinite(stored), stored, jnp.nan)))
+    return block_scales.nearest(blocks, scales, format.codes), stored

@@ -125,6 +125,7 @@ def test_a_weight_on_the_grid_stays_there(name):
     x = matrix()
     x[:16] *= np.float32(2.0 ** -np.arange(16))[:, None]  # These reach the least scales.
     x[16:32] **= 3  # These have outliers.
+    x[32:48, 1:] = 0
     once = serving.quantize(x, name).dequantize()
     np.testing.assert_array_equal(serving.quantize(once, name).dequantize(), once)
 
