@@ -49,7 +49,8 @@ def _as(array: Any, dtype: str) -> Bytes:
 def _nibbles(codes: Bytes, block: int) -> Bytes:
     """Each byte gets a code from a block's first half, and above it one from the second half."""
     halves = codes.reshape(*codes.shape[:-1], -1, 2, block // 2)
-    return (halves[..., 0, :] & 15 | halves[..., 1, :] << 4).reshape(*codes.shape[:-1], -1)
+    low, high = halves[..., 0, :], halves[..., 1, :]
+    return np.asarray(low & 15 | high << 4, np.uint8).reshape(*codes.shape[:-1], -1)
 
 
 def _blocks(scales: Bytes, codes: Bytes, length: int) -> Bytes:

@@ -27,7 +27,7 @@ def settings(config: ModelConfig, divides: bool) -> dict[str, Any]:
         return found | {"rope_scaling_attn_factors": rotary.scaled_magnitude(config)}
     if config.rotary_scaling not in ("linear", "yarn"):
         problem = f"can't be exported to GGUF, since llama.cpp's {config.family} lacks it"
-        raise config.error("rotary_scaling", problem)
+        raise config.error("rotary_scaling", f"{problem}; export a folder")
     is_yarn = config.rotary_scaling == "yarn"
     return {
         **found,
@@ -39,12 +39,13 @@ def settings(config: ModelConfig, divides: bool) -> dict[str, Any]:
 
 def divisors(config: ModelConfig, divides: bool) -> NDArray[np.float32] | None:
     """What the global layers' frequencies are divided by; None if the file needs no such tensor."""
-    width = config.global_head_dim or config.rotary_width
     if not divides:
         return None
+    width = config.global_head_dim or config.rotary_width
     if config.rotary_scaling in ("none", "linear"):
-        # llama.cpp insists on the tensor for a model whose global layers alone use it.
-        return np.ones(width // 2, np.float32) if any(config.local_layers) else None
+        # llama.cpp insists on the tensor for Gemma 4, whose local layers have their own base.
+        is_required = "local_rotary_base" in config.traits.options
+        return np.ones(width // 2, np.float32) if is_required else None
     plain = rotary.geometric(config.rotary_base, width)
     scaled = np.maximum(rotary.scaled_frequencies(config, width), plain / _STILL)
     return (plain / scaled).astype(np.float32)

@@ -56,7 +56,7 @@ def steps(definition: Mapping[str, Any]) -> list[dict[str, Any]]:
 
     def flat(step: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
         if step and step["type"] == "Sequence":
-            for inner in step.get("normalizers", step.get("pretokenizers")):
+            for inner in step.get("normalizers") or step.get("pretokenizers") or ():
                 yield from flat(inner)
         elif step and step["type"] != "NFC":
             yield step

@@ -1,6 +1,5 @@
 """The tensors of a GGUF file, from those of `transformers`. Each is planned before any is read."""
 
-import functools
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -107,9 +106,9 @@ def _group(
             headers.append(Header(edit.name.replace(".weight", ".scale"), experts, "float32"))
 
     def data() -> Iterator[NDArray[Any]]:
-        packed, scales = zip(*map(functools.partial(_read, kind), pieces), strict=True)
+        packed, scales = zip(*(_read(kind, piece) for piece in pieces), strict=True)
         whole = np.stack(packed) if is_stacked else packed[0]
-        del packed
+        del packed  # A stack is a copy of its pieces.
         if is_flipped:
             whole = whole.swapaxes(-1, -2)
         for edit in edits:

@@ -37,25 +37,29 @@ class Vocabulary:
     """
 
     def __init__(self, tokenizer: Tokenizer, size: int) -> None:
-        if tokenizer.vocabulary > size:
+        inner = pipeline.template_tokenizer(tokenizer)
+        learned = inner.get_vocab_size(with_added_tokens=False)
+        if learned > size or tokenizer.end_of_document >= size:
             raise UserError(
                 f"the tokenizer {tokenizer.name} has {tokenizer.vocabulary} ids, and the model "
                 f"only {size}; give the model's own as --tokenizer"
             )
-        inner = pipeline.template_tokenizer(tokenizer)
-        self._tokenizer, self._added = tokenizer, inner.get_added_tokens_decoder()
+        # An added token may lie beyond the model's ids, as the small Gemma 3's for images does.
+        self._added = {n: x for n, x in inner.get_added_tokens_decoder().items() if n < size}
+        self._tokenizer = tokenizer
         self._tokens = [f"[PAD{number}]" for number in range(size)]
         self._types = [TokenType.UNUSED] * size
         for token, number in inner.get_vocab().items():
-            self._tokens[number], self._types[number] = token, TokenType.NORMAL
+            if number < size:
+                self._tokens[number], self._types[number] = token, TokenType.NORMAL
         for number, added in self._added.items():
             is_hidden = added.special and not _MARKUP.fullmatch(added.content)
             self._types[number] = TokenType.CONTROL if is_hidden else TokenType.USER_DEFINED
-        self.warnings = [
-            f"llama.cpp ignores the lstrip, rstrip and single_word of the token {added.content}"
-            for added in self._added.values()
-            if added.lstrip or added.rstrip or added.single_word
-        ][:1]
+        self.warnings = []
+        if odd := [x for x in self._added.values() if x.lstrip or x.rstrip or x.single_word]:
+            self.warnings.append(
+                f"llama.cpp ignores lstrip, rstrip and single_word, which {odd[0].content} has"
+            )
         try:
             own = self._model(json.loads(inner.to_str()))
             if len(tokenizer.prefix) > 1:
@@ -101,7 +105,7 @@ class Vocabulary:
 
     def _sentencepiece(self, merges: list[Any], scheme: str, as_bytes: dict[int, int]) -> Settings:
         """llama.cpp makes the token with the highest score first, so a score is minus a rank."""
-        if len(as_bytes) < 256 and not set(range(0x80, 0xF5)) <= set(as_bytes.values()):
+        if not set(range(0x80, 0xF5)) <= set(as_bytes.values()):  # UTF-8's bytes beyond ASCII
             raise NoEqualError("byte_fallback without a token for each byte")
         ranks: dict[str, int] = {}
         for rank, pair in enumerate(merges):
@@ -129,8 +133,10 @@ class Vocabulary:
             if text
         ]
         if adds := 2 * sum(spaced) > len(spaced):
-            where = "that starts with one" + (" or follows a special token" * (scheme == "first"))
-            self.warnings.append(f"unlike transformers, llama.cpp adds a space to a text {where}")
+            where = "starts with one"
+            if scheme == "first":
+                where += " or follows a special token"
+            self.warnings.append(f"llama.cpp adds a space even to a text that {where}")
         else:
             self.warnings.append(
                 "llama.cpp will add no space before a text, as suits the chat template; "

@@ -1,12 +1,13 @@
 """What a GGUF file holds, as the `gguf` package reads it, and what is refused."""
 
+import dataclasses
 import errno
 import weakref
 
 import gguf
 import numpy as np
 import pytest
-from tokenizers import Regex, models, normalizers, pre_tokenizers
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 import policies
 from tests.helpers import mostly_slow
@@ -17,7 +18,7 @@ from zoo.errors import UserError
 from zoo.models import ModelConfig, lazy
 from zoo.pretrained import served
 from zoo.pretrained.generation import Generation
-from zoo.pretrained.gguf import check, check_model
+from zoo.pretrained.gguf import check, check_model, vocabulary
 
 MIXED = policies.Policy(
     serving="q4_0",
@@ -59,7 +60,7 @@ def test_a_file_holds_the_served_values_bit_for_bit(name, tmp_path):
     quantize, types = ROWS[name]
     model = tiny.served_model(tiny.config_of(name), quantize, "bfloat16")
     values = {k: lazy.as_lazy(np.float32(x)) for k, x in lazy.read_all(model.values()).items()}
-    wide = served.Served(served.Rounding(model.rounding.config, {}, "", False), values)
+    wide = served.Served(dataclasses.replace(model.rounding, formats={}), values)
     found, used = values_in(tiny.write(tmp_path / "narrow.gguf", model))
     assert used == {*types, "F32"}
     np.testing.assert_equal(found, values_in(tiny.write(tmp_path / "wide.gguf", wide))[0])
@@ -195,6 +196,31 @@ def test_a_tokenizer_that_llama_cpp_lacks_is_refused(part, value, message, tmp_p
     setattr(inner, part, value)
     with pytest.raises(UserError, match=f"no equal of its .*{message}"):
         check(tiny.config_of("llama3", vocabulary=300), tokenizers.Tokenizer("mine", inner, {}))
+
+
+def test_an_added_token_beyond_the_model_is_left_out(tmp_path):
+    inner = tokenizers.load(chats.write_tokenizer(tmp_path)).backend()
+    model = tiny.served_model(tiny.config_of("gemma3", vocabulary=inner.get_vocab_size()))
+    inner.add_special_tokens(["<image>"])
+    path = tiny.write(tmp_path / "a.gguf", model, tokenizer=tokenizers.Tokenizer("mine", inner, {}))
+    assert settings_in(path)["tokenizer.ggml.tokens"][-1] == "es"
+
+
+def test_runs_of_spaces_stay_ordinary_tokens_in_sentencepiece():
+    """Gemma adds them as tokens. llama.cpp would print those as they are spelled."""
+    words = [*(f"<0x{byte:02X}>" for byte in range(256)), "</s>", "▁", "▁▁"]
+    model = models.BPE({x: n for n, x in enumerate(words)}, [("▁", "▁")], byte_fallback=True)
+    inner = Tokenizer(model)
+    inner.normalizer = normalizers.Replace(" ", "▁")
+    inner.add_tokens(["▁▁", "<table>"])
+    found = vocabulary.Vocabulary(tokenizers.Tokenizer("mine", inner, {}), 260).settings
+    assert found["token_types"][-2:] == [gguf.TokenType.NORMAL, gguf.TokenType.USER_DEFINED]
+
+
+def test_more_stop_tokens_than_a_file_holds_are_refused():
+    stated = Generation(config={"eos_token_id": [1, 2, 3]})
+    with pytest.raises(UserError, match=r"has \[1, 2, 3\]"):
+        vocabulary.chat(tokenizers.load(tokenizers.BYTES), "", stated)
 
 
 def test_a_model_needs_a_tokenizer_that_fits_it():

@@ -66,7 +66,7 @@ def test_a_missing_permutation_would_show(name, kind, tmp_path, monkeypatch):
     ],
 )
 def test_narrow_files_have_our_logits(name, format, tmp_path):
-    """llama.cpp rounds each matrix's inputs too, to 8 or 16 bits, which can change a route."""
+    """llama.cpp may round a matrix's inputs too, to 8 or 16 bits, which can change a route."""
     model = tiny.served_model(tiny.config_of(name), format, "bfloat16")
     assert error(model, tmp_path)[0] < 0.04
 
