@@ -32,10 +32,18 @@ def plus_low_rank(kernel: Any, a: Any, b: Any, *, scale: Any = 1.0) -> jax.Array
 def plus_rows(table: Any, rows: Any, *, ids: Sequence[int], axis: int = 0) -> jax.Array:
     """`table` in float32, with `rows` added at the distinct `ids` along `axis`, 0 or 1."""
     # A scatter would store the whole sum. A gather fuses into whatever reads it.
-    count = len(ids)
-    sources = jnp.full(table.shape[axis], count).at[jnp.array(ids)].set(jnp.arange(count))
-    added = jnp.pad(as_float32(rows), [(0, 1), (0, 0)]).at[sources].get(mode="promise_in_bounds")
-    return _unfused(table) + (added.T if axis else added)
+    added = added_at(rows, ids, jnp.arange(table.shape[axis]))
+    return plus(table, added.T if axis else added)
+
+
+def added_at(rows: Any, ids: Sequence[int], tokens: jax.Array) -> jax.Array:
+    """What `plus_rows` adds for each of `tokens`: one of `rows`, or zeros."""
+    places = jnp.where(tokens[..., None] == jnp.array(ids), jnp.arange(len(ids)), len(ids)).min(-1)
+    return jnp.pad(rows[...], [(0, 1), (0, 0)]).at[places].get(mode="promise_in_bounds")
+
+
+def plus(weight: Any, added: Any) -> jax.Array:
+    return _unfused(weight) + as_float32(added)
 
 
 def _two_parts(x: jax.Array, axis: int, digits: int) -> tuple[jax.Array, jax.Array]:

@@ -1,7 +1,8 @@
 """`Policy.serving`: the forward pass sees the weights that a served file will hold.
 
-`plan` finds what to round, with `layouts` and `adapters`. `rules` places each rounding in the
-program, as one `primitive`. The names here are what an exporter needs to write the same weights.
+`plan` finds what to round, with `layouts`, `adapters` and `frozen`. `rules` and `views` place each
+rounding in the program, as one `primitive`. The names here are what an exporter needs to write the
+same weights. To add a format, pass a `ServedFormat` to `FORMATS.register`.
 """
 
 from policies.compute.serving.adapters import Adapter
