@@ -84,7 +84,9 @@ def _traced(name: str) -> Credit:
             found = Credit(is_tuned=True)
             if (path := locating.locate(name).parent.parent / FILE).exists():
                 return _kept(path)
-            name = _start_of(name)
+            name, commit = _start_of(name)
+            if commit:
+                return dataclasses.replace(found, base=name, revision=commit, is_unread=True)
     except (UserError, OSError) as error:
         return dataclasses.replace(found, problem=str(error))
     return found
@@ -100,8 +102,8 @@ def _kept(path: epath.Path) -> Credit:
         raise UserError(f"{path} is damaged; delete it") from None
 
 
-def _start_of(run: str) -> str:
-    """The model that a run began from, with the commit that it recorded pinned; empty if none."""
+def _start_of(run: str) -> tuple[str, str]:
+    """The model that a run began from, and the commit that it recorded. Either may be empty."""
     manifest = store.read_manifest(locating.locate(run))
     base = bases.saved(manifest)
     name = base.name if base else str(manifest.config.get("init_from", ""))
@@ -110,8 +112,7 @@ def _start_of(run: str) -> str:
     if commits is not None and not commit and hub.is_hub_name(name):
         # It is a relative path, such as `runs/first`, which only looks like a name on the Hub.
         raise UserError(f"{run} began from {name}, which is gone")
-    hub.pin(name, commit)
-    return name
+    return name, commit
 
 
 def _with_licence(credit: Credit, name: str) -> Credit:

@@ -9,6 +9,7 @@ from flax import nnx
 
 import policies
 import zoo
+from policies.extend import serving
 from tests.helpers import mostly_slow
 from tests.zoo import runs
 from tests.zoo.pretrained import served_models
@@ -97,8 +98,9 @@ def test_another_format_rounds_the_low_words_too_and_is_measured(tmp_path):
     high = np.asarray(trainer.state[f"model/{name}"], "f4")[1].T
     stored = {x.name: x for x in gguf.GGUFReader(tmp_path / "a.gguf").tensors}
     found = stored["blk.1.ffn_down.weight"]
-    assert np.array_equal(found.data, gguf.quantize(best, found.tensor_type))
-    assert not np.array_equal(found.data, gguf.quantize(high, found.tensor_type))
+    values = gguf.dequantize(found.data, found.tensor_type)
+    assert np.array_equal(values, serving.quantize(best, "q4_0").dequantize())
+    assert not np.array_equal(values, serving.quantize(high, "q4_0").dequantize())
 
 
 def test_a_change_far_below_bfloat16s_last_place_survives_on_average(tmp_path):
