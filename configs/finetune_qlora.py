@@ -13,4 +13,6 @@ def get_config() -> ConfigDict:
     config.variants = {
         f"lora_{x}": {"policy": fields | {"frozen": x}} for x in ("bfloat16", "int8")
     }
+    if config.serving:  # A served file would keep NF4's error, and add its own.
+        config.policy = policies.get(config.policy).replace(frozen="int8").name
     return config

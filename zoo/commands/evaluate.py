@@ -26,7 +26,7 @@ from zoo.data.readers import sources
 from zoo.errors import UserError
 from zoo.models import Model, sharding
 from zoo.pretrained import bases, origins, served
-from zoo.runs import metrics, serving
+from zoo.runs import imitation, metrics, serving
 from zoo.runs.reference import ROLE
 from zoo.runtime import terminal
 from zoo.tasks import chat
@@ -183,10 +183,11 @@ def _reference(name: str, own: Run, asked: Run, given: str) -> str:
 
 def _own_reference(name: str, own: Run) -> str:
     """The model that a DPO run began from. Its `init_from` may name other weights by now."""
-    base = bases.in_role(store.read_manifest(locating.locate(name)), ROLE) if own.is_dpo else None
-    if not base:
+    path = locating.locate(name) if own.is_dpo else None
+    base = bases.in_role(store.read_manifest(path), ROLE) if path else None
+    if not (path and base):
         raise UserError(f"pairs need a model to compare {name} with; give it as --reference")
-    if not (found := base.find()):
+    if not (found := base.find(str(path.parent.parent / imitation.FOLDER))):
         raise UserError(
             f"{name} began from {base.name}, which is gone or has changed; put it back, or give "
             "its place as --reference"

@@ -1,5 +1,6 @@
 """Config files, and `--config.KEY=VALUE` overrides."""
 
+import contextvars
 import pathlib
 import runpy
 from collections.abc import Mapping
@@ -16,10 +17,13 @@ _PACKAGE = pathlib.Path(__file__).parents[1]
 # Inside the package once it is installed, and beside it in a checkout.
 _BUNDLED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+_SERVING = contextvars.ContextVar("serving", default="")  # of the run that is being resolved
 
 
 def defaults() -> ConfigDict:
     """Makes a config with every key at its default, for a config file to change.
+
+    Under `resolve`, its `serving` is already the run's, so a file can choose other keys by that.
 
     Returns:
       A new `ConfigDict`, with a nested one for each section.
@@ -30,7 +34,7 @@ def defaults() -> ConfigDict:
       >>> values.policy, values.model.width
       ('collage_plus', 128)
     """
-    return ConfigDict(Run().to_dict(), type_safe=False)
+    return ConfigDict(Run(serving=_SERVING.get()).to_dict(), type_safe=False)
 
 
 def bundled() -> list[str]:
@@ -99,7 +103,14 @@ def resolve(name: str, overrides: Mapping[str, str]) -> Run:
       >>> config.resolve("gpt_collage", {"model.width": "64"}).model.width
       64
     """
-    return override(load(name).to_dict(), overrides)
+    run = override(load(name).to_dict(), overrides)
+    if not run.serving:
+        return run
+    # The config is read again, now that its format is known. So the defaults for that format come
+    # first, and whatever a later line or a flag sets still wins.
+    context = contextvars.copy_context()
+    context.run(_SERVING.set, run.serving)
+    return override(context.run(load, name).to_dict(), overrides)
 
 
 def override(values: dict[str, Any], overrides: Mapping[str, str]) -> Run:

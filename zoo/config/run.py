@@ -66,6 +66,11 @@ class Run(Section):
       dpo: the `dpo.*` keys.
       serving: the format that the model will be served in, and trains through. It sets the policy's
         field of that name, and is read from there if it is empty. "none" clears that field.
+      label_weight: multiplies the cross-entropy under a teacher. At 0 the loss is the divergence
+        alone, which then counts at every token.
+      imitation_steps: the steps of a first stage, in which the rounded model learns to imitate its
+        unrounded start. With -1, a fine-tune through a 4-bit format chooses them.
+      imitation_rate: that stage's peak learning rate; 0 to follow the size of the weights.
 
     Examples:
       >>> from zoo.config import Run
@@ -106,6 +111,9 @@ class Run(Section):
     teacher_weight: float = 1.0
     dpo: DpoConfig = dataclasses.field(default_factory=DpoConfig)
     serving: str = ""
+    label_weight: float = 1.0
+    imitation_steps: int = -1
+    imitation_rate: float = 0.0
 
     def check(self) -> None:
         """Raises a `UserError` for an invalid key, and turns `policy` into a `Policy`."""
@@ -115,7 +123,8 @@ class Run(Section):
         self.require_at_least(1, "steps", "batch_size", "microbatches")
         self.require_at_least(1, "log_every", "eval_batches", "max_skipped")
         self.require_at_least(0, "seed", "seq_len", "eval_every", "sample_tokens", "epochs")
-        self.require_at_least(0, "teacher_weight")
+        self.require_at_least(0, "teacher_weight", "label_weight", "imitation_rate")
+        self.require_at_least(-1, "imitation_steps")
         if self.teacher_policy:
             # One policy has one spelling, so that a resume can compare them.
             object.__setattr__(self, "teacher_policy", as_policy(self.teacher_policy).name)
@@ -157,7 +166,7 @@ class Run(Section):
     @property
     def is_dpo(self) -> bool:
         """Whether the run trains on preferences, against a reference."""
-        return isinstance(self.task, tasks.Preference)
+        return isinstance(self.task, tasks.Preference) and bool(self.label_weight)
 
     @property
     def freezes(self) -> bool:

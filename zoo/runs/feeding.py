@@ -14,8 +14,9 @@ from zoo.runtime import meshes
 
 
 def train_batches(dataset: Data, run: Run, mesh: Mesh, start: int) -> Iterator[Batch]:
-    size = run.batch_size
-    return _global(dataset.train_batches(size, run.seed, start, _rows(mesh, size)), mesh, size)
+    # A run without labels comes before one with them, which should meet the rows in another order.
+    size, seed = run.batch_size, run.seed if run.label_weight else run.seed ^ 1
+    return _global(dataset.train_batches(size, seed, start, _rows(mesh, size)), mesh, size)
 
 
 def eval_batches(dataset: Data, run: Run, mesh: Mesh | None = None) -> Iterator[Batch]:

@@ -9,7 +9,7 @@ from rich.console import Console
 from zoo import data
 from zoo.checkpoints.leases import Lease
 from zoo.models.losses import perplexity
-from zoo.runs import display, feeding, health, metrics, profiling, saving
+from zoo.runs import display, feeding, health, imitation, metrics, profiling, saving
 from zoo.runs.due import Due
 from zoo.runs.job import Job
 from zoo.runs.readings import Readings
@@ -88,6 +88,10 @@ def fit(
                 verdict.note(record)
             queued.clear()
 
+        def tidy(*_: object) -> None:
+            if due.waits:
+                imitation.discard(run, root)
+
         if start.step == 0 and has_held_out:
             first: Metrics = {"step": 0}
             evaluate(trainer, first)
@@ -106,6 +110,7 @@ def fit(
             evaluate,
             report,
             checkpoints,
+            tidy,
             profiler,
             readings.restart_clock,
         ]

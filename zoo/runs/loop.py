@@ -9,9 +9,10 @@ from etils import epath
 from rich.console import Console
 
 from zoo import data
-from zoo.checkpoints import leases, workdir
+from zoo.checkpoints import leases, store, workdir
 from zoo.config import Run
 from zoo.data import tokenizers
+from zoo.errors import UserError
 from zoo.models import generate
 from zoo.pretrained import credits, generation
 from zoo.runs import (
@@ -19,6 +20,7 @@ from zoo.runs import (
     display,
     feeding,
     frozen,
+    imitation,
     init_from,
     profiling,
     resume,
@@ -41,8 +43,12 @@ def train(
     folder: str,
     out: Console,
     instruments: Instruments | None = None,
+    is_stage: bool = False,
 ) -> Outcome:
-    """Trains in `folder`, from its newest checkpoint if it has one. `set_up` gives the rest."""
+    """Trains in `folder`, from its newest checkpoint if it has one. `set_up` gives the rest.
+
+    With `is_stage` it is the first stage of another run, which has shown the devices and the data.
+    """
     root, run = workdir.absolute(folder), trainer.run
     say = functools.partial(terminal.say, out)
     with contextlib.closing(leases.Lease(root)) as lease, contextlib.ExitStack() as stack:
@@ -51,20 +57,31 @@ def train(
                 workdir.check(root)
                 if root.exists():
                     lease.take(say)
-        display.show_devices(out, trainer.mesh)
-        display.show_data(out, run, dataset)
+        if not is_stage:
+            display.show_devices(out, trainer.mesh)
+            display.show_data(out, run, dataset)
         trainer = trainer.with_start(checkpoint=saving.with_kept_best(run, root))
+        # A new run does this before it loads its own teacher, for which there may be no room.
+        imitated = functools.cache(functools.partial(_imitate, trainer, dataset, root, out))
+        is_empty = run.policy.serves and not hosts.from_first(lambda: _has_saved(root))
+        if is_empty and (stage := imitated()) and stage.signal:
+            return stage
         dataset = stack.enter_context(teacher_loading.loaded(trainer, dataset, root, say))
         if reference := Reference(dataset, root, out) if run.is_dpo else None:
             reference.resume(trainer)
             dataset = reference.dataset
         start, passed_over = resume.newest(trainer, root, dataset, say)
         stated, is_new = None, start is None
+        source = run.init_from
         if start is None:
+            if (stage := imitated()) and stage.signal:
+                return stage
+            source = str(root / imitation.FOLDER) if stage else source
             with hosts.together():
                 init_from.check_tokenizer(run, dataset)
                 stated = generation.at_start(run)
-            first = trainer.start(run.seed, init_from.first_weights(trainer, say))
+            weights = init_from.first_weights(trainer.with_start(init_from=source), say)
+            first = trainer.start(run.seed, weights)
             jax.block_until_ready(first)  # a shortage of memory shows here
             start = resume.Start(first, base=frozen.base_of(run))
         trainer = trainer.rebuilt(steps=start.last_step or run.steps).with_start(**start.keys)
@@ -94,11 +111,12 @@ def train(
                     stated.save(root)
                     credits.keep(run.init_from, root)
         if reference and is_new:
-            reference.begin(trainer)
+            reference.begin(trainer, source)
         job = Job(trainer, dataset, root, start, say)
         outcome, verdict = Outcome(trainer), Verdict(job)
         if has_steps_left:
             outcome = fit(job, out, lease, verdict, instruments)
+        imitation.discard(run, root)
 
     if outcome.signal:
         how = "and saved" if outcome.is_saved else "without saving"
@@ -118,15 +136,53 @@ def train(
     return dataclasses.replace(outcome, warning=warning)
 
 
-def _compile(trainer: RunTrainer, dataset: data.Data, out: Console) -> None:
-    """Compiles the step, and shows the memory that it needs. Refuses one that can't fit."""
-    batch, mesh = feeding.batch_shapes(dataset, trainer.run), trainer.mesh
+def _has_saved(root: epath.Path) -> bool:
+    return bool(store.steps(root / workdir.CHECKPOINTS))
+
+
+def _imitate(
+    trainer: RunTrainer, dataset: data.Data, root: epath.Path, out: Console
+) -> Outcome | None:
+    """Trains the run's first stage, if it has one. The outcome holds none of that stage's state."""
+    if (stage := imitation.trainer_for(trainer, root)) is None:
+        return None
     with display.compiling(out):
-        step = trainer.program.compile(batch)
+        _checked_need(trainer, dataset)  # A run that can't fit must say so before this stage.
+        try:
+            with capacity.as_user_error():
+                capacity.check_inputs(stage)
+                _checked_need(stage, dataset)
+        except UserError as error:
+            if trainer.run.imitation_steps > 0:
+                raise
+            cause = str(error).partition(";")[0]
+            terminal.say(out, f"warning: the first stage, of imitation, is left out: {cause}")
+            return None
+    terminal.say(
+        out,
+        f"\nFirst the rounded model imitates the unrounded one, with imitation_steps="
+        f"{stage.run.steps} and imitation_rate={stage.run.optimizer.learning_rate:g}",
+    )
+    outcome = train(stage, dataset, str(root / imitation.FOLDER), out, is_stage=True)
+    if not outcome.signal:
+        terminal.say(out, "\nNow the run itself begins")
+    return dataclasses.replace(outcome, trainer=trainer)
+
+
+def _checked_need(trainer: RunTrainer, dataset: data.Data) -> capacity.Need | None:
+    """Compiles the step, if that hasn't been done. Refuses one that can't fit."""
+    step = trainer.program.compile(feeding.batch_shapes(dataset, trainer.run))
     if need := capacity.step_need(step, trainer):
-        capacity.check_step(need, mesh)
+        capacity.check_step(need, trainer.mesh)
+    return need
+
+
+def _compile(trainer: RunTrainer, dataset: data.Data, out: Console) -> None:
+    """Compiles the step, and shows the memory that it needs."""
+    with display.compiling(out):
+        need = _checked_need(trainer, dataset)
     sizes = capacity.state_bytes(trainer), need.device if need else None
-    display.show_need(out, *sizes, capacity.per_device(mesh))
+    display.show_need(out, *sizes, capacity.per_device(trainer.mesh))
     if trainer.run.offload != "none":
         terminal.say(out, capacity.offload_note(trainer, need))
 

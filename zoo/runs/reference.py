@@ -19,7 +19,7 @@ from zoo import data
 from zoo.checkpoints import checksums, store, workdir
 from zoo.errors import UserError
 from zoo.pretrained import bases, origins
-from zoo.runs import display, epochs, feeding, init_from, same_run
+from zoo.runs import display, epochs, feeding, imitation, init_from, same_run
 from zoo.runs.scores import Scored, Scores
 from zoo.runs.trainer import RunTrainer
 from zoo.runtime import hosts, terminal
@@ -52,10 +52,13 @@ class Reference:
             provenance=dict(dataset.provenance),
         )
 
-    def begin(self, trainer: RunTrainer) -> None:
-        """Scores a new run's rows. It goes on from where the same command was killed."""
+    def begin(self, trainer: RunTrainer, name: str) -> None:
+        """Scores a new run's rows. It goes on from where the same command was killed.
+
+        `name` is the model that the trainer's weights came from; empty for fresh ones.
+        """
         run, weights = trainer.run, _checksum(trainer.state)
-        if name := run.init_from:
+        if name:
             self.dataset.provenance[ROLE] = hosts.from_first(lambda: vars(bases.identify(name)))
         settings = json.dumps(run.to_dict(), sort_keys=True)
         self._keep_only(weights if settings == self._scores.settings else "")
@@ -99,9 +102,9 @@ class Reference:
     def _first_state(self, trainer: RunTrainer, manifest: store.Manifest) -> State:
         """Makes the state that a saved run began with again, or refuses."""
         saved, base = origins.saved_run(manifest), bases.in_role(manifest, ROLE)
-        name = hosts.from_first(
-            lambda: base.find(trainer.run.init_from) if base else saved.init_from
-        )
+        stage = imitation.has_run(self._root)
+        elsewhere = str(self._root / imitation.FOLDER) if stage else trainer.run.init_from
+        name = hosts.from_first(lambda: base.find(elsewhere) if base else saved.init_from)
         if name is not None:
             again = trainer.with_start(init_from=name, init_dither=saved.init_dither)
             state = again.start(saved.seed, init_from.first_weights(again))

@@ -21,9 +21,9 @@ from zoo.runtime import hosts, jsons, terminal
 # With another value for any of these, the saved state or data position would mean something else.
 _FIXED = ("seed", "seq_len", "data.task", "optimizer.name", "optimizer.variant", "freeze")
 # With another value for these, the held-out losses that rank the checkpoints wouldn't compare.
-_OF_THE_LOSS = ("dpo", "teacher_policy", "teacher_weight")
+_OF_THE_LOSS = ("dpo", "teacher_policy", "teacher_weight", "label_weight")
 # These act only before the first step, so a resumed run records them as they were then.
-AT_START = ("init_from", "init_dither")
+AT_START = ("init_from", "init_dither", "imitation_steps", "imitation_rate")
 # The same files may lie elsewhere when a run resumes, or on each of its hosts.
 PATHS = tuple(
     f"data.{key}" for key in ("source", "held_out_source", "data_dir", "tokenizer", "chat_template")
@@ -138,6 +138,8 @@ def announce(
         say(f"init_from acts only at the start, so it stays {saved.init_from or 'unset'}")
     elif saved.is_dithered != run.is_dithered:
         say(f"init_dither acts only at the start, so it stays {saved.init_dither}")
+    if (saved.imitation_steps, saved.imitation_rate) != (run.imitation_steps, run.imitation_rate):
+        say("The imitation_* keys act only at the start, so they change nothing now")
     # The next checkpoint records the new tokens, so this is said only once.
     if manifest.data["fingerprint"] != dataset.fingerprint and manifest.step < run.steps:
         unknown = "provenance" not in manifest.data

@@ -37,15 +37,13 @@ def check(run: Run, dataset: data.Data | None = None) -> None:
 
 
 def notes(run: Run) -> list[str]:
-    """The formats, the settings that `serving` has defaults for, and any warnings."""
+    """The served and the frozen formats, and any warnings."""
     if not run.policy.serves:
         return []
     rounding = served.rounding(run)
     if not rounding.formats:
         return ["warning: serving rounds none of this model's weights"]
-    line = f"Serving: {' and '.join(rounding.used)}, "
-    line += f"with optimizer.learning_rate={run.optimizer.learning_rate:g} and "
-    line += f"teacher={run.teacher}" if run.teacher else "no teacher"
+    line = f"Serving: {' and '.join(rounding.used)}"
     if run.quantized:
         line += f", on frozen weights in {' and '.join(run.quantized)}"
     found = [line]

@@ -16,6 +16,7 @@ from zoo.errors import UserError
 from zoo.runs import (
     capacity,
     epochs,
+    imitation,
     inherited,
     resume,
     same_run,
@@ -64,6 +65,7 @@ def set_up(run: Run, folder: str = "", kernel: str = "auto") -> tuple[RunTrainer
     run = epochs.with_steps(run, dataset).updated({"data": {"tokenizer": dataset.tokenizer.name}})
     run = dataclasses.replace(run, model=dataset.complete(run.model))
     serving.check(run, dataset)
+    imitation.check(run)
     dataset = dataclasses.replace(dataset, notes=(*dataset.notes, *serving.notes(run)))
     mesh = meshes.make_mesh(run.mesh, run.batch_size // run.microbatches)
     trainer = RunTrainer(run, mesh, kernel)

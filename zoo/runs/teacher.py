@@ -12,7 +12,7 @@ from zoo.errors import UserError
 from zoo.models import Decoder, ModelConfig, sharding, weights
 from zoo.pretrained import huggingface, origins
 from zoo.state import as_policy
-from zoo.tasks import Task, Text, chat
+from zoo.tasks import Preference, Task, Text, chat
 from zoo.tasks.distillation import Distillation, FirstWeights, Teacher
 
 
@@ -33,7 +33,9 @@ def task_of(run: Run, student: Decoder, mesh: Mesh, may_download: bool = True) -
             sharding.sharded_shapes(mesh, teacher)
         except UserError as error:
             raise run.error("teacher", f"doesn't suit the mesh: {error}") from None
-    return Distillation(teacher=teacher, kl_weight=run.teacher_weight)
+    return Distillation(
+        teacher=teacher, kl_weight=run.teacher_weight, label_weight=run.label_weight
+    )
 
 
 def is_student_at_start(run: Run) -> bool:
@@ -56,9 +58,16 @@ def policy_of(run: Run) -> policies.Policy:
 def check_student(run: Run) -> None:
     if run.teacher == INIT and not run.init_from:
         raise run.error("teacher", "is the model that init_from names; set that too")
-    task = run.task
-    if not (isinstance(task, Text | chat.Chat) and type(task).loss is Task.loss):
-        raise run.error("teacher", f"is for the text and chat tasks, not {task.name}; leave it out")
+    if not can_be_taught(run):
+        name = run.task.name
+        raise run.error("teacher", f"is for the text and chat tasks, not {name}; leave it out")
+
+
+def can_be_taught(run: Run) -> bool:
+    """Without labels, the rows of pairs are conversations like any others."""
+    if isinstance(task := run.task, Preference):
+        return not run.label_weight
+    return isinstance(task, Text | chat.Chat) and type(task).loss is Task.loss
 
 
 def shape_of(run: Run, may_download: bool = False) -> ModelConfig:

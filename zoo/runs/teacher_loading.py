@@ -29,6 +29,8 @@ from zoo.runtime import hosts, terminal
 
 def check(run: Run, dataset: data.Data) -> list[str]:
     """Refuses a teacher that doesn't suit the run, without reading its weights. Gives warnings."""
+    if not run.teacher and run.label_weight != Run.label_weight:
+        raise run.error("label_weight", "weighs the labels against a teacher; set teacher")
     if not run.teacher:
         is_set = run.teacher_policy or run.teacher_weight != Run.teacher_weight
         return ["warning: the teacher_* keys do nothing; set teacher"] if is_set else []

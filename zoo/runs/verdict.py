@@ -20,7 +20,7 @@ from zoo.errors import UserError
 from zoo.models import Model, lazy, rounding, weights
 from zoo.models.lazy import Lazy
 from zoo.pretrained import narrowing, origins
-from zoo.runs import capacity, feeding, metrics
+from zoo.runs import capacity, feeding, imitation, metrics
 from zoo.runs.job import Job
 from zoo.runs.metrics import Record, cross_entropy
 from zoo.runs.trainer import RunTrainer
@@ -43,12 +43,15 @@ class Verdict:
         if self._run.policy.recipes:
             self._quantized.append("quantized matmuls")
         self._format = self._run.serving or "its served formats"
+        # Without labels, the run's aim is to be like its teacher, and its own loss says if it is.
+        self._is_served = self._run.policy.serves and bool(self._run.label_weight)
+        self._has_imitated = self._is_served and imitation.has_run(job.root)
 
     def note(self, record: Record) -> None:
         """Takes an evaluation. After the first, it says what quantizing has cost."""
         step, loss, source = record["step"], record["eval_loss"], self._run.init_from
         self._losses[step] = loss
-        serves = self._run.policy.serves
+        serves = self._is_served
         if step or not source or self._run.is_dpo or (self._run.teacher and not serves):
             return
         causes = [*self._quantized, f"weights in {self._format}"] if serves else self._quantized
@@ -57,6 +60,7 @@ class Verdict:
             self._job.say(
                 f"Quantizing costs {loss - exact:+.4f} of held-out loss: {source} has {exact:.4f}, "
                 f"and {loss:.4f} with {' and '.join(causes)}"
+                + (", after the imitation" if self._has_imitated else "")
             )
 
     def conclude(self, best: tuple[int, float] | None) -> str:
@@ -70,7 +74,7 @@ class Verdict:
         before = self._losses.get(0)
         if run.is_dpo:
             before = self._losses.get(0, self._job.start.first_loss)
-        elif run.init_from and run.policy.serves:
+        elif run.init_from and self._is_served:
             return self._conclude_served(step)
         # A resumed run may evaluate other examples than its step 0 did, so it measures both anew.
         elif run.init_from and not run.teacher and (self._quantized or before is None):
@@ -92,7 +96,8 @@ class Verdict:
         first, after = hosts.from_first(lambda: _logged(job, [0, step]))
         if after is None:
             return ""
-        wide, rounded = self._source_loss, first if 0 in self._losses else None
+        wide = self._source_loss
+        rounded = first if 0 in self._losses and not self._has_imitated else None
         if wide is not None and (rounded is None or self._run.quantized):
             rounded = self._if_possible(lambda: loss_of_source(job, is_served=True))
         if wide is not None and rounded is not None:

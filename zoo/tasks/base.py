@@ -82,9 +82,16 @@ def is_too_little(config: DataConfig, train: Sized, held_out: Sized, whole: bool
 
 
 def token_loss(
-    model: Any, batch: Batch, key: jax.Array | None, teacher: Decoder | None = None
+    model: Any,
+    batch: Batch,
+    key: jax.Array | None,
+    teacher: Decoder | None = None,
+    kl_everywhere: bool = False,
 ) -> tuple[jax.Array, dict[str, jax.Array]]:
-    """The targets' cross-entropy, as `Task.loss` gives it. A `teacher` adds the metric `kl`."""
+    """The targets' cross-entropy, as `Task.loss` gives it. A `teacher` adds the metric `kl`.
+
+    That is a mean over the targets, or with `kl_everywhere` over all tokens but padding.
+    """
     if isinstance(model, Decoder):
         features, routed = model.forward(batch["inputs"], key=key, **masks(batch))
     else:
@@ -93,7 +100,10 @@ def token_loss(
     beside = []
     if teacher is not None:
         beside.append((teacher, teacher.features(batch["inputs"], **masks(batch))))
-    metrics = means(losses.by_position(score, model, features, batch["targets"], beside), batch)
+    by_target = losses.by_position(score, model, features, batch["targets"], beside)
+    metrics = means(by_target, batch)
+    if kl_everywhere and "segments" in batch:
+        metrics["kl"] = losses.mean(by_target["kl"], (batch["segments"] > 0).astype(np.float32))
     loss = metrics.pop("loss")
     if routed and key is not None:
         loss += routed["balance_loss"]

@@ -44,11 +44,14 @@ class Distillation(Task):
     Attributes:
       teacher: it may have shapes in place of its arrays.
       kl_weight: multiplies the divergence in the loss.
+      label_weight: multiplies the cross-entropy. At 0 no token needs a label, so the divergence
+        counts at the prompts' tokens too.
     """
 
     name = "distillation"
     teacher: Teacher
     kl_weight: float
+    label_weight: float = 1.0
 
     def side_models(self, model: ModelConfig) -> Mapping[str, nnx.Module]:
         return {"teacher": self.teacher}
@@ -60,7 +63,9 @@ class Distillation(Task):
         assert teacher is not None, "the teacher's weights aren't loaded"
         if isinstance(teacher, FirstWeights):
             teacher = teacher.put_into(model)
-        loss, metrics = token_loss(model, batch, key, teacher)
+        loss, metrics = token_loss(model, batch, key, teacher, kl_everywhere=not self.label_weight)
         if key is None:
             metrics["cross_entropy"] = loss
-        return loss + self.kl_weight * metrics["kl"], metrics
+        # `loss` has the routers' balance loss too. Without labels, the teacher is the only aim.
+        labelled = self.label_weight * loss if self.label_weight else 0
+        return labelled + self.kl_weight * metrics["kl"], metrics

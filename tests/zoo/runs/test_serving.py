@@ -17,18 +17,19 @@ import zoo
 from policies.extend import serving
 from tests.zoo import runs
 from zoo import config
+from zoo.checkpoints import store, workdir
 from zoo.commands import main
 from zoo.config import Run
 from zoo.errors import UserError
 from zoo.models import rounding, weights
-from zoo.runs import capacity, setup
+from zoo.runs import capacity, imitation, setup
 
 KEYS = runs.CHEAPEST | {"model__mlp_width": 64, "checkpoint__every": 0}
 KEYS |= {"model__max_length": 96}
 # It computes in float32, so that two programs agree, and its high words differ from its weights.
 PAIRS = {"param_dtype": "bfloat16", "optimizer": "plus"}
 TUNED = KEYS | {"policy": json.dumps(PAIRS | {"frozen": "int8"}), "lora__rank": 2}
-TUNED |= {"serving": "q4_0", "teacher": "init", "optimizer__learning_rate": 0.03}
+TUNED |= {"serving": "q4_0", "optimizer__learning_rate": 0.03}
 Q8_0 = json.dumps({"serving": "q8_0"})
 
 
@@ -73,13 +74,13 @@ def loss_of(model, *flags):
 
 @pytest.fixture(scope="module")
 def tuned(text, wide):
-    """A LoRA run through Q4_0 under a teacher, and what it printed."""
+    """A LoRA run through Q4_0, and what it printed."""
     folder = wide.parent / "tuned"
     return folder, said_by("train", *runs.flags(folder, text, **TUNED, init_from=wide))
 
 
 def test_evaluate_gives_the_model_that_the_run_measured_under_any_policy(tuned):
-    logged = pytest.approx(runs.records(tuned[0])[-1]["eval_cross_entropy"], abs=2e-6)
+    logged = pytest.approx(runs.records(tuned[0])[-1]["eval_loss"], abs=2e-6)
     assert loss_of(tuned[0]) == logged
     assert loss_of(tuned[0], "--config.policy=fp32") == logged
     assert loss_of(tuned[0], "--serving=none") != logged
@@ -87,17 +88,17 @@ def test_evaluate_gives_the_model_that_the_run_measured_under_any_policy(tuned):
 
 def test_a_run_says_its_formats_and_what_it_gained(tuned, wide):
     folder, said = tuned
-    assert "Serving: q4_0 and q8_0, with optimizer.learning_rate=0.03 and teacher=init" in said
+    assert "Serving: q4_0 and q8_0, on frozen weights in int8" in said
     line = re.search("Held-out loss: .*", said)[0]
     after, gain, rounded, net, source = map(float, re.findall(r"-?\d\.\d{4}\b", line))
-    expected = runs.records(folder)[-1]["eval_cross_entropy"], loss_of(wide, "--serving=q4_0")
+    expected = runs.records(folder)[-1]["eval_loss"], loss_of(wide, "--serving=q4_0")
     # `evaluate` also holds the norms in bfloat16, as the file of such a model does.
     assert (after, rounded, source) == pytest.approx((*expected, loss_of(wide)), abs=1e-3)
     assert (gain, net) == pytest.approx((rounded - after, source - after), abs=2e-4)
 
 
 def test_the_starting_model_teaches_unrounded_on_the_students_own_weights(tuned, text, wide):
-    keys = runs.overrides(text, **TUNED, init_from=wide)
+    keys = runs.overrides(text, **TUNED, init_from=wide, teacher="init")
     trainer, dataset = setup.set_up(config.resolve("gpt_collage", keys))
     adapters = trainer.memory.parameters - trainer.memory.frozen
     assert capacity.side_bytes(trainer) == {"teacher": 2 * adapters}
@@ -109,7 +110,51 @@ def test_the_starting_model_teaches_unrounded_on_the_students_own_weights(tuned,
     inputs = np.concatenate([batch["inputs"] for batch in dataset.eval_batches(4, 2)])
     theirs, ours = (jax.nn.log_softmax(logits_of(each, inputs)) for each in (teacher, student))
     kl = float((np.exp(theirs) * (theirs - ours)).sum(-1).mean())
-    assert runs.records(tuned[0])[0]["eval_kl"] == pytest.approx(kl, rel=1e-2) and kl > 1e-4
+    first = runs.records(tuned[0] / "imitation")[0]
+    assert first["eval_loss"] == pytest.approx(kl, rel=1e-2) and kl > 1e-4
+
+
+def test_a_run_starts_where_its_imitation_ended_and_deletes_that(tuned, wide):
+    folder, said = tuned
+    *_, end = runs.records(folder / "imitation")
+    assert end["step"] == 4 and not store.steps(workdir.absolute(folder / "imitation/checkpoints"))
+    assert runs.records(folder)[0]["eval_loss"] == pytest.approx(
+        end["eval_cross_entropy"], abs=2e-6
+    )
+    matrices = (x for name, x in runs.saved_weights(str(wide)).items() if x.shape[-2:] > (1, 32))
+    size = np.median([np.sqrt(np.mean(x**2)) for x in matrices if x.ndim > 1])
+    rate = float(re.search(r"imitation_rate=(\S+)", said)[1])
+    assert rate == pytest.approx(8 * size / 1250, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("keys", "steps"),
+    [
+        ({"steps": 900}, 200),
+        ({"serving": "q8_0"}, None),
+        ({"imitation_steps": 0}, None),
+        ({"init_from": "tuned"}, None),
+        ({"init_from": "tuned", "serving": "nvfp4", "imitation_rate": 1e-3}, 4),
+    ],
+)
+def test_only_a_model_that_is_new_to_a_4_bit_format_imitates(keys, steps, tuned, text, tmp_path):
+    keys = KEYS | {"serving": "q4_0"} | keys
+    keys["init_from"] = tuned[0].parent / keys.get("init_from", "wide")
+    trainer, _ = setup.set_up(config.resolve("gpt_collage", runs.overrides(text, **keys)))
+    stage = imitation.trainer_for(trainer, workdir.absolute(tmp_path))
+    assert (stage and stage.run.steps) == steps
+
+
+def test_qlora_holds_its_base_in_int8_under_serving_unless_it_is_told_otherwise(tmp_path):
+    def frozen(name="finetune_qlora", **keys):
+        return config.resolve(str(name), keys).policy.frozen
+
+    assert (frozen(), frozen(serving="q4_0")) == ("nf4", "int8")
+    assert frozen(serving="q4_0", policy="collage_qlora") == "nf4"
+    own = "from zoo import config\ndef get_config():\n  c = config.load('finetune_qlora')\n"
+    for line, expected in [("", "int8"), ("c.policy = 'collage_qlora'", "nf4")]:
+        (tmp_path / "own.py").write_text(f"{own}  c.serving = 'q4_0'\n  {line}\n  return c")
+        assert frozen(tmp_path / "own.py") == expected
 
 
 @nnx.jit
@@ -148,7 +193,7 @@ def test_what_no_file_can_hold_is_refused_before_training(keys, message, text, t
 @pytest.mark.slow
 def test_a_released_run_on_a_mesh_resumes_and_starts_another(text, wide, tmp_path):
     keys = KEYS | {"policy": "collage_6byte", "gradient_release": True, "mesh__fsdp": 2}
-    keys |= {"serving": "nvfp4", "teacher": "init", "sample_tokens": 2, "log_every": 1}
+    keys |= {"serving": "nvfp4", "teacher": "init", "sample_tokens": 2, "imitation_steps": 0}
     assert runs.train(tmp_path / "a", text, **keys, init_from=wide, steps=2) == 0
     said = said_by("train", *runs.flags(tmp_path / "a", text, **keys, init_from=wide))
     assert "Resuming from step 2" in said and "for step 4 in nvfp4" in said
@@ -172,7 +217,7 @@ def test_dpo_starts_at_ln_2_and_evaluate_has_the_same_reference(wide, tmp_path):
 
 @pytest.mark.slow
 def test_compare_leaves_out_a_teacher_that_only_some_runs_have(text, wide, tmp_path):
-    variants = json.dumps({"served": {"serving": "q4_0", "teacher": "init"}})
+    variants = json.dumps({"served": {"serving": "q4_0", "teacher": "init", "imitation_steps": 0}})
     flags = runs.flags(tmp_path, text, **KEYS, init_from=wide, variants=variants)
     said_by("compare", *flags, "--policies=fp32,served")
     _, served = json.loads((tmp_path / "summary.json").read_text())

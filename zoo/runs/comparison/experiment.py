@@ -79,9 +79,11 @@ def compare(
         display.show_devices(out, first.mesh)
         display.show_data(out, first.run, dataset)
         display.show_steps(out, first.run, dataset, 0, 0)
-    # A loss with the divergence from a teacher compares only with another of its kind.
+    # A loss with the divergence from a teacher compares only with another of its kind, and one
+    # without labels says nothing of the model's quality.
     runs = [trainer.run for trainer, _ in setups.values()]
-    with_kl = len({(run.teacher, run.teacher_policy, run.teacher_weight) for run in runs}) == 1
+    kinds = {(x.teacher, x.teacher_policy, x.teacher_weight, x.label_weight) for x in runs}
+    with_kl = len(kinds) == 1 and bool(runs[0].label_weight)
     results: dict[str, list[Result]] = {name: [] for name in names}
     for seed in seeds:
         for name, (shared, dataset) in setups.items():
