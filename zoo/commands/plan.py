@@ -69,19 +69,14 @@ def run(values: flag.Values, overrides: flag.Overrides) -> None:
         raise UserError("--host_memory limits what --fit chooses; add --fit")
     runs = {name: base.variant(name) for name in values.policies or []}
     plans, search = [], {"find_microbatch": values.find_microbatch, "kernel": values.update_kernel}
-    for name, each in (runs or {_title(base): base}).items():
+    title = base.policy.name if values.json else ladder.label(base.policy)
+    for name, each in (runs or {title: base}).items():
         plan = make_plan(_completed(each).for_devices(hardware.device_count), hardware, **search)
         plans.append(dataclasses.replace(plan, policy=name))
         if values.json:
             print(json.dumps(dataclasses.asdict(plans[-1])), flush=True)
     if not values.json:
         _show(plans, hardware)
-
-
-def _title(run: Run) -> str:
-    """A preset's name stays short when the run adds a format to it."""
-    is_preset = isinstance(run.to_dict()["policy"], str)
-    return ladder.label(run.policy) if is_preset else run.policy.name
 
 
 def _fit(

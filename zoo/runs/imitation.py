@@ -81,7 +81,8 @@ def discard(run: Run, root: epath.Path) -> None:
     folder = root / FOLDER / workdir.CHECKPOINTS
     if not (run.policy.serves and hosts.is_first()) or run.is_dpo:
         return
-    if store.steps(folder) and store.steps(root / workdir.CHECKPOINTS):
+    stage = resume.saved_run(root / FOLDER)
+    if stage and not stage.label_weight and store.steps(root / workdir.CHECKPOINTS):
         with atomic.writing(str(folder)):
             folder.rmtree()
             workdir.create(root / FOLDER)

@@ -164,6 +164,9 @@ def _imitate(
         f"{stage.run.steps} and imitation_rate={stage.run.optimizer.learning_rate:g}",
     )
     outcome = train(stage, dataset, str(root / imitation.FOLDER), out, is_stage=True)
+    # The device may have room for only one state, so this can't wait for the garbage collector.
+    for array in outcome.trainer.state.values():
+        array.delete()
     if not outcome.signal:
         terminal.say(out, "\nNow the run itself begins")
     return dataclasses.replace(outcome, trainer=trainer)
@@ -171,7 +174,10 @@ def _imitate(
 
 def _checked_need(trainer: RunTrainer, dataset: data.Data) -> capacity.Need | None:
     """Compiles the step, if that hasn't been done. Refuses one that can't fit."""
-    step = trainer.program.compile(feeding.batch_shapes(dataset, trainer.run))
+    run, batch = trainer.run, feeding.batch_shapes(dataset, trainer.run)
+    if run.is_dpo:  # Before the imitation, the pairs have no reference yet.
+        batch = run.task.batch_shapes(run.model, run.batch_size, run.seq_len) | batch
+    step = trainer.program.compile(batch)
     if need := capacity.step_need(step, trainer):
         capacity.check_step(need, trainer.mesh)
     return need

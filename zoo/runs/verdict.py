@@ -72,6 +72,11 @@ class Verdict:
             return ""
         step, after = best or (run.steps, self._losses[run.steps])
         before = self._losses.get(0)
+        if not run.label_weight and before is not None and after > before:
+            return (
+                f"warning: the divergence from the teacher rose from {before:.4f} to {after:.4f}; "
+                "lower imitation_rate, or in a run of its own optimizer.learning_rate"
+            )
         if run.is_dpo:
             before = self._losses.get(0, self._job.start.first_loss)
         elif run.init_from and self._is_served:

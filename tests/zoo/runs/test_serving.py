@@ -16,13 +16,15 @@ import policies
 import zoo
 from policies.extend import serving
 from tests.zoo import runs
+from tests.zoo.models.test_long_rows import model_of
 from zoo import config
 from zoo.checkpoints import store, workdir
 from zoo.commands import main
 from zoo.config import Run
 from zoo.errors import UserError
-from zoo.models import rounding, weights
+from zoo.models import ModelConfig, rounding, weights
 from zoo.runs import capacity, imitation, setup
+from zoo.tasks.distillation import Distillation
 
 KEYS = runs.CHEAPEST | {"model__mlp_width": 64, "checkpoint__every": 0}
 KEYS |= {"model__max_length": 96}
@@ -79,6 +81,7 @@ def tuned(text, wide):
     return folder, said_by("train", *runs.flags(folder, text, **TUNED, init_from=wide))
 
 
+@pytest.mark.slow
 def test_evaluate_gives_the_model_that_the_run_measured_under_any_policy(tuned):
     logged = pytest.approx(runs.records(tuned[0])[-1]["eval_loss"], abs=2e-6)
     assert loss_of(tuned[0]) == logged
@@ -86,6 +89,7 @@ def test_evaluate_gives_the_model_that_the_run_measured_under_any_policy(tuned):
     assert loss_of(tuned[0], "--serving=none") != logged
 
 
+@pytest.mark.slow
 def test_a_run_says_its_formats_and_what_it_gained(tuned, wide):
     folder, said = tuned
     assert "Serving: q4_0 and q8_0, on frozen weights in int8" in said
@@ -97,6 +101,7 @@ def test_a_run_says_its_formats_and_what_it_gained(tuned, wide):
     assert (gain, net) == pytest.approx((rounded - after, source - after), abs=2e-4)
 
 
+@pytest.mark.slow
 def test_the_starting_model_teaches_unrounded_on_the_students_own_weights(tuned, text, wide):
     keys = runs.overrides(text, **TUNED, init_from=wide, teacher="init")
     trainer, dataset = setup.set_up(config.resolve("gpt_collage", keys))
@@ -114,6 +119,7 @@ def test_the_starting_model_teaches_unrounded_on_the_students_own_weights(tuned,
     assert first["eval_loss"] == pytest.approx(kl, rel=1e-2) and kl > 1e-4
 
 
+@pytest.mark.slow
 def test_a_run_starts_where_its_imitation_ended_and_deletes_that(tuned, wide):
     folder, said = tuned
     *_, end = runs.records(folder / "imitation")
@@ -137,6 +143,7 @@ def test_a_run_starts_where_its_imitation_ended_and_deletes_that(tuned, wide):
         ({"init_from": "tuned", "serving": "nvfp4", "imitation_rate": 1e-3}, 4),
     ],
 )
+@pytest.mark.slow
 def test_only_a_model_that_is_new_to_a_4_bit_format_imitates(keys, steps, tuned, text, tmp_path):
     keys = KEYS | {"serving": "q4_0"} | keys
     keys["init_from"] = tuned[0].parent / keys.get("init_from", "wide")
@@ -162,6 +169,7 @@ def logits_of(model, inputs):
     return model(inputs)
 
 
+@pytest.mark.slow
 def test_generation_rounds_once_to_the_weights_that_from_pretrained_gives(tuned):
     live, loaded = runs.restored(tuned[0]).model, zoo.from_pretrained(tuned[0])
     once, inputs = rounding.rounded_once(live), np.arange(8)[None]
@@ -172,6 +180,7 @@ def test_generation_rounds_once_to_the_weights_that_from_pretrained_gives(tuned)
     assert zoo.generate(live, [[111]], 8, 0) == zoo.generate(loaded, [[111]], 8, 0)
 
 
+@pytest.mark.slow
 def test_a_resume_keeps_its_format(tuned, text, wide, capsys):
     assert runs.train(tuned[0], text, **TUNED | {"serving": "none"}, init_from=wide) == 1
     assert "with serving=q4_0 and can't resume with none" in capsys.readouterr().err
@@ -191,15 +200,19 @@ def test_what_no_file_can_hold_is_refused_before_training(keys, message, text, t
 
 
 @pytest.mark.slow
-def test_a_released_run_on_a_mesh_resumes_and_starts_another(text, wide, tmp_path):
-    keys = KEYS | {"policy": "collage_6byte", "gradient_release": True, "mesh__fsdp": 2}
-    keys |= {"serving": "nvfp4", "teacher": "init", "sample_tokens": 2, "imitation_steps": 0}
-    assert runs.train(tmp_path / "a", text, **keys, init_from=wide, steps=2) == 0
-    said = said_by("train", *runs.flags(tmp_path / "a", text, **keys, init_from=wide))
-    assert "Resuming from step 2" in said and "for step 4 in nvfp4" in said
-    assert runs.train(tmp_path / "b", text, **keys, init_from=tmp_path / "a", steps=2) == 0
-    end, start = runs.records(tmp_path / "a")[-1], runs.records(tmp_path / "b")[0]
-    assert start["eval_cross_entropy"] == pytest.approx(end["eval_cross_entropy"], abs=1e-3)
+def test_a_released_run_on_a_mesh_goes_on_if_its_imitation_has_no_room(
+    text, wide, tmp_path, monkeypatch
+):
+    def check_inputs(trainer):
+        if not trainer.run.label_weight:
+            raise UserError("the teacher needs too much; use more devices")
+
+    monkeypatch.setattr(capacity, "check_inputs", check_inputs)
+    keys = KEYS | {"gradient_release": True, "mesh__fsdp": 2, "serving": "nvfp4", "init_from": wide}
+    assert runs.train(tmp_path, text, **keys, imitation_steps=2) == 1
+    said = said_by("train", *runs.flags(tmp_path, text, **keys))
+    assert "is left out: the teacher needs too much\n" in said and "step 4 in nvfp4" in said
+    assert loss_of(tmp_path) == pytest.approx(runs.records(tmp_path)[-1]["eval_loss"], abs=2e-6)
 
 
 @pytest.mark.slow
@@ -212,12 +225,13 @@ def test_dpo_starts_at_ln_2_and_evaluate_has_the_same_reference(wide, tmp_path):
     start, *_, last = runs.records(tmp_path / "run")
     assert start["eval_loss"] == pytest.approx(math.log(2), abs=1e-6)
     assert last["eval_margin"] > 0.01
-    assert loss_of(tmp_path / "run") == pytest.approx(last["eval_loss"], abs=1e-5)
+    moved = (tmp_path / "run").rename(tmp_path / "moved")  # Its imitation is its reference.
+    assert loss_of(moved) == pytest.approx(last["eval_loss"], abs=1e-5)
 
 
 @pytest.mark.slow
 def test_compare_leaves_out_a_teacher_that_only_some_runs_have(text, wide, tmp_path):
-    variants = json.dumps({"served": {"serving": "q4_0", "teacher": "init", "imitation_steps": 0}})
+    variants = json.dumps({"served": {"serving": "q8_0", "teacher": "init"}})
     flags = runs.flags(tmp_path, text, **KEYS, init_from=wide, variants=variants)
     said_by("compare", *flags, "--policies=fp32,served")
     _, served = json.loads((tmp_path / "summary.json").read_text())
@@ -236,3 +250,17 @@ def test_a_trainer_measures_the_rounded_model():
     assert trainer.step(x)["loss"] > trainer.evaluate([x])["loss"]
     rounded = serving.quantize(trainer.state["model/kernel"].T, "q4_0").dequantize()
     assert trainer.evaluate([x])["loss"] == pytest.approx(np.mean(np.square(rounded)), rel=1e-6)
+
+
+def test_without_labels_the_divergence_counts_at_every_token_but_padding():
+    shapes = (ModelConfig(layers=1, width=width, heads=2).completed(32, 6) for width in (8, 16))
+    student, teacher = map(model_of, shapes)
+    inputs, segments = np.arange(6)[None], np.array([[1, 1, 1, 1, 0, 0]])
+    batch = {"inputs": inputs, "targets": inputs, "segments": segments}
+    batch["weights"] = np.float32([[0, 0, 0, 1, 0, 0]])
+    task = Distillation(teacher=teacher, kl_weight=1.0, label_weight=0.0)
+    loss, _ = nnx.jit(lambda *models: task.loss(models[0], batch, None, models[1]))(
+        student, teacher
+    )
+    theirs, ours = (jax.nn.log_softmax(logits_of(x, inputs[:, :4])) for x in (teacher, student))
+    np.testing.assert_allclose(loss, (np.exp(theirs) * (theirs - ours)).sum(-1).mean(), rtol=1e-3)
