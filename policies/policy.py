@@ -84,7 +84,7 @@ class Policy(Spec):
           offload: what waits in pinned host memory, and is fetched a layer at a time: the
             "optimizer"'s state, the "activations" that scanned layers save, "both" or "none".
           dither: whether to apply `policies.dither` to the trained weights, if they were published
-            in bfloat16 and the policy computes in it.
+            in bfloat16 or quantized, and the policy computes in bfloat16.
 
         Returns:
           A copy of `model` whose weights and calls follow the policy, and its `Optimizer`.
@@ -107,10 +107,12 @@ class Policy(Spec):
                 "nnx.update(model, policies.full_precision(model, optimizer))",
                 stacklevel=2,
             )
-        frozen.freeze_others(self, prepared, wrt)
         capacity = history.capacity(self, model, example)
         kernels = Kernels(kernel, shardings)
         wrapped = wrapper.wrap(self, tx, seed, capacity, kernels, offload, dither)
+        if dither is True:
+            nnx.update(prepared, dithering.widened(self, nnx.state(prepared, wrt), seed))
+        frozen.freeze_others(self, prepared, wrt)
         trained = nnx.state(prepared, wrt)
         if dither is True:
             wrapped.unpublished = dithering.unpublished(self, trained)
@@ -258,7 +260,9 @@ class Policy(Spec):
 
         It traces the call and doesn't run it. The trace shows which axes each matmul sums over,
         and blocks run along those. Vectors and convolutions are never rounded. Heads, embeddings,
-        routers and classifiers are known by their names, and have defaults of their own.
+        routers and classifiers are known by their names, and have defaults of their own. A weight
+        that is masked or joined to another on its way to the matmul is rounded only if it has two
+        axes and is called `kernel`.
 
         Args:
           fn: a function that runs the whole model, as for `transform`. The loss will do.

@@ -70,7 +70,7 @@ def dither(weights: PyTree, seed: int | jax.Array = 0) -> PyTree:
     return paths.map_weights(spread, weights)
 
 
-def dither_part(name: str, part: jax.Array, seed: int, layer: int = 0) -> jax.Array:
+def dither_part(name: str, part: jax.Array, seed: int | jax.Array, layer: int = 0) -> jax.Array:
     """Adds the offsets that `dither` has for a whole weight, or for one `layer` of a stack.
 
     A layer keeps its leading axis. The caller decides whether the weight needs them.
@@ -95,7 +95,7 @@ def if_published(
     names, is_published = set(weights), bool(weights) and _any_was_rounded([*weights.values()])
     if not isinstance(is_published, jax.core.Tracer) and not is_published:
         return unchanged
-    key = jnp.asarray(seed % 2**32 if isinstance(seed, int) else seed, jnp.uint32)
+    key = _key(seed)
 
     def start(name: str, weight: Any) -> Any:
         if name not in names or _is_lone_scale(name, weight):
@@ -103,6 +103,25 @@ def if_published(
         return _spread(unscale(weight), key, _stream(name), is_published)
 
     return start
+
+
+def widened(policy: Spec, params: PyTree, seed: int | jax.Array) -> PyTree:
+    """Widens and dithers the weights that are held in a file's format with only narrow scales.
+
+    A code times such a scale has few more bits than bfloat16, so the values gather on its grid and
+    on its ties. No small update would move the first kind, and any would tip the second.
+    """
+    routing = routers.find(paths.weights(params))
+
+    def start(name: str, weight: Any) -> Any:
+        if not (is_frozen(weight) and weight.scheme):
+            return weight
+        is_spread = any(scale.dtype == jnp.float32 for scale in jax.tree.leaves(weight.scale))
+        if is_spread or not routers.settings(policy, name, routing).reads_bfloat16:
+            return weight
+        return dither_part(name, weight[...], _key(seed))
+
+    return paths.map_weights(start, params)
 
 
 def unpublished(policy: Spec, params: PyTree) -> frozenset[str]:
@@ -156,6 +175,10 @@ def _fits_bfloat16(weight: jax.Array) -> jax.Array:
     """Whether bfloat16 holds all of a tensor exactly. NaN counts as held."""
     bits = to_bits(widen(weight))
     return jnp.all((bits & 0xFFFF == 0) | (bits & 0x7FFFFFFF > INFINITY))
+
+
+def _key(seed: int | jax.Array) -> jax.Array:
+    return jnp.asarray(seed % 2**32 if isinstance(seed, int) else seed, jnp.uint32)
 
 
 def _stream(name: str) -> np.uint32:

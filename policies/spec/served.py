@@ -23,7 +23,7 @@ from policies.tracing import paths
 # Without metadata, the first of these that is found in a name gives the role.
 _ROLES = {
     "never": re.compile(
-        r"(^|[/_])(bias|scale|lora_[ab])$|norm[^/]*(/[^/]+)?$|conv(?!er)[^/]*(/[^/]+)?$|(^|/)lora/",
+        r"(^|[/_])(bias|scale|lora_[ab])$|norm[^/]*(/(?!kernel$)[^/]+)?$|(^|/)lora/",
         re.IGNORECASE,
     ),
     "wide": re.compile(
@@ -32,6 +32,8 @@ _ROLES = {
     ),
     "head": re.compile(r"(^|/)((lm_)?head|wte)(/|$)|embed[^/]*(/(kernel|weight))?$", re.IGNORECASE),
 }
+# A convolution's kernel also has more than two axes, unlike that of a dense layer such as `pwconv`.
+_CONVOLUTION = re.compile(r"conv(?!er)[^/]*(/[^/]+)?$", re.IGNORECASE)
 # These set a weight apart from its neighbours. An override names it if it relies on one of them.
 _TELLTALE = re.compile("router|gat(e|ing)|head|embed|classifier|pooler|score|wpe|wte", re.I)
 # A runtime joins the matrices of each group into one, if they lie in the same module.
@@ -84,6 +86,8 @@ def _role(name: str, weight: Any, routing: Collection[str]) -> str:
     if role := metadata.get("serve_as"):
         check_choice("serve_as", role, ("matrix", "embedding", *_ROLES))
         return str(role)
+    if len(weight.shape) > 2 and _CONVOLUTION.search(name):
+        return "never"
     role = next((role for role, pattern in _ROLES.items() if pattern.search(name)), "matrix")
     is_spared = name in routing or not metadata.get("quantize", True)
     return "wide" if is_spared and role != "never" else role

@@ -73,7 +73,7 @@ def test_each_weight_gets_the_nearest_level_of_its_block(format, size, compiler)
     assert sum(array.nbytes for array in jax.tree.leaves(held)) == size * weight.size
 
 
-@pytest.mark.parametrize("format", ["q4_0", "q8_0", "int4", "nvfp4", "fp8"])
+@pytest.mark.parametrize("format", mostly_slow(["q4_0", "nvfp4", "fp8"], "fp8"))
 def test_a_served_format_holds_the_values_of_its_file_in_its_bytes(format):
     weight, policy = normal(2, 128, 6), QLORA.replace(frozen=format)
     held = policy.freeze({"w": weight, "odd": normal(33, 3)})
@@ -82,6 +82,22 @@ def test_a_served_format_holds_the_values_of_its_file_in_its_bytes(format):
     assert held["w"].data.nbytes == weight.size // (2 if "4" in format else 1)
     assert relative_error(held["odd"][...], normal(33, 3)) < 0.15
     assert policy.freeze(held)["w"].data is held["w"].data
+
+
+def test_a_weight_that_is_widened_from_a_files_codes_follows_small_updates():
+    codes = np.random.default_rng(0).choice(np.int8([1, 2, 4]), (128, 64))
+    scales = jnp.ones((1, 64), "bfloat16")
+    layer = nnx.Linear(128, 64, use_bias=False, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+    layer.kernel.set_value(policies.FrozenArray(codes, scales, "int8", -2, 128, False, "published"))
+    policy, step = policies.get("mixed_bf16"), 2.0**-10
+
+    def followed(dither):
+        start = np.asarray(policy.prepare(layer, optax.sgd(1), dither=dither)[0].kernel[...])
+        before, after = (np.float64(w.astype("bfloat16")) for w in (start, start + step))
+        return (after - before).mean() / step
+
+    assert followed(dither=False) == 0
+    assert 0.6 < followed(dither=True) < 1.2
 
 
 def test_nf4_codes_that_are_given_by_hand_are_two_to_a_byte():

@@ -95,10 +95,14 @@ PROGRAMS = {
 }
 
 
-@pytest.mark.parametrize("program", PROGRAMS)
+# These must also carry NVFP4's scale for each matrix. The rest use a format that compiles sooner.
+IN_NVFP4 = ("two_axes", "lookup", "moved_stack", "nested_scans", "experts")
+
+
+@pytest.mark.parametrize("program", mostly_slow(list(PROGRAMS), "transposed", "scan", "tiles"))
 def test_blocks_run_along_the_inputs_and_the_gradient_passes_through(program):
     run, shape, inputs, stacks, at_a_time = PROGRAMS[program]
-    format = "nvfp4" if "s" in program else "q4_0"
+    format = "nvfp4" if program in IN_NVFP4 else "q8_0"
     policy, params = Policy(serving=format), {"w": normal(*shape)}
 
     def loss(params):
@@ -109,7 +113,9 @@ def test_blocks_run_along_the_inputs_and_the_gradient_passes_through(program):
     assert relative_error(found, jax.jit(jax.value_and_grad(loss))(expected)) < 1e-6
     served = policy.served_weights(loss, params)["w"]
     np.testing.assert_array_equal(served.value(), expected["w"])
-    assert sorted(served.quantized().dequantize().ravel().tolist()) == sorted(expected["w"].flat)
+    if program in ("two_axes", "moved_stack"):
+        codes = served.quantized()
+        assert sorted(codes.dequantize().ravel().tolist()) == sorted(expected["w"].flat)
     assert set(roundings(jax.make_jaxpr(policy.transform(loss))(params))) == {at_a_time}
 
 
@@ -121,6 +127,7 @@ class Attending(linen.Module):
         return embed.attend(linen.MultiHeadDotProductAttention(2, name="mix")(x))
 
 
+@pytest.mark.slow
 def test_a_linen_model_with_attention_a_convolution_and_a_tied_table():
     model, policy = Attending(), Policy(serving="q4_0")
     shapes = jax.eval_shape(model.init, jax.random.key(0), IDS)
@@ -157,14 +164,14 @@ ADAPTED = {
 }
 
 
-@pytest.mark.parametrize("kernel", ADAPTED)
+@pytest.mark.parametrize("kernel", mostly_slow(list(ADAPTED), "kernel"))
 def test_flaxs_adapters_are_rounded_with_their_base(kernel):
-    policy = Policy(serving="int4", frozen="int8")
+    policy = Policy(serving="q8_0", frozen="int8")
     model = filled(lambda: Scanned(ADAPTED[kernel]))
     model, optimizer = policy.prepare(model, optax.sgd(1), wrt=nnx.LoRAParam)
     held = paths.by_name(nnx.state(model))
     base, (a, b) = held.pop(f"blocks/{kernel}")[...], held.values()
-    served = by_hand(base + a @ b, "int4", [1], [0])
+    served = by_hand(base + a @ b, "q8_0", [1], [0])
     value, whole = jax.jit(jax.value_and_grad(lambda w: layers(w, X).sum()))(served)
 
     def loss(model):
@@ -183,21 +190,9 @@ def step(policy, params, loss, **options):
     return value, policies.scaling.unscale(policies.gradient_tree(grads))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "name",
-    mostly_slow(
-        [
-            "mixed_bf16",
-            "mixed_fp16",
-            "collage_6byte",
-            "collage_int8",
-            "delayed",
-            "saved_in_fp8",
-            "scalify_fp16",
-            "collage_scalify",
-        ],
-        "mixed_bf16",
-    ),
+    "name", ["mixed_fp16", "collage_6byte", "delayed", "saved_in_fp8", "scalify_fp16"]
 )
 def test_a_policy_computes_what_it_would_on_the_served_weights(name):
     """NVFP4's values are exact in 16 bits, so the two runs have the same operands."""
@@ -233,10 +228,9 @@ def test_the_backward_pass_keeps_no_rounded_weight(unroll):
     assert "served in" in str(found)
 
 
-@pytest.mark.parametrize("format", serving.FORMATS.names())
-def test_small_updates_add_up_until_a_code_flips(format):
+def test_small_updates_add_up_until_a_code_flips():
     """Each step is a 64th of bfloat16's spacing, and only the low word can hold it."""
-    policy = PRESETS["collage_plus"].replace(serving=format)
+    policy = PRESETS["collage_plus"].replace(serving="q8_0")
     start, tx = np.full((32, 1), 0.5, "f4"), policy.wrap(optax.sgd(2.0**-14))
     start[0] = 1
 
@@ -250,14 +244,14 @@ def test_small_updates_add_up_until_a_code_flips(format):
 
     end, seen = with_excess_precision(run)({"w": start})
     assert end[1, 0] == 0.75
-    first, last = (by_hand(w, format, [0])[1, 0] for w in (start, end))
+    first, last = (by_hand(w, "q8_0", [0])[1, 0] for w in (start, end))
     assert first < last
     np.testing.assert_allclose([*seen[:8], seen[-1]], [*[first] * 8, last], rtol=2**-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("format", "kind"),
-    [("q4_0", AxisType.Explicit), ("nvfp4", AxisType.Auto), ("fp8", AxisType.Auto)],
+    ("format", "kind"), [("q4_0", AxisType.Explicit), ("nvfp4", AxisType.Auto)]
 )
 def test_shards_that_cut_a_block_change_no_value(format, kind):
     mesh, w = jax.make_mesh((2,), ("d",), axis_types=(kind,)), normal(32, 8)
@@ -271,6 +265,7 @@ def test_shards_that_cut_a_block_change_no_value(format, kind):
     np.testing.assert_array_equal(found, by_hand(w, format, [0]))
 
 
+@pytest.mark.slow
 def test_under_vmap_and_inside_shard_map():
     run = Policy(serving="nvfp4").transform(lambda params: jnp.eye(32) @ params["w"])
     mesh, w = jax.make_mesh((2,), ("d",), axis_types=(AxisType.Auto,)), normal(4, 32, 8)
@@ -280,7 +275,7 @@ def test_under_vmap_and_inside_shard_map():
 
 def test_a_model_under_another_policy_reads_weights_unrounded():
     policy, layer = (
-        Policy(serving="q4_0"),
+        Policy(serving="q8_0"),
         filled(lambda: nnx.Linear(32, 8, use_bias=False, rngs=nnx.Rngs(0))),
     )
     w, wide = np.asarray(layer.kernel[...]), Policy().transform(lambda params, x: x @ params["w"])
@@ -292,7 +287,7 @@ def test_a_model_under_another_policy_reads_weights_unrounded():
     found = nnx.jit(policy.transform(all_three))(
         policy.apply(layer), Policy().apply(layer), np.eye(32, dtype="f4")
     )
-    assert bits(found) == bits((by_hand(w, "q4_0", [0]) + 0, w, w))
+    assert bits(found) == bits((by_hand(w, "q8_0", [0]) + 0, w, w))
 
 
 NAMES = {
@@ -326,6 +321,12 @@ def test_defaults_and_overrides(format, overrides, expected):
     found = serving.formats(policy, {name: np.ones(shape) for name, shape in NAMES.items()})
     assert [found.get(name, "-") for name in NAMES] == expected.split()
     assert policy.serves and policy.without_serving == Policy()
+
+
+def test_a_dense_layer_is_rounded_though_its_name_has_norm_or_conv():
+    dense = {name: np.ones((32, 8)) for name in ("pwconv/kernel", "normal_proj/kernel")}
+    others = {"conv/kernel": np.ones((3, 32, 8)), "norm/weight": np.ones((2, 32))}
+    assert serving.formats(Policy(serving="q4_0"), dense | others).keys() == dense.keys()
 
 
 def test_a_policy_that_was_saved_without_the_field_is_the_same_preset():

@@ -13,7 +13,7 @@ from policies import PolicyError
 from policies.extend import serving
 from policies.numerics import block_scales, served
 from tests.excess_precision import with_excess_precision
-from tests.helpers import bits, optimised_jit
+from tests.helpers import bits, mostly_slow, optimised_jit
 
 NAMES = serving.FORMATS.names()
 SHAPE = (64, 128)
@@ -77,6 +77,7 @@ def test_each_code_is_the_nearest_under_its_scale(name):
         np.testing.assert_allclose(np.abs(x / steps).max(1), 448, rtol=2**-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "block", "choose"),
     [
@@ -102,7 +103,7 @@ def test_the_order_of_a_blocks_sums_changes_no_bit(name):
     np.testing.assert_array_equal(backwards[:, ::-1], serving.quantize(x, name).dequantize())
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", mostly_slow(NAMES, "q8_0"))
 def test_every_compiler_and_the_forward_pass_give_the_same_bits(name):
     format = serving.FORMATS[name]
 

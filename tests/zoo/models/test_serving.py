@@ -19,7 +19,7 @@ from zoo.models import lazy, lora, placement, sharding, weights
 from zoo.pretrained import huggingface, origins, served
 from zoo.runtime import meshes
 
-ADAPTERS = lora.LoraConfig(rank=2, alpha=3.0, targets=("blocks", "mlp"), tokens=(3, 7))
+ADAPTERS = lora.LoraConfig(rank=2, alpha=3.0, tokens=(3, 7))
 IS_ADAPTER = nnx.PathContains("lora")
 
 
@@ -74,7 +74,7 @@ def loss_and_gradient(policy, model, loss, batch, wrt=nnx.Param):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::policies.OffloadWarning")
-@pytest.mark.parametrize(("axis", "format"), [("expert", "nvfp4"), ("tensor", "q4_0")])
+@pytest.mark.parametrize(("axis", "format"), [("expert", "nvfp4"), ("tensor", "q8_0")])
 def test_a_released_step_on_a_mesh_follows_the_files_gradient(axis, format):
     """Under `tensor`, each device has half of a block of the experts' `down`."""
     shape = shape_of("granite_moe", remat="full")
@@ -138,13 +138,17 @@ def test_an_override_reaches_a_depth_and_leaves_its_router_wide():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("format", "frozen", "tied"), [("q4_0", "nf4", True), ("nvfp4", "bfloat16", False)]
+    ("family", "targets", "tied", "format", "frozen"),
+    [
+        ("llama", "blocks", True, "q8_0", "nf4"),
+        ("granite_moe", "experts", False, "nvfp4", "bfloat16"),
+    ],
 )
-def test_an_adapter_is_rounded_with_its_base(format, frozen, tied):
-    shape = shape_of("llama", tied_head=tied)
-    model = drawn(lora.adapt(drawn(weights.abstract(shape)), ADAPTERS, jax.random.key(0)))
+def test_an_adapter_is_rounded_with_its_base(family, targets, tied, format, frozen):
+    shape, config = shape_of(family, tied_head=tied), dataclasses.replace(ADAPTERS, targets=targets)
+    model = drawn(lora.adapt(drawn(weights.abstract(shape)), config, jax.random.key(0)))
     loss, batch = loss_and_batch(shape)
-    policy = policies.Policy(serving=format, frozen=frozen)
+    policy = policies.Policy(serving=format, frozen=frozen, overrides={"head": {"serving": "q8_0"}})
     held = params_of(policy.prepare(model, optax.sgd(1), wrt=IS_ADAPTER)[0])
     held = {name: np.asarray(weight[...], "f4") for name, weight in held.items()}
     merged = lora.merged({name: lazy.as_lazy(x) for name, x in held.items()}, ADAPTERS)
@@ -167,6 +171,7 @@ def test_an_adapter_is_rounded_with_its_base(format, frozen, tied):
         assert relative_error(gradient, by_hand) < 1e-4, name
 
 
+@pytest.mark.slow
 def test_a_weight_that_was_published_in_the_format_is_left_alone_by_both_sides(tmp_path):
     """The last layer's MLP is in NVFP4, with scales that our quantizer wouldn't choose."""
     name = str(quantized_models.publish(tmp_path, "mixed"))
