@@ -265,8 +265,8 @@ class Policy(Spec):
         axes and is called `kernel`.
 
         Args:
-          fn: a function that runs the whole model, as for `transform`. The loss will do.
-          *args: its arguments, of which the first is the model or its parameters.
+          fn: an NNX model, or a function that runs a whole model, such as the loss.
+          *args: its arguments. A function's first is the model or its parameters.
           **kwargs: its keyword arguments.
 
         Returns:

@@ -103,6 +103,8 @@ def autocast(
 def served_weights(
     policy: Spec, fn: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> dict[str, ServedWeight]:
+    if isinstance(fn, nnx.Module):
+        return served_weights(policy, lambda model, *a, **k: model(*a, **k), (fn, *args), kwargs)
     call = calls.Call(args, kwargs)
     inputs, names = unscale(call.inputs), _weight_names(call, args)
     traced, _ = _trace(policy, fn, call, inputs, names)

@@ -62,6 +62,12 @@ class Unrounded(struct.PyTreeNode):
     def with_layout(self, layout: Layout) -> "Unrounded":
         return self.replace(rounding=dataclasses.replace(self.rounding, layout=layout))
 
+    def unnamed(self) -> "Unrounded":
+        """This weight without its paths, so that weights of one shape share a compiled program."""
+        adapter = self.rounding.adapter
+        adapter = adapter and dataclasses.replace(adapter, weight="", factors=())
+        return self.replace(rounding=dataclasses.replace(self.rounding, name="", adapter=adapter))
+
     def rounded(self, dtype: Any) -> jax.Array:
         """The served value, cast to `dtype`. Only `held` gets a gradient."""
         return _bind(ROUND, self, jnp.dtype(dtype))
@@ -151,13 +157,14 @@ def _lower(primitive: Primitive, context: Any, *values: Any, **params: Any) -> A
 
 
 @jax.jit(static_argnums=(0, 2))
-def _compiled(primitive: Primitive, arrays: Sequence[jax.Array], params: Any) -> jax.Array:
-    return primitive.bind(*arrays, **dict(params))
+def _compiled(primitive: Primitive, weight: Unrounded, dtype: Any) -> jax.Array:
+    arrays, tree = jax.tree.flatten(weight)
+    return primitive.bind(*arrays, tree=tree, dtype=dtype)
 
 
-def _eager(primitive: Primitive, *arrays: jax.Array, **params: Any) -> jax.Array:
+def _eager(primitive: Primitive, *arrays: jax.Array, tree: Any, dtype: Any) -> jax.Array:
     with jax.disable_jit(False):
-        return _compiled(primitive, arrays, tuple(params.items()))
+        return _compiled(primitive, tree.unflatten(arrays).unnamed(), dtype)
 
 
 def _batched(primitive: Primitive, arrays: Any, axes: Any, **params: Any) -> tuple[Any, int]:

@@ -33,7 +33,7 @@ class ServedWeight(struct.PyTreeNode):
 
     def quantized(self) -> Quantized:
         """Its codes as `data`, `[*stacks, outputs, inputs]`, and each block's `scale`."""
-        return _quantized(self._weight)
+        return _quantized(self._weight.unnamed())
 
 
 _quantized = jax.jit(Unrounded.quantized)

@@ -179,7 +179,7 @@ def test_flaxs_adapters_are_rounded_with_their_base(kernel):
 
     found = nnx.jit(policy.value_and_grad(loss))(model, optimizer)
     assert relative_error(found, (value, whole @ b.mT, a.mT @ whole)) < 1e-5
-    (weight,) = policy.served_weights(loss, model).values()
+    (weight,) = policy.served_weights(model, X).values()
     assert weight.merged == tuple(held)
     np.testing.assert_array_equal(weight.value(), served)
 
