@@ -27,6 +27,10 @@ _LICENCE_FILE = re.compile(
     re.IGNORECASE,
 )
 _USUAL_FILES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
+_UNREACHED = (
+    "the Hugging Face Hub didn't give the files of {}; copy its licence yourself, or check the "
+    "network and HF_TOKEN and export again"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,14 +60,15 @@ def find(name: str, *, is_tuned: bool = False) -> Credit:
     """The credit for the model called `name`. With `is_tuned`, for one that was trained from it."""
     credit = _traced(name)
     if credit.is_unread:
-        hub.pin(credit.base, credit.revision)
-        credit = _with_licence(credit, credit.base)
+        with hub.own_commits():  # A teacher may be the same model at another commit.
+            hub.pin(credit.base, credit.revision)
+            credit = _with_licence(credit, credit.base)
     return dataclasses.replace(credit, is_tuned=is_tuned or credit.is_tuned)
 
 
 def keep(init_from: str, root: epath.Path) -> None:
-    """Keeps the credit of a local `init_from` in a new workdir, since that folder may go."""
-    credit = Credit() if hub.is_hub_name(init_from) else _traced(init_from)
+    """Keeps the credit of `init_from` in a new workdir, so that an export needs no other source."""
+    credit = find(init_from)
     if credit.base or credit.licence or credit.files:
         files = {name: content.decode("latin-1") for name, content in credit.files.items()}
         workdir.write_json(root / FILE, {**dataclasses.asdict(credit), "files": files})
@@ -79,6 +84,8 @@ def _traced(name: str) -> Credit:
             seen.add(name)
             if huggingface.is_published(name):
                 if revision := hub.revision(name):
+                    # A run that has recorded no commit may have begun from an earlier one.
+                    revision = "" if found.is_tuned else revision
                     return dataclasses.replace(found, base=name, revision=revision, is_unread=True)
                 return _with_licence(found, name)
             found = Credit(is_tuned=True)
@@ -116,19 +123,22 @@ def _start_of(run: str) -> tuple[str, str]:
 
 
 def _with_licence(credit: Credit, name: str) -> Credit:
-    card, files = {}, {}
+    card, files, problem = dict(credit.licence), dict(credit.files), ""
     try:
-        card = _front_matter(hub.find(name, CARD))
+        card = _front_matter(hub.find_at_once(name, CARD))
         for file in sorted(filter(_LICENCE_FILE.fullmatch, _file_names(name))):
-            if path := hub.find(name, file):
+            if path := hub.find_at_once(name, file):
                 files[file] = path.read_bytes()
     except (UserError, OSError) as error:
-        credit = dataclasses.replace(credit, problem=str(error))
+        problem = _UNREACHED.format(name) if credit.is_unread else str(error)
     licence = {key: text for key in _LICENCE_KEYS if (text := _as_text(card.get(key)))}
     link = str(licence.get("license_link"))
     if link not in files and not link.startswith(("https://", "http://")):
         licence.pop("license_link", None)
-    credit = dataclasses.replace(credit, licence=licence, files=files, is_unread=False)
+    is_unread = credit.is_unread and bool(problem)
+    credit = dataclasses.replace(
+        credit, licence=licence, files=files, is_unread=is_unread, problem=problem
+    )
     if credit.base or not (isinstance(card.get("tags"), list) and TAG in card["tags"]):
         return credit
     base, revision = (str(card.get(key, "")) for key in ("base_model", REVISION))

@@ -68,6 +68,28 @@ def find(name: str, file: str) -> pathlib.Path | None:
     return folder / file if (folder / file).is_file() else None
 
 
+def find_at_once(name: str, file: str) -> pathlib.Path | None:
+    """As `find`, for a file that isn't worth a wait. It raises if the Hub fails even once.
+
+    Offline, it raises for a file that the cache knows nothing of.
+    """
+    if not _is_remote(name):
+        return find(name, file)
+    where = {**_repository(name), "filename": file, "revision": revision(name)}
+    if (cached := huggingface_hub.try_to_load_from_cache(**where)) is not None:
+        return pathlib.Path(cached) if isinstance(cached, str) else None
+    with _asking(name, f"its {file}"):
+        try:
+            # A download tries again for minutes, whereas this request is made once.
+            with contextlib.suppress(errors.RemoteEntryNotFoundError):
+                huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(**where))
+            return pathlib.Path(huggingface_hub.hf_hub_download(**where))
+        except (errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
+            if _status(error) != 404:
+                raise
+    return None
+
+
 def require(name: str, file: str) -> pathlib.Path:
     if path := find(name, file):
         return path

@@ -1,9 +1,11 @@
 """An export's card and licence come from the commit that its first run began with."""
 
 import shutil
+import time
+from unittest import mock
 
 import pytest
-from huggingface_hub import ModelCard
+from huggingface_hub import ModelCard, constants
 
 from tests.zoo import fake_hub, runs
 from tests.zoo.pretrained import served_models
@@ -11,6 +13,7 @@ from zoo.checkpoints import store, workdir
 from zoo.commands import main
 from zoo.config import Run
 from zoo.pretrained import credits
+from zoo.runtime import hub
 
 NAME = "someone/tiny_model"
 CARD = "---\nlicense: other\nlicense_name: first\nlicense_link: LICENSE.txt\n---\nHello"
@@ -35,6 +38,8 @@ def test_the_licence_passes_through_runs_and_exports(base, tmp_path):
         assert runs.train(first, text, init_from=NAME, steps=1, **runs.CHEAPEST) == 0
         server.publish(NAME, files | {"LICENSE.txt": "later terms"})
         fake_hub.start_afresh()
+        shutil.rmtree(tmp_path / "cache")
+        server.failures |= dict.fromkeys(["api", "README.md", "LICENSE.txt"], 503)
         export(first, tmp_path / "out")
         assert "Held-out loss in training" in (tmp_path / "out/README.md").read_text()
 
@@ -54,6 +59,21 @@ def test_the_licence_passes_through_runs_and_exports(base, tmp_path):
         assert stated["base_model_relation"] == "finetune"
         assert (tmp_path / path).with_name(licence).read_bytes() == LICENCE
         assert tmp_path.name not in card.content and "private" not in card.content
+
+
+@pytest.mark.parametrize("is_offline", [False, True])
+def test_a_licence_out_of_reach_is_reported_at_once_and_read_later(is_offline, tmp_path):
+    root = workdir.absolute(tmp_path)
+    with fake_hub.serving(tmp_path / "cache") as server:
+        server.publish(NAME, {"config.json": "{}", "README.md": CARD, "LICENSE.txt": LICENCE})
+        hub.revision(NAME)
+        constants.HF_HUB_OFFLINE, server.failures["README.md"] = is_offline, 503
+        assert "copy its licence" in credits.find(NAME).problem and not time.sleep.called
+        credits.keep(NAME, root)
+        constants.HF_HUB_OFFLINE, server.failures = False, {}
+        with mock.patch.object(credits.locating, "locate", lambda _: root / "checkpoints/1"):
+            found = credits.find(str(tmp_path))
+    assert (found.files, found.problem) == ({"LICENSE.txt": LICENCE}, "")
 
 
 def test_a_local_cards_text_stays_text(base, tmp_path):
