@@ -10,6 +10,7 @@ What follows was read in vLLM 0.36, which hasn't been run on these files, and is
 - Quantized experts are three tensors each, as `experts.0.gate_proj`. vLLM reads those for any
   family but gpt-oss, and `transformers` only for those that were published in that form.
 - `transformers` takes one scheme for the experts of all layers, and drops their NVFP4 divisor.
+  That can't be folded into the blocks' scales, since most would then be subnormal in e4m3.
 - vLLM has no kernel for fp8 experts with wide inputs, so their group states dynamic fp8 inputs.
 - Only vLLM can quantize GPT-2's layers. It transposes each tensor whose name ends in `.weight`, so
   fp8's codes are `[in, out]` there, and all others `[out, in]`.
@@ -69,9 +70,10 @@ class Layout:
                 f"nothing could load this export: {not_vllm}, and {not_transformers}; give those "
                 "weights one format"
             )
+        self._refusal = not_transformers and f"{configs.ONLY_VLLM}, since {not_transformers}"
         self.notes = [f"Load it with transformers, since {not_vllm}"] if not_vllm else []
-        if not_transformers:
-            self.notes.append(f"Serve it with vLLM, since {not_transformers}")
+        if self._refusal:
+            self.notes.append(self._refusal)
         if any(x.is_for_experts and x.format == "fp8" for x in self._schemes.values()):
             self.notes.append("vLLM rounds the inputs of fp8 experts too, which wasn't measured")
 
@@ -154,7 +156,15 @@ class Layout:
             yield "transformers leaves out the scale for the tensor as it loads nvfp4 experts"
 
     def settings(self) -> dict[str, Any]:
-        """The `quantization_config`."""
+        """The keys for `config.json`."""
+        found: dict[str, Any] = {"quantization_config": self._quantization_config()}
+        if self._refusal:
+            # `transformers` would load wrong weights and go on. It takes this key for a file's
+            # name, and raises an error that quotes it. vLLM doesn't read the key.
+            found["transformers_weights"] = self._refusal
+        return found
+
+    def _quantization_config(self) -> dict[str, Any]:
         targets: dict[_Scheme | None, list[str]] = collections.defaultdict(list)
         for tensor in self._tensors:
             if tensor.parts[0].name.endswith("/kernel") and tensor.name.endswith(".weight"):

@@ -131,7 +131,7 @@ class Export:
     def _write_folder(self, tensors: Mapping[str, Unread]) -> None:
         more = dict(self.text.stated.token_ids)
         if self._layout:
-            more["quantization_config"] = self._layout.settings()
+            more |= self._layout.settings()
         with self.folder() as folder:
             # The kernels for quantized weights compute in 16 bits.
             dtype = "bfloat16" if self._layout else self.card.dtype

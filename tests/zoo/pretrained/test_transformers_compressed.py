@@ -28,12 +28,8 @@ MIXED = {
 DENSE_ONLY = {"serving": "nvfp4", "overrides": {"experts": {"serving": None}}}
 LOADED = [
     ("llama", json.dumps(MIXED)),
-    ("mistral", "nvfp4"),
     ("pythia", json.dumps({"serving": "nvfp4", "overrides": {"head": {"serving": "int4"}}})),
     ("qwen2", "fp8"),
-    ("qwen3", "int4"),
-    ("granite", "fp8"),
-    ("gemma3", "int4"),
     ("gemma4", "fp8"),
     ("qwen3_5", "nvfp4"),
     ("qwen3_moe", "int4"),
@@ -41,7 +37,8 @@ LOADED = [
     ("gpt_oss", json.dumps(DENSE_ONLY)),
     ("bert", "int4"),
 ]
-# The others only compare weights, since test_transformers.py has every family's logits.
+# The others only compare weights, since test_transformers.py has every family's logits. A family
+# that has no row lays out its matrices as Llama does.
 RUN = ("llama", "pythia", "qwen2", "qwen3_moe")
 FOR_VLLM = [("gpt2", "fp8"), ("granite_moe", "int4"), ("gemma4_moe", "nvfp4")]
 
@@ -98,6 +95,8 @@ def test_what_only_vllm_loads_is_decoded_by_the_package(name, quantize, tmp_path
 
     config, values = exported(name, quantize, tmp_path)
     assert "Serve it with vLLM" in capsys.readouterr().out
+    with pytest.raises(ValueError, match="Serve it with vLLM"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     stored = load_file(tmp_path / "out/model.safetensors")
     stated = json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]
     groups = compressed_tensors.QuantizationConfig.model_validate(stated).config_groups.values()

@@ -27,6 +27,8 @@ _ACTIVATIONS = {
 # the architecture's default, which may be something else.
 _DERIVED = ("kv_heads", "head_dim")
 _MOST_UNNAMED_LABELS = 10**6
+# Our exports begin `transformers_weights` with this if `transformers` must refuse them.
+ONLY_VLLM = "Serve it with vLLM"
 
 
 def architecture_of(config: ModelConfig) -> Architecture:
@@ -50,6 +52,8 @@ def read(theirs: Mapping[str, Any]) -> ModelConfig:
     if len(readers) > 1:
         names = " and ".join(family.name for family, _ in readers)
         raise UserError(f"{names} both claim model_type={kind!r}; change one")
+    if str(theirs.get("transformers_weights")).startswith(ONLY_VLLM):
+        theirs = {**theirs, "transformers_weights": None}
     return _read(theirs, *readers[0])
 
 
