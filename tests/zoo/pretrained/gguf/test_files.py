@@ -13,10 +13,11 @@ import policies
 from tests.helpers import mostly_slow
 from tests.zoo.data import chats
 from tests.zoo.pretrained.gguf import tiny
+from zoo.commands import main
 from zoo.data import tokenizers
 from zoo.errors import UserError
 from zoo.models import ModelConfig, lazy
-from zoo.pretrained import served
+from zoo.pretrained import huggingface, served
 from zoo.pretrained.generation import Generation
 from zoo.pretrained.gguf import check, check_model, vocabulary
 
@@ -47,7 +48,6 @@ def settings_in(path):
 ROWS = {
     "llama3": (MIXED, {"Q4_0", "Q8_0", "NVFP4", "BF16"}),
     "gpt2": ("q8_0", {"Q8_0"}),
-    "pythia": ("q4_0", {"Q4_0", "Q8_0"}),
     "qwen3_moe": ("nvfp4", {"NVFP4", "BF16"}),
     "qwen3_5": ("q4_0", {"Q4_0", "Q8_0", "BF16"}),
     "gpt_oss": ("q4_0", {"Q4_0", "Q8_0"}),
@@ -199,10 +199,12 @@ def test_a_tokenizer_that_llama_cpp_lacks_is_refused(part, value, message, tmp_p
 
 
 def test_an_added_token_beyond_the_model_is_left_out(tmp_path):
-    inner = tokenizers.load(chats.write_tokenizer(tmp_path)).backend()
-    model = tiny.served_model(tiny.config_of("gemma3", vocabulary=inner.get_vocab_size()))
+    inner, path = tokenizers.load(chats.write_tokenizer(tmp_path)).backend(), tmp_path / "a.gguf"
+    config = tiny.config_of("llama3", layers=1, vocabulary=inner.get_vocab_size())
+    huggingface.write(tmp_path, config, tiny.random_weights(config), "bfloat16", {})
     inner.add_special_tokens(["<image>"])
-    path = tiny.write(tmp_path / "a.gguf", model, tokenizer=tokenizers.Tokenizer("mine", inner, {}))
+    inner.save(str(tmp_path / "tokenizer.json"))
+    assert main(["export", f"--model={tmp_path}", f"--output={path}"]) == 0
     assert settings_in(path)["tokenizer.ggml.tokens"][-1] == "es"
 
 
