@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -23,6 +24,8 @@ from zoo.pretrained import narrowing, origins
 from zoo.pretrained.huggingface import names, writing
 from zoo.pretrained.huggingface.writing import Unread
 from zoo.state import as_policy
+
+_LLAMA_CPP_TYPE = re.compile(r"i?q\d_", re.IGNORECASE)  # as Q4_K_M and IQ3_XS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,6 +86,11 @@ def _policy(own: policies.Policy, quantize: Any) -> policies.Policy:
         return own
     if not isinstance(quantize, str) or quantize.lstrip().startswith("{"):
         return as_policy(quantize)
+    if _LLAMA_CPP_TYPE.match(quantize) and quantize.lower() not in serving.FORMATS:
+        raise UserError(
+            f"only llama.cpp makes {quantize}; export a GGUF file with --quantize={NONE} and give "
+            "it to llama-quantize, or use q4_0 or q8_0"
+        )
     if quantize not in (*serving.FORMATS, NONE):
         raise UserError(unknown("format", quantize, [*serving.FORMATS, NONE]))
     return policies.Policy(serving=None if quantize == NONE else quantize)

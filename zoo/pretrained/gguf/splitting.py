@@ -43,22 +43,21 @@ _NAMES = {
     ((_O200K,), True): "gpt-4o",  # llama.cpp has no other name for it, and always merges.
 }
 
+SPLIT_AT_MARKS = ("tekken", "gpt-4o")  # llama.cpp's forms of these patterns lack `\p{M}`.
+
 
 class NoEqualError(Exception):
     """llama.cpp has nothing like some part of a tokenizer. The message names that part."""
 
 
 def steps(definition: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The normalizers of a `tokenizer.json`, and then its pre-tokenizers.
-
-    NFC is left out. llama.cpp lacks it, but nearly all text is in that form already.
-    """
+    """The normalizers of a `tokenizer.json`, and then its pre-tokenizers."""
 
     def flat(step: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
         if step and step["type"] == "Sequence":
             for inner in step.get("normalizers") or step.get("pretokenizers") or ():
                 yield from flat(inner)
-        elif step and step["type"] != "NFC":
+        elif step:
             yield step
 
     return [*flat(definition["normalizer"]), *flat(definition["pre_tokenizer"])]

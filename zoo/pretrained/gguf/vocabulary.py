@@ -84,7 +84,12 @@ class Vocabulary:
         }
 
     def _model(self, definition: Mapping[str, Any]) -> Settings:
-        model, steps = definition["model"], splitting.steps(definition)
+        model, stated = definition["model"], splitting.steps(definition)
+        if (steps := [step for step in stated if step["type"] != "NFC"]) != stated:
+            self.warnings.append(
+                "llama.cpp doesn't normalize text to NFC, as this tokenizer does; "
+                "nearly all text is in that form already"
+            )
         if model["type"] != "BPE":
             raise NoEqualError(f"model {model['type']}")
         for key in ("continuing_subword_prefix", "end_of_word_suffix", "dropout"):
@@ -92,6 +97,11 @@ class Vocabulary:
                 raise NoEqualError(key)
         if not model["byte_fallback"]:
             name = splitting.byte_level_name(steps, model["ignore_merges"])
+            if name in splitting.SPLIT_AT_MARKS:
+                self.warnings.append(
+                    "llama.cpp splits words at combining marks, and this tokenizer doesn't; "
+                    "so text in scripts such as Hindi's gets other ids there"
+                )
             return _byte_level(name, model["merges"])
         found = map(_BYTE_TOKEN.fullmatch, self._tokens)
         as_bytes = {number: int(byte[1], 16) for number, byte in enumerate(found) if byte}

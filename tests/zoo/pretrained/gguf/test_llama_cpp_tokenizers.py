@@ -105,12 +105,15 @@ def exported(theirs, folder):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_each_kind_of_tokenizer_gives_the_ids_of_transformers(kind, tmp_path):
+def test_each_kind_of_tokenizer_gives_the_ids_of_transformers(kind, tmp_path, capsys):
     theirs, path = exported(KINDS[kind](), tmp_path)
     # These two patterns keep a combining mark in its word, and llama.cpp's forms of them don't.
     dropped = ("Mn", "Mc") if kind in ("tekken", "gpt_oss") else ()
     text = "".join(x for x in TEXT if unicodedata.category(x) not in dropped)
     assert llama_cpp.tokenize(path, text) == theirs.encode(text)
+    said, decomposed = capsys.readouterr().err, unicodedata.normalize("NFD", "né")
+    assert ("combining marks" in said) == bool(dropped)
+    assert ("NFC" in said) == (theirs.encode(decomposed) == theirs.encode("né"))
 
 
 @pytest.mark.parametrize(
