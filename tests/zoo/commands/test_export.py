@@ -14,8 +14,9 @@ from zoo.commands import main
 from zoo.pretrained import export
 from zoo.runtime import memory
 
-KEYS = {**runs.CHEAPEST, "model__layers": 2, "steps": 2, "eval_batches": 1}
-SERVING = {"serving": "q4_0", "overrides": {"down": {"serving": "q8_0"}}}
+KEYS = {**runs.CHEAPEST, "model__layers": 2, "steps": 2, "eval_batches": 1, "imitation_steps": 0}
+# The search for scales in Q4_0 is slow to compile, so only one matrix has that format.
+SERVING = {"serving": "q8_0", "overrides": {"up": {"serving": "q4_0"}}}
 
 
 @pytest.fixture(scope="module")
@@ -73,13 +74,14 @@ def test_a_run_whose_data_is_gone_is_still_exported(root, trained, tmp_path, cap
 
 @pytest.mark.slow
 def test_other_weights_of_that_run_say_what_they_are(trained, tmp_path, capsys):
-    assert "q4_0; export to a file" in exported(capsys, trained, tmp_path / "out", status=1)
+    assert "q8_0; export to a file" in exported(capsys, trained, tmp_path / "out", status=1)
     for name, flag in {"wide": "--quantize=none", "adapter": "--adapter"}.items():
         said, card = exported(capsys, trained, tmp_path / name, flag), tmp_path / name / "README.md"
         assert all("that it was trained for" in text for text in (said, card.read_text()))
     np.testing.assert_equal(*(runs.saved_weights(str(x)) for x in (tmp_path / "wide", trained)))
 
 
+@pytest.mark.slow
 def test_a_published_model_is_measured_on_the_data_that_is_named(root, tmp_path, capsys):
     flags = ["--tokenizer=bytes", f"--config.data.source={root}/text.txt", "--batches=1"]
     said = exported(capsys, root / "base", tmp_path / "out", "--quantize=int4", *flags)
@@ -109,6 +111,7 @@ def only(pattern, serving, others):
     [
         ("llama", "a.gguf", "--quantize=fp8", "can't hold fp8; export to a folder"),
         ("llama", "out", "--quantize=int5", "did you mean 'int4'"),
+        ("llama", "a.gguf", "--quantize=Q4_K_M", "give it to llama-quantize"),
         ("llama", "a.gguf", "--adapter", "leave out --adapter"),
         ("llama", "a.gguf", "--config.data.source=gone.txt", "gone.txt"),
         ("llama", "out", f"--quantize={only('mlpp', None, 'fp8')}", "'mlpp' matches nothing"),
@@ -133,6 +136,7 @@ def test_a_shape_without_whole_blocks_is_refused_by_name(tmp_path, capsys):
     assert "blocks/mlp/down/kernel: it has 48 inputs" in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("output", "format"), [("a.gguf", "q4_0"), ("out", "int4")])
 def test_a_failed_export_leaves_nothing_and_none_overwrites(output, format, root, tmp_path, capsys):
     base, flags = served_models.publish(tmp_path / "base"), ["--tokenizer=bytes"]

@@ -75,6 +75,7 @@ def test_a_trainer_keeps_the_frozen_weights_and_widens_the_trained_ones_into_pai
     np.testing.assert_allclose(pair, runs.saved_weights(str(root / "fp8/wide"))[name], rtol=2**-15)
 
 
+@pytest.mark.slow
 def test_propagated_scales_get_wide_weights(root):
     model = zoo.from_pretrained(root / "fp8", "collage_scalify")
     assert not any(map(is_published, paths.weights(nnx.state(model, nnx.Param)).values()))

@@ -103,6 +103,7 @@ def test_another_format_rounds_the_low_words_too_and_is_measured(tmp_path):
     assert not np.array_equal(values, serving.quantize(high, "q4_0").dequantize())
 
 
+@pytest.mark.slow
 def test_a_change_far_below_bfloat16s_last_place_survives_on_average(tmp_path):
     """DPO moves weights so little. Both the rounded ones and the others must keep the change."""
     shape = {"width": 256, "mlp_width": 1024, "layers": 1}

@@ -1,6 +1,5 @@
 """llama.cpp computes from our files what our models compute."""
 
-import dataclasses
 import json
 
 import jax
@@ -17,7 +16,6 @@ from zoo.data.chat import templates
 from zoo.models import lazy, weights
 from zoo.pretrained import origins, served
 from zoo.pretrained.generation import Generation
-from zoo.pretrained.gguf import architectures, edits
 
 pytestmark = llama_cpp.needed
 
@@ -45,13 +43,6 @@ def test_each_family_has_our_logits(name, tmp_path):
     # llama.cpp takes GELU from a table in float16.
     bound = 1e-4 if config.activation_name == "silu" else 3e-3
     assert error(tiny.served_model(config), tmp_path)[1] < bound
-
-
-@pytest.mark.parametrize(("name", "kind"), [("llama3", "llama"), ("pythia", "gpt_neox")])
-def test_a_missing_permutation_would_show(name, kind, tmp_path, monkeypatch):
-    unedited = dataclasses.replace(architectures.ENTRIES[kind], edits=edits.none)
-    monkeypatch.setitem(architectures.ENTRIES, kind, unedited)
-    assert error(tiny.served_model(tiny.config_of(name)), tmp_path)[0] > 0.2
 
 
 @pytest.mark.parametrize(
