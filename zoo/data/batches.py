@@ -73,7 +73,10 @@ class Data:
     def complete(self, model: ModelConfig) -> ModelConfig:
         """`model` with its vocabulary, length, padding id and labels filled in from the data."""
         padding = self.tokenizer.padding or 0
-        completed = model.completed(self.vocabulary, self.length, padding)
+        vocabulary = self.vocabulary
+        if vocabulary == self.tokenizer.vocabulary and self.tokenizer.fits(model.vocabulary):
+            vocabulary = model.vocabulary
+        completed = model.completed(vocabulary, self.length, padding)
         if completed.traits.skips_padding and completed.padding_id != padding:
             raise model.error("padding_id", f"must be the tokenizer's {padding}, or -1")
         return dataclasses.replace(completed, labels=self.labels)

@@ -92,6 +92,13 @@ class Tokenizer:
         token = self.special_tokens.get(role)
         return self._inner.token_to_id(token) if token else None
 
+    def fits(self, vocabulary: int) -> bool:
+        """Whether a model with that many ids can read its text.
+
+        The small Gemma 3 models take no images, and lack their tokenizer's last id, for an image.
+        """
+        return self.vocabulary <= vocabulary + int(self.id_of("image_token") == vocabulary)
+
     def backend(self) -> Any:
         """A copy of the `tokenizers.Tokenizer`, for the caller to change."""
         return tokenizers.Tokenizer.from_str(self._inner.to_str())

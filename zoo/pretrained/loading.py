@@ -250,7 +250,7 @@ def tokenizer(name: str, instead: str = "") -> tokenizers.Tokenizer:
     found = tokenizers.from_config(
         dataclasses.replace(origin.run.data, tokenizer=instead or origin.tokenizer)
     )
-    if found.vocabulary > origin.run.model.vocabulary:
+    if not found.fits(origin.run.model.vocabulary):
         raise UserError(
             f"the tokenizer {found.name} has {found.vocabulary} tokens and {name} only "
             f"{origin.run.model.vocabulary}; name the model's own with --tokenizer"

@@ -27,20 +27,12 @@ class TextFiles:
 def read(name: str, config: ModelConfig, tokenizer_name: str = "") -> TextFiles:
     """Those of the model called `name`, which is empty for one that was built from a config."""
     stated = generation.read(name) if name else generation.Generation()
-    if (tokenizer := _tokenizer(name, tokenizer_name)) is None:
+    if not (tokenizer_name or (name and origins.read(name).tokenizer)):
         return TextFiles(None, stated, "")
+    tokenizer = loading.tokenizer(name, tokenizer_name) if name else tokenizers.load(tokenizer_name)
     stated = stated.completed(tokenizer, config.is_encoder)
     if not stated.learned_chat:
         return TextFiles(tokenizer, stated, "")
     # The model that it began from may have said nothing of chat.
     stated = stated.stopping_at(Encoder(tokenizer).end_of_turn)
     return TextFiles(tokenizer, stated, templates.default(tokenizer))
-
-
-def _tokenizer(name: str, instead: str) -> tokenizers.Tokenizer | None:
-    if instead:
-        return loading.tokenizer(name, instead) if name else tokenizers.load(instead)
-    if not (name and (origin := origins.read(name)).tokenizer):
-        return None
-    # A model's own tokenizer may have more ids than the model, as that of Gemma 3 1B has.
-    return tokenizers.from_config(dataclasses.replace(origin.run.data, tokenizer=origin.tokenizer))

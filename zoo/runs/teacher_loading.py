@@ -42,7 +42,7 @@ def check(run: Run, dataset: data.Data) -> list[str]:
     has_own = dataset.vocabulary == ours.vocabulary  # Ready-made ids may come without a tokenizer.
     if theirs and has_own and theirs.digest != ours.digest:
         raise _other_vocabulary(run, _first_difference(theirs, ours))
-    if theirs and has_own and size >= ours.vocabulary:
+    if theirs and has_own and ours.fits(size):
         return []
     if size != (own_size := dataset.complete(run.model).vocabulary):
         raise _other_vocabulary(run, f"it has {size:,} tokens, and the student {own_size:,}")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import errno
+import json
 import weakref
 
 import gguf
@@ -13,13 +14,16 @@ import policies
 from tests.helpers import mostly_slow
 from tests.zoo.data import chats
 from tests.zoo.pretrained.gguf import tiny
+from tests.zoo.runs import ROOT
 from zoo.commands import main
+from zoo.config import resolve
 from zoo.data import tokenizers
 from zoo.errors import UserError
 from zoo.models import ModelConfig, lazy
 from zoo.pretrained import huggingface, served
 from zoo.pretrained.generation import Generation
 from zoo.pretrained.gguf import check, check_model, vocabulary
+from zoo.runs import setup
 
 MIXED = policies.Policy(
     serving="q4_0",
@@ -198,14 +202,20 @@ def test_a_tokenizer_that_llama_cpp_lacks_is_refused(part, value, message, tmp_p
         check(tiny.config_of("llama3", vocabulary=300), tokenizers.Tokenizer("mine", inner, {}))
 
 
-def test_an_added_token_beyond_the_model_is_left_out(tmp_path):
+def test_a_model_that_lacks_only_its_tokenizers_image_token_is_exported_and_tuned(tmp_path):
     inner, path = tokenizers.load(chats.write_tokenizer(tmp_path)).backend(), tmp_path / "a.gguf"
     config = tiny.config_of("llama3", layers=1, vocabulary=inner.get_vocab_size())
     huggingface.write(tmp_path, config, tiny.random_weights(config), "bfloat16", {})
     inner.add_special_tokens(["<image>"])
     inner.save(str(tmp_path / "tokenizer.json"))
+    assert main(["export", f"--model={tmp_path}", f"--output={path}"]) != 0
+    settings = json.loads((file := tmp_path / "tokenizer_config.json").read_text())
+    file.write_text(json.dumps(settings | {"extra_special_tokens": {"image_token": "<image>"}}))
     assert main(["export", f"--model={tmp_path}", f"--output={path}"]) == 0
     assert settings_in(path)["tokenizer.ggml.tokens"][-1] == "es"
+    keys = {"init_from": str(tmp_path), "data.source": str(ROOT / "README.md"), "seq_len": "8"}
+    run, dataset = setup.read_data(resolve("finetune", keys))
+    assert dataset.complete(run.model).vocabulary == config.vocabulary
 
 
 def test_runs_of_spaces_stay_ordinary_tokens_in_sentencepiece():
