@@ -165,7 +165,8 @@ def test_the_table_above_reaches_every_rule():
     jaxprs = [jax.make_jaxpr(fn)(*operands(0, 0)) for fn in [*fns, *FUNCTIONS.values()]]
     seen = {eqn.primitive.name for jaxpr in jaxprs for eqn in equations(jaxpr)}
     only_some_versions = {"one_minus_square", "stack", "unstack", "tile", "reshard", "polynomial"}
-    assert set(REGISTRY) - seen <= only_some_versions
+    served = {"round_to_served", "served_exponent"}  # test_serving.py has those, under scalify_fp16
+    assert set(REGISTRY) - seen <= only_some_versions | served
 
 
 @pytest.mark.slow

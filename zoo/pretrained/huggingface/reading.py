@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import hashlib
+import itertools
 import pathlib
 import zlib
 from collections.abc import Callable, Sequence
@@ -139,9 +140,10 @@ class Published:
 
     def _coded(self, tensor: names.Tensor) -> list[Coded]:
         """Each of a tensor's pieces, if it is quantized; and otherwise none."""
-        pieces, places = list(tensor.pieces), self._places
         if not self._schemes:
             return []
+        # A damaged config may ask for billions of experts, and no more than this can be there.
+        pieces, places = list(itertools.islice(tensor.pieces, len(self._places) + 1)), self._places
         if not (quantized := [piece for piece in pieces if codes.is_quantized(piece, places)]):
             return []
         if not (kind := _class_of(tensor)):
