@@ -20,7 +20,7 @@ from policies import mcf, scaling, storage
 from policies.compute import recipes
 from policies.compute.fused import fused
 from policies.compute.grouped import grouped_matmul
-from policies.compute.scopes import in_float32
+from policies.compute.scopes import in_float32, wide_forward
 from policies.compute.serving.weights import ServedWeight
 from policies.diagnostics.descent import Descent, descent
 from policies.diagnostics.fp8_rates import Fp8Rates, fp8_rates
@@ -28,6 +28,7 @@ from policies.diagnostics.memory import Memory, memory
 from policies.diagnostics.report import Matmul, Report, report
 from policies.diagnostics.saved import Saved
 from policies.errors import (
+    EmulationWarning,
     EscapedMatmulWarning,
     KernelWarning,
     OffloadWarning,
@@ -51,6 +52,7 @@ from policies.training.train_state import TrainState
 
 __all__ = [
     "Descent",
+    "EmulationWarning",
     "EscapedMatmulWarning",
     "Formats",
     "Fp8",
@@ -94,6 +96,7 @@ __all__ = [
     "set_weights",
     "state_shardings",
     "storage",
+    "wide_forward",
 ]
 
 # This makes errors and reports name the user's line, and not one of ours.

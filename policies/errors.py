@@ -8,6 +8,10 @@ class PolicyError(ValueError):
     """A policy is invalid, or is used with a model, optimizer or argument it doesn't support."""
 
 
+class EmulationWarning(UserWarning):
+    """This chip has no matmuls in a recipe's format, so wider ones run on the rounded values."""
+
+
 class EscapedMatmulWarning(UserWarning):
     """A matmul is inside a primitive that a policy can't rewrite, so it runs as it was written."""
 

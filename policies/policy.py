@@ -97,7 +97,7 @@ class Policy(Spec):
           >>> model.kernel[...].dtype.name
           'bfloat16'
         """
-        prepared = modules.copy_under(self, stacks.cut(model, self.overrides), transform, wrt)
+        prepared = modules.copy_under(self, stacks.cut(model, self.patterns), transform, wrt)
         before = modules.binding_of(model).policy
         rounded = any(w.dtype != "float32" for w in paths.by_name(nnx.state(model, wrt)).values())
         if before is not None and rounded and storage.get(before.formats.weights).dtypes.low:
@@ -137,7 +137,7 @@ class Policy(Spec):
           >>> model(jnp.ones((1, 2))).dtype.name
           'bfloat16'
         """
-        prepared = modules.copy_under(self, stacks.cut(model, self.overrides), transform)
+        prepared = modules.copy_under(self, stacks.cut(model, self.patterns), transform)
         nnx.update(prepared, self.cast(nnx.state(prepared, nnx.Param)))
         misuse.watch(prepared)
         return prepared

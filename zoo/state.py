@@ -53,7 +53,7 @@ class StateSpec:
         self, model: nnx.Module, tx: optax.GradientTransformation, mesh: Mesh, settings: Settings
     ) -> None:
         self.mesh, self.settings, self._tx = mesh, settings, tx
-        given = nnx.eval_shape(lambda m: stacks.cut(m, settings.policy.overrides), model)
+        given = nnx.eval_shape(lambda m: stacks.cut(m, settings.policy.patterns), model)
         self.fresh: Any = _widened(given)
         self.weight_shardings = by_name(sharding.param_shardings(mesh, self.fresh))
         self._model, self._optimizer = model, optimizer = nnx.eval_shape(self.prepare, given)

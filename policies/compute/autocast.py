@@ -29,6 +29,7 @@ from policies.numerics import Quantized
 from policies.scaling import hints
 from policies.spec import Spec, routers
 from policies.spec.base import PRESETS
+from policies.spec.spared import Spared
 from policies.tracing import Aval, Equation, Jaxpr, enclosing, interpreter, paths, primitives
 from policies.tracing.interpreter import bind
 
@@ -43,8 +44,9 @@ class Autocast(interpreter.Rules[Value]):
         narrow_outputs: list[bool],
         stats: StatsTable | None,
         routers: Collection[str],
+        spared: Spared,
     ) -> None:
-        self.policy, self._routers = policy, routers
+        self.policy, self._routers, self._spared = policy, routers, spared
         self._name = policy.name if policy.name in PRESETS else "custom"
         self.counts_iterations = stats is not None
         self._cursor = stats.begin(jaxpr) if stats else None
@@ -152,7 +154,7 @@ class Autocast(interpreter.Rules[Value]):
         ):
             operands = [_operand(value, dtype) for value in values]
             is_empty = any(0 in var.aval.shape for var in eqn.invars)
-            if not is_empty and self._quantizes(eqn, settings, bool(weights)):
+            if not is_empty and self._quantizes(eqn, settings, weights):
                 return self._quantized(written, settings, values, operands, label).astype(wanted)
             precision = None
             if dtype == jnp.float32:
@@ -166,9 +168,11 @@ class Autocast(interpreter.Rules[Value]):
             (result,) = bind(eqn, operands, precision=precision, preferred_element_type=total)
             return result.astype(wanted)
 
-    def _quantizes(self, eqn: Equation, settings: Spec, reads_weight: bool) -> bool:
-        """Whether `eqn` runs in 8 bits. If the recipe can't take it, it keeps the compute dtype."""
-        if settings.fp8 is None or not (reads_weight or settings.fp8.attention):
+    def _quantizes(self, eqn: Equation, settings: Spec, weights: list[str]) -> bool:
+        """Whether `eqn` is quantized. If the recipe can't take it, it keeps the compute dtype."""
+        if settings.fp8 is None or not (weights or settings.fp8.attention):
+            return False
+        if any(self._spared(settings.fp8, name) for name in weights):
             return False
         # JAX must transpose this matmul, and it can't transpose a rounding.
         if scopes.has(self.stack_at(eqn), scopes.TANGENT):
@@ -196,9 +200,10 @@ class Autocast(interpreter.Rules[Value]):
             row, rates = self._cursor.row(eqn, label, tensors), self._cursor.stats.rates
         assert settings.fp8 is not None
         weights = [side for side, value in enumerate(values[:2]) if value.weight is not None]
+        is_wide = scopes.has(self.stack_at(eqn), scopes.WIDE_FORWARD)
         eqn = grouped.adopted(eqn)  # The cursor knows only the equation as it was written.
         return quantized_matmul.matmul(
-            settings.fp8, eqn, operands, row, rates, weights, self._straight_through
+            settings.fp8, eqn, operands, row, rates, weights, self._straight_through, is_wide
         )
 
     def _elementwise(self, eqn: Equation, values: list[Value]) -> list[Value]:

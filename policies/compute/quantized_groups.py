@@ -1,7 +1,8 @@
 """The two passes of a quantized grouped matmul.
 
 The recipe quantizes the rows as it would a dense layer's, and each expert's kernel as a tensor of
-its own. In the kernels' gradient, scales along the rows are shared by all the groups.
+its own. In the kernels' gradient, scales along the rows are shared by all the groups. No
+rotation runs along the rows, since it would mix those of different groups.
 """
 
 import functools
@@ -61,12 +62,18 @@ class Grouped(Product):
         axes = self.contracted[tensor] if axes is None else axes
 
         def one(matrix: jax.Array) -> Quantized:
-            quantized = self.recipe.quantize(tensor, matrix, axes, past)
+            quantized = Product.quantize(self, tensor, matrix, past, axes)
             if quantized.axis is not None:  # The quantizer has moved the blocks' axis last.
                 return quantized.transposed((1, 0)) if 0 in axes else quantized
             return quantized.replace(scale=jax.tree.map(jnp.atleast_2d, quantized.scale))
 
         return self._by_expert(one, x) if self.tensors[tensor] is Form.KERNELS else one(x)
+
+    def rotated_back(self, side: int, gradient: Any) -> Any:
+        if gradient is None:
+            return None
+        one = functools.partial(super().rotated_back, side)
+        return jax.vmap(one)(gradient) if self.tensors[side] is Form.KERNELS else one(gradient)
 
     def bind(self, inputs: list[jax.Array], dtype: DTypeLike, precision: Any = None) -> jax.Array:
         return grouped.bind(self.eqn, inputs, dtype, precision)
@@ -92,8 +99,7 @@ class Grouped(Product):
             if is_wide and not self.is_frozen:
                 wide = partner.dequantize().astype(self.dtype)
                 left, right = self._ordered(form, {GRADIENT: gradient, other: wide})
-                precision = FULL_ACCUMULATION if self.dtype == jnp.float32 else None
-                return grouped.product(form, left, right, sizes, self.dtype, precision)
+                return grouped.product(form, left, right, sizes, self.dtype, self.wide_precision)
             # The partner's scales now lie along the summed axis, so the gradient takes them.
             gradient = _scaled(gradient, partner.scale, self.form, other, sizes)
             partner = partner.replace(scale=None)
@@ -114,6 +120,12 @@ class Grouped(Product):
         dtype = self.dtype if self.recipe.propagates else self.recipe.unscaled_dtype
         total = _scaled(multiply(left.data, right.data, dtype=dtype), left.scale, form, LEFT, sizes)
         return _scaled(total, right.scale, form, RIGHT, sizes).astype(self.dtype)
+
+    def _free(self, side: int) -> tuple[int, ...]:
+        return (1 - self.contracted[side][0],)
+
+    def _rotated(self, tensor: int, x: jax.Array, back: bool = False) -> jax.Array:
+        return x if self.form is Form.KERNELS else super()._rotated(tensor, x, back)
 
     def _ordered(self, form: Form, operands: dict[int, Any]) -> tuple[Any, Any]:
         left, right = (operands[self.tensors.index(tensor)] for tensor in form.operands)

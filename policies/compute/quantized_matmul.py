@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from policies.compute import higher_order, layout
 from policies.compute.quantized_groups import Grouped
-from policies.compute.quantized_products import FULL_ACCUMULATION, Convolution, Dot, Product, Ragged
+from policies.compute.quantized_products import Convolution, Dot, Product, Ragged
 from policies.compute.recipes.base import GRADIENT, LEFT, RIGHT
 from policies.numerics import Quantized
 from policies.spec import RECIPES, Fp8
@@ -37,8 +37,11 @@ def matmul(
     rates: bool,
     weights: Collection[int],
     straight_through: bool,
+    wide_forward: bool,
 ) -> jax.Array:
     """Runs `eqn` quantized, in both passes; with `straight_through`, in the forward pass alone.
+
+    With `wide_forward`, the forward pass isn't quantized.
 
     `row` is the matmul's row of `StatsTable.table`. `weights` are the sides that are weights.
     The kernels of a grouped matmul may be frozen ones that are still `Quantized`.
@@ -79,21 +82,25 @@ def matmul(
         quantizes_again = recipe.depends_on_axes and not recipe.reuses_operands
         saved = (left, right) if quantizes_again else operands
         stats = [measure(LEFT, left, row), measure(RIGHT, right, row)]
-        return product.forward(*operands, *groups), (saved, row, stats, groups)
+        result = (
+            product.wide(left, right, *groups)
+            if wide_forward
+            else product.forward(*operands, *groups)
+        )
+        return result, (saved, row, stats, groups)
 
     def backward(residuals: Any, gradient: jax.Array) -> Any:
         saved, row, stats, groups = residuals
         gradient = product.cleared(GRADIENT, higher_order.not_differentiated(gradient), *groups)
         grads = product.backward(saved, gradient, past(GRADIENT, row), *groups)
+        grads = [product.rotated_back(side, grad) for side, grad in enumerate(grads)]
         stats = [*stats, measure(GRADIENT, gradient, row)]
         return *grads, None if row is None else jnp.stack(stats), None
 
     run.defvjp(forward, backward)
     if straight_through and not recipe.propagates:
         quantized = run(*jax.lax.stop_gradient((left, right, row)), groups)
-        precision = FULL_ACCUMULATION if left.dtype == jnp.float32 else None
-        plain = product.bind(inputs, left.dtype, precision)
-        return higher_order.straight_through(quantized, plain)
+        return higher_order.straight_through(quantized, product.wide(*inputs))
     if not is_frozen:
         right = higher_order.reverse_only(right)
     return run(higher_order.reverse_only(left), right, row, groups)

@@ -11,8 +11,8 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from policies.compute import layout
-from policies.compute.recipes.base import GRADIENT, Recipe, scaled
-from policies.numerics import Axes, Quantized
+from policies.compute.recipes.base import GRADIENT, LEFT, RIGHT, Recipe, scaled
+from policies.numerics import Axes, Quantized, hadamard
 from policies.tracing import Equation, calls, interpreter
 
 # By default an H100 sums fp8 products in a short accumulator. That suits only the forward pass,
@@ -54,7 +54,26 @@ class Product:
         self, tensor: int, x: jax.Array, past: jax.Array, axes: Axes | None = None
     ) -> Quantized:
         axes = self.contracted[tensor] if axes is None else axes
+        x = self._rotated(tensor, x)
+        if tensor in self.weights and self.recipe.square_weight_blocks:
+            across = (
+                self._free(tensor) if axes == self.contracted[tensor] else self.contracted[tensor]
+            )
+            return self.recipe.quantizer(tensor).in_squares(x, axes, across)
         return self.recipe.quantize(tensor, x, axes, past)
+
+    def rotated_back(self, side: int, gradient: Any) -> Any:
+        """An operand's gradient, from that of the rotated operand which `quantize` saw."""
+        return self._rotated(side, gradient, back=True)
+
+    def wide(self, *inputs: Any) -> jax.Array:
+        """The result without quantizing."""
+        return self.bind(list(inputs), self.dtype, self.wide_precision)
+
+    @property
+    def wide_precision(self) -> Any:
+        """By default, accelerators round float32 operands to bfloat16 or TF32."""
+        return FULL_ACCUMULATION if self.dtype == jnp.float32 else None
 
     def cleared(self, tensor: int, x: jax.Array, *groups: jax.Array) -> jax.Array:
         """`x`, with zeros where the matmul doesn't read it, so that those places set no scale."""
@@ -62,6 +81,7 @@ class Product:
 
     def measure(self, tensor: int, x: jax.Array, past: jax.Array, rates: bool) -> jax.Array:
         """The `stats.FIGURES` of `x`. Without `rates`, all but its maximum are 0."""
+        x = self._rotated(tensor, x)
         peak = jnp.max(jnp.abs(x), initial=0).astype(jnp.float32)
         shares = self.recipe.rates(tensor, x, self.contracted[tensor], past) if rates else [0, 0]
         return jnp.stack([peak, *map(jnp.float32, shares)])
@@ -70,6 +90,16 @@ class Product:
         """Runs the equation on `inputs`, with a result of `dtype`."""
         options = {"precision": precision, "preferred_element_type": jnp.dtype(dtype)}
         return interpreter.bind(self.eqn, inputs, **options)[0]
+
+    def _free(self, side: int) -> tuple[int, ...]:
+        """The axes of an operand that the backward pass sums over."""
+        return ()
+
+    def _rotated(self, tensor: int, x: jax.Array, back: bool = False) -> jax.Array:
+        """An operand after the recipe's rotation, which runs along a contracted axis."""
+        if tensor == GRADIENT:
+            return x
+        return _rotated(x, self.contracted[tensor], self.recipe.operand_rotation, tensor, back)
 
     def _scale(self, total: jax.Array, a: Quantized, b: Quantized) -> jax.Array:
         """A product of elements, times their tensors' scales."""
@@ -106,12 +136,10 @@ class Dot(Product):
             place = self._placement(side, order)
             if self.recipe.reuses_operands:
                 grad = self._with_reused(saved, other, gradient, past, numbers, place)
+            elif shared is None:
+                grad = self._quantized_again(saved, other, gradient, past, numbers, place)
             else:
-                narrow, partner = shared, saved[other]
-                if narrow is None:
-                    narrow = self.quantize(GRADIENT, gradient, past, axes[0])
-                    partner = self.quantize(other, partner, past, axes[1])
-                grad = self.recipe.dot(narrow, partner, numbers, place, FULL_ACCUMULATION)
+                grad = self.recipe.dot(shared, saved[other], numbers, place, FULL_ACCUMULATION)
             grads.append(jnp.transpose(grad.astype(self.dtype), np.argsort(order).tolist()))
         return grads
 
@@ -124,6 +152,16 @@ class Dot(Product):
         narrow = self.quantize(GRADIENT, gradient, past, axes)
         return narrow.replace(data=layout.keep_rows(narrow.data))
 
+    def _quantized_again(
+        self, saved: Any, side: int, gradient: jax.Array, past: Any, numbers: Any, place: Any
+    ) -> jax.Array:
+        """The gradient times the operand on `side`, both quantized along the axes of this sum."""
+        block = self.recipe.weight_gradient_rotation if 1 - side in self.weights else 1
+        first, second = numbers[0]
+        narrow = self.quantize(GRADIENT, _rotated(gradient, first, block, LEFT), past, first)
+        partner = self.quantize(side, _rotated(saved[side], second, block, RIGHT), past, second)
+        return self.recipe.dot(narrow, partner, numbers, place, FULL_ACCUMULATION)
+
     def _with_reused(
         self, saved: Any, side: int, gradient: jax.Array, past: Any, numbers: Any, place: Any
     ) -> jax.Array:
@@ -131,8 +169,9 @@ class Dot(Product):
         operand = saved[side]
         if 1 - side in self.weights and not self.recipe.narrows_weight_gradient:
             wide = operand.dequantize().astype(self.dtype)
-            precision = FULL_ACCUMULATION if self.dtype == jnp.float32 else None
-            return jax.lax.dot_general(gradient, wide, numbers, precision, out_sharding=place)
+            return jax.lax.dot_general(
+                gradient, wide, numbers, self.wide_precision, out_sharding=place
+            )
         gradient = scaled(gradient, operand.scale, side, self.eqn.params["dimension_numbers"])
         narrow = self.quantize(GRADIENT, gradient, past, numbers[0][0])
         bare = operand.replace(scale=jnp.float32(1))
@@ -192,6 +231,14 @@ class Ragged(Product):
         jaxpr = jax.make_jaxpr(pull)(*map(calls.as_float32, data), sizes)
         grads = interpreter.evaluate(interpreter.Rules(), jaxpr, [*data, sizes])
         return [self._scale(g, narrow, other) for g, other in zip(grads, saved[::-1], strict=True)]
+
+
+def _rotated(x: jax.Array, axes: Axes, block: int, side: int, back: bool = False) -> jax.Array:
+    """`x`, rotated along the last of those `axes` that take the largest blocks."""
+    if block == 1 or not axes:
+        return x
+    axis = max(reversed(axes), key=lambda axis: hadamard.block_for(x.shape[axis], block))
+    return hadamard.rotated(x, axis, block, side, back=back)
 
 
 def _count(x: jax.Array, axes: Axes) -> int:

@@ -12,6 +12,7 @@ from policies.tracing import Equation, paths
 MATMUL = "policy_matmul"
 NESTED = "nested_policy"  # a call under another policy, which has chosen its dtypes already
 FLOAT32 = "in_float32"
+WIDE_FORWARD = "wide_forward"
 TANGENT = "on_tangents"  # work in a `custom_jvp` rule that JAX must be able to transpose
 SAVED = "saved_activation"  # rounds or packs a value that the backward pass will read
 CAST = "to_compute_dtype"  # an operation whose result takes the compute dtype, whatever it reads
@@ -40,6 +41,30 @@ def in_float32() -> Iterator[None]:
       [257.0]
     """
     with jax.named_scope(FLOAT32):
+        yield
+
+
+@contextlib.contextmanager
+def wide_forward() -> Iterator[None]:
+    """Runs the forward pass of quantized matmuls in the compute dtype. Their backward pass stays.
+
+    Most of what 4-bit matmuls cost a run comes from the forward pass, and a few last steps with a
+    wide one win much of that back. Use it inside a loss, as a `with` block or as the decorator
+    `@wide_forward()`. The policy and the optimizer's state stay as they are.
+
+    Returns:
+      The context manager.
+
+    Examples:
+      >>> import jax.numpy as jnp, policies
+      >>> def layer(params, x):
+      ...     return x @ params["w"]
+      >>> policy, params = policies.Policy(fp8=policies.Fp8()), {"w": jnp.array([[17.0]])}
+      >>> late = policies.wide_forward()(layer)
+      >>> [policy.transform(fn)(params, jnp.ones(1)).item() for fn in (layer, late)]
+      [16.0, 17.0]
+    """
+    with jax.named_scope(WIDE_FORWARD):
         yield
 
 

@@ -19,6 +19,7 @@ from policies.compute.value import Value
 from policies.numerics import is_encoded, is_frozen, unscale
 from policies.scaling import scalify
 from policies.spec import Spec, routers
+from policies.spec.spared import Spared
 from policies.tracing import Function, PyTree, calls, dataflow, interpreter, paths, primitives
 
 
@@ -64,7 +65,8 @@ def autocast(
         whole = dataflow.read_by(traced.jaxpr, scopes.reads_stored_weights, primitives.COPIES)
         whole.update(i for edit, _ in traced.edits if edit.is_param for i in traced.inputs_of(edit))
         pairs = list(zip(jax.tree.leaves(inputs, is_frozen), names, strict=True))
-        routing = routers.find({name: leaf for leaf, name in pairs if name is not None})
+        weights = {name: leaf for leaf, name in pairs if name is not None}
+        routing = routers.find(weights)
         served = plan(policy, fn, args, traced, pairs) if policy.serves else Plan()
 
         def value(index: int, leaf: Any, name: str | None) -> Value:
@@ -83,7 +85,9 @@ def autocast(
         is_state = [paths.is_collection(name, collections) for name in traced.names]
         is_state += [True] * (len(avals) - len(is_state))
         narrow = [not kept for kept in is_state]
-        rules = Serving(policy, traced.jaxpr, narrow, stats, routing, adapters=served.adapters)
+        rules = Serving(
+            policy, traced.jaxpr, narrow, stats, routing, Spared(weights), adapters=served.adapters
+        )
         evaluate = saved.evaluate if saves and not modules.tracing.value else interpreter.evaluate
         results = evaluate(rules, traced.jaxpr, values)
         rules.check_adapters(served.multiplied)

@@ -84,6 +84,12 @@ class Spec:
         return [r for r in (self.fp8, *(o.fp8 for o in self.overrides)) if isinstance(r, Fp8)]
 
     @property
+    def patterns(self) -> list[str]:
+        """The patterns that set some of a model apart. Its stacks are cut at their depths."""
+        late = [recipe.wide_depth for recipe in self.recipes if recipe.wide_layers]
+        return [*(override.pattern for override in self.overrides), *late]
+
+    @property
     def propagates(self) -> bool:
         """Whether the model runs under `scalify`."""
         return self.scaling == "propagate" or any(r.kind.propagates for r in self.recipes)

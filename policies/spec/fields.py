@@ -64,7 +64,7 @@ class Formats:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Fp8:
-    """Matmuls on fp8 operands: e4m3 for values, e5m2 for gradients, float32 accumulation.
+    """Matmuls on operands of 8 or 4 bits. fp8 is e4m3 for values and e5m2 for gradients.
 
     Under delayed scaling, matmuls are told apart by their order, so use one loss function with one
     optimizer. Only an update moves the histories. Current scaling takes over in evaluation, and
@@ -80,10 +80,17 @@ class Fp8:
 
     Attributes:
       scaling: where scales come from. "current": each tensor's maximum. "delayed": its maxima in
-        past steps. "block": MXFP8, an e8m0 scale for each 32 elements. "propagate": Scalify.
-        "int8": int8 operands in place of fp8, with a scale for each row and int32 sums.
+        past steps. "rowwise": each row's maximum, as a float32. "block": MXFP8, an e8m0 scale for
+        each 32 elements. "propagate": Scalify. "int8": int8 operands in place of fp8, with a scale
+        for each row and int32 sums. "int8_rotated": the same after a Hadamard rotation. "nvfp4":
+        4-bit operands with a scale for each 16.
       granularity: for "current", a scale for each "tensor" or for each "row".
       attention: whether matmuls that read no weight are in fp8 too, such as attention's.
+      head: whether the output layer is in fp8 too. It is known by a name such as `head`, `lm_head`
+        or `classifier`, or as an embedding that a matmul reads.
+      wide_layers: the percentage of the layers, counted from the last and rounded up, that stay in
+        the compute dtype. Layers are known by the numbers in their paths, so of scanned models
+        only the zoo's have any.
       history: for "delayed", how many steps' maxima are kept.
       capacity: for "delayed", how many matmuls a step may run. By default it is sized from
         `prepare`'s example, and is 1,024 without one.
@@ -94,6 +101,8 @@ class Fp8:
     attention: bool = True
     history: int = 16
     capacity: int | None = None
+    head: bool = True
+    wide_layers: int = 0
 
     def __post_init__(self) -> None:
         if self.granularity not in self.kind.granularities:
@@ -104,8 +113,13 @@ class Fp8:
                 f"granularity={self.granularity!r} needs scaling={' or '.join(able)}, "
                 f"not {self.scaling!r}"
             )
-        if not isinstance(self.attention, bool):
-            raise PolicyError(f"attention={self.attention!r} must be True or False")
+        for field in ("attention", "head"):
+            if not isinstance(getattr(self, field), bool):
+                raise PolicyError(f"{field}={getattr(self, field)!r} must be True or False")
+        if type(self.wide_layers) is not int or not 0 <= self.wide_layers < 100:
+            raise PolicyError(
+                f"wide_layers={self.wide_layers!r} must be a whole percentage under 100"
+            )
         for field, value in (("history", self.history), ("capacity", self.capacity)):
             if (field, value) != ("capacity", None) and (type(value) is not int or value < 1):
                 raise PolicyError(f"{field}={value!r} must be a whole number from 1")
@@ -114,6 +128,11 @@ class Fp8:
     def kind(self) -> Any:
         """The subclass of `recipes.Recipe` that `scaling` names."""
         return RECIPES.find(self.scaling)
+
+    @property
+    def wide_depth(self) -> str:
+        """`wide_layers` as a pattern's depth."""
+        return f"-{self.wide_layers}%:"
 
 
 @dataclasses.dataclass(frozen=True)

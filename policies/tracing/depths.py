@@ -6,18 +6,24 @@ several names each after its layers, as in `blocks/8:12_of_12/mlp`. A name alone
 whether a depth selects it.
 """
 
+import math
 import re
 import sys
 
 from policies.errors import PolicyError
 
-# A whole component that is an index or a slice, or the name of a stack.
-DEPTH = re.compile(r"(?<![^/])(-?\d+|(-?\d+)?:(-?\d+)?(:[1-9]\d*)?)(_of_\d+)?(?![^/])")
+# A whole component that is an index, a last share of the layers or a slice, or the name of a stack.
+DEPTH = re.compile(r"(?<![^/])(-?\d+|-\d+%:|(-?\d+)?:(-?\d+)?(:[1-9]\d*)?)(_of_\d+)?(?![^/])")
 _STACK = re.compile(r"/(?P<layers>\d+:[\d:]+)_of_(?P<total>\d+)(?![^/])")
 
 
 def layers_at(depth: str, total: int) -> range:
-    """The layers that `depth` selects, in a model that has `total`."""
+    """The layers that `depth` selects, in a model that has `total`.
+
+    A share such as `-15%:` is rounded up to whole layers, but never takes the first.
+    """
+    if depth.endswith("%:"):
+        return range(max(total - math.ceil(total * int(depth[1:-2]) / 100), 1), total)
     bounds = [int(bound) if bound else None for bound in depth.partition("_")[0].split(":")]
     layers = range(total)[slice(*bounds)] if ":" in depth else range(total)[bounds[0] :][:1]
     if not layers or any(abs(bound or 0) > total for bound in bounds[:2]):
@@ -36,6 +42,11 @@ def stack_name(layers: range, total: int) -> str:
 def uncut(name: str) -> str:
     """The path that `name` would have if all layers were one stack."""
     return _STACK.sub("", name)
+
+
+def stack_in(name: str) -> str | None:
+    """The component of `name` that names a stack, if it has one."""
+    return stack[0][1:] if (stack := _STACK.search(name)) else None
 
 
 def layers_in(name: str, count: int) -> range:

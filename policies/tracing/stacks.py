@@ -22,12 +22,12 @@ def with_layer(stack: jax.Array, layer: jax.Array, new: jax.Array) -> jax.Array:
     return lax.dynamic_update_slice_in_dim(stack, new, layer, 0)
 
 
-def cut(model: Any, overrides: Sequence[Any]) -> Any:
-    """`model`, or a copy in which each depth that `overrides` name selects whole stacks.
+def cut(model: Any, patterns: Sequence[str]) -> Any:
+    """`model`, or a copy in which each depth that `patterns` name selects whole stacks.
 
     A module offers this through a method `cut_stacks(patterns, path)`, which works in place.
     """
-    patterns = [each.pattern for each in overrides if depths.DEPTH.search(each.pattern)]
+    patterns = list(filter(depths.DEPTH.search, patterns))
     if not (patterns and isinstance(model, nnx.Module)):
         return model
     model = nnx.clone(model, graph=True)

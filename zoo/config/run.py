@@ -130,8 +130,8 @@ class Run(Section):
             object.__setattr__(self, "teacher_policy", as_policy(self.teacher_policy).name)
         self.require_one_of("offload", host.NAMES)
         self.read_list("freeze")
-        overridden = [override.pattern for override in self.policy.overrides]
-        depths = paths.depths_below("blocks", [*overridden, *self.freeze, *self.lora.targets])
+        patterns = [*self.policy.patterns, *self.freeze, *self.lora.targets]
+        depths = paths.depths_below("blocks", patterns)
         object.__setattr__(self, "model", dataclasses.replace(self.model, depths=depths))
         if self.epochs >= 2**31:
             raise self.error("epochs", "must be less than 2**31")

@@ -175,7 +175,7 @@ def _loaded(name: str, policy: policies.Policy, labels: Sequence[str], seed: int
 
 def _held(name: str, run: Run, policy: policies.Policy, stays_quantized: bool) -> origins.Held:
     # `held_weights` resolves a policy for each of the run's own stacks, so no depth may cut one.
-    depths = paths.depths_below("blocks", [override.pattern for override in policy.overrides])
+    depths = paths.depths_below("blocks", policy.patterns)
     rounding = policy if set(depths) <= set(run.model.depths) else None
     return origins.held_weights(name, None, rounding, origins.OWN if stays_quantized else None)
 

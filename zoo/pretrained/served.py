@@ -67,7 +67,7 @@ def rounding(run: Run, quantize: Any = None) -> Rounding:
     if it is the run's own format, the run's policy counts.
     """
     policy = _policy(run.policy, quantize)
-    model = nnx.eval_shape(lambda x: stacks.cut(x, policy.overrides), weights.abstract(run.model))
+    model = nnx.eval_shape(lambda x: stacks.cut(x, policy.patterns), weights.abstract(run.model))
     params = {"/".join(map(str, at)): x for at, x in nnx.to_flat_state(nnx.state(model, nnx.Param))}
     if policy is not run.policy:
         policy.check_patterns(["head", *params])

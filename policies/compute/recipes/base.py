@@ -1,5 +1,6 @@
 """The interface of a recipe."""
 
+import functools
 import math
 from typing import Any, ClassVar
 
@@ -36,6 +37,13 @@ class Recipe:
         quantized operands, and doesn't quantize them again along their other axes.
       narrows_weight_gradient: with `reuses_operands`, whether the matmul that gives a weight's
         gradient is quantized too.
+      operand_rotation: the size of the Hadamard blocks that both operands are rotated in, along the
+        axis that the forward pass sums over. It is a power of two up to 64, and 1 for none.
+      weight_gradient_rotation: likewise for the matmul that gives a weight's gradient, if that
+        quantizes its operands again.
+      square_weight_blocks: whether a weight's blocks are squares, so that both passes see the same
+        weight.
+      wider: the recipe that `calibrate` tries between this one and the compute dtype, if any.
       settings: the `Fp8` that selected it.
       dtype: what the results of `dot` are rounded to afterwards.
     """
@@ -46,6 +54,10 @@ class Recipe:
     keeps_history: ClassVar[bool] = False
     reuses_operands: ClassVar[bool] = False
     narrows_weight_gradient: ClassVar[bool] = True
+    operand_rotation: ClassVar[int] = 1
+    weight_gradient_rotation: ClassVar[int] = 1
+    square_weight_blocks: ClassVar[bool] = False
+    wider: ClassVar[str | None] = None
     dtype: DTypeLike = jnp.float32
 
     def __init__(self, settings: Fp8) -> None:
@@ -152,9 +164,12 @@ def scaled(result: jax.Array, scale: jax.Array, side: int, numbers: Any) -> jax.
 
 
 def _block_dot(left: Quantized, right: Quantized, contracted: Any, batch: Any) -> jax.Array:
-    """Lays the operands out as [batch, free, contracted], which JAX's MXFP8 matmul takes."""
-    operands, shapes = [], []
+    """Lays the operands out as [batch, free, contracted], which JAX's block-scaled matmul takes."""
+    operands, shapes, tensor_scales = [], [], []
     for side, operand in enumerate((left, right)):
+        if isinstance(operand.scale, Quantized):  # That matmul knows no scale for the tensor.
+            tensor_scales.append(operand.scale.scale)
+            operand = operand.replace(scale=operand.scale.data)
         # The contracted axes were moved last, which moved the batch axes forward.
         shared = [axis - sum(c < axis for c in contracted[side]) for axis in batch[side]]
         moved = [jnp.moveaxis(x, shared, range(len(shared))) for x in (operand.data, operand.scale)]
@@ -164,4 +179,5 @@ def _block_dot(left: Quantized, right: Quantized, contracted: Any, batch: Any) -
     (lhs, lhs_scale), (rhs, rhs_scale) = operands
     options: dict[str, Any] = {"lhs_scale": lhs_scale, "rhs_scale": rhs_scale}
     options.update(dimension_numbers=(((2,), (2,)), ((0,), (0,))), preferred_element_type="float32")
-    return lax.scaled_dot(lhs, rhs, **options).reshape((*leading, *shapes[0], *shapes[1]))
+    total = functools.reduce(jnp.multiply, tensor_scales, lax.scaled_dot(lhs, rhs, **options))
+    return total.reshape((*leading, *shapes[0], *shapes[1]))

@@ -12,4 +12,10 @@ class Int8(Recipe):
         return Quantizer("int8", block="row", scale="float32", rounding=rounding)
 
 
-RECIPES = [Int8]
+class RotatedInt8(Int8):
+    """int8's steps are all as wide as the row's largest element needs, so outliers cost it most."""
+
+    name, operand_rotation = "int8_rotated", 64
+
+
+RECIPES = [Int8, RotatedInt8]
