@@ -3,7 +3,10 @@
 A depth is a component of a pattern that is an index or a slice, as in `blocks/0` or `blocks/-4:`.
 Scanned layers share their settings, so a depth can only select whole stacks. A model that has
 several names each after its layers, as in `blocks/8:12_of_12/mlp`. A name alone therefore says
-whether a depth selects it.
+whether a depth selects it. Exports keep the usual names.
+
+A depth that the model lacks is an error, even in a slice. A model from outside the zoo that scans
+over its layers has one path for them all.
 """
 
 import re

@@ -1,4 +1,8 @@
-"""Orbax's settings for how much of a state the host holds while it saves or restores."""
+"""Orbax's settings for how much of a state the host holds while it saves or restores.
+
+A save goes on in the background, from a copy in the host's memory. A state that is too large for
+that is written a few arrays at a time, and the run waits for it.
+"""
 
 import math
 from collections.abc import Mapping

@@ -266,7 +266,11 @@ def _trained_on(name: str) -> str:
 
 
 def _sized(run: Run, overrides: flag.Overrides, *, is_new_data: bool) -> Run:
-    """With a length and a batch size that suit one device, where no flag sets them."""
+    """With a length and a batch size that suit one device, where no flag sets them.
+
+    A batch is the run's, up to 16 rows, and is read a microbatch at a time. Conversations that the
+    run didn't train on get 2 rows, and a length that follows them.
+    """
     sizes = {"batch_size": min(run.batch_size, 16)}
     if is_new_data and tasks.has_chat(run.data, run.model):
         sizes = {"batch_size": 2, "seq_len": 0}  # The run's length may cut these conversations.

@@ -3,6 +3,10 @@
 A run's state follows from its config alone, so the config records them. An entry reads
 `blocks/mlp/up/kernel=int4/128/bfloat16`. If a weight's layers differ, the entry has a format for
 each, with `|` between them and `-` for none, and that pattern repeats.
+
+Such a weight is widened a layer at a time as the model runs. Zero points double its bytes. One that
+trains is widened for good and dithered, unless its values are spread over their rounding cells
+already. Activations follow the policy, even if a server would quantize them.
 """
 
 import functools

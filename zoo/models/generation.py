@@ -41,6 +41,12 @@ def generate(
     The sampling settings are those of `transformers`, and act in its order. When a text outgrows
     the model's `max_length`, the model goes on from the last half of what it could see.
 
+    Where two tokens nearly tie, rounding decides. So another batch size may choose the other token,
+    and so may a float32 export of a model that computes under a narrow policy.
+
+    The cache has the compute dtype, and grows in steps as the texts do, so a high `tokens` costs
+    nothing until it is used. Each batch size and each size of the cache is compiled once.
+
     Args:
       model: a decoder, under any policy, on one device or on a mesh. It is not modified. Under
         a policy with `serving`, each call first makes a rounded copy of its weights.

@@ -144,7 +144,8 @@ def with_faster_rows(
     """`tx`, with the updates of `Rows` made larger if its rate is too low for them.
 
     Pretraining has pushed an unused token's logit some 20 nats down. At the rate that suits the
-    adapters, it would take a thousand steps to come back.
+    adapters, it would take a thousand steps to come back. `collage_adamw` rounds its own updates,
+    so under it the rows keep the adapters' rate.
     """
     factor = max(_ROW_RATE / width / peak_rate, 1) if peak_rate else 1
 

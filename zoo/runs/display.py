@@ -1,4 +1,7 @@
-"""What a run shows: a bar on a terminal, and plain lines elsewhere."""
+"""What a run shows: a bar on a terminal, and plain lines elsewhere.
+
+The plain lines also say when the run compiles, and when it starts a long evaluation.
+"""
 
 import collections
 import contextlib

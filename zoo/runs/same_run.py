@@ -1,4 +1,8 @@
-"""Which config keys may change when a run resumes, and which would make it another run."""
+"""Which config keys may change when a run resumes, and which would make it another run.
+
+If an upgrade has corrected how the same files are read, a run goes on with the new reading, and
+says so.
+"""
 
 import dataclasses
 import os

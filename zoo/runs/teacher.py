@@ -1,4 +1,12 @@
-"""The teacher that a run's config describes, with shapes in place of its weights."""
+"""The teacher that a run's config describes, with shapes in place of its weights.
+
+Without a `teacher_policy`, a named teacher is held in bfloat16. It computes in that if the student
+does, and otherwise in float32. `teacher=init` follows the run's policy without its `serving`, but
+under delayed fp8 scaling it is held as a named one is.
+
+A teacher needs the student's tokenizer, though its table may be padded differently. A resume needs
+the same teacher and keys, and for `init` the same `init_from`.
+"""
 
 import dataclasses
 

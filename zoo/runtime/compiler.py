@@ -1,4 +1,11 @@
-"""The compiler's options for each chip. Training, evaluation, generation and `plan` share them."""
+"""The compiler's options for each chip. Training, evaluation, generation and `plan` share them.
+
+On a GPU, collectives overlap with matmuls, and so do activations on their way to the host. The step
+waits for most of offload's other copies.
+
+Two runs on a GPU differ in their last bits, since some gradients are summed in any order, and XLA
+picks kernels by timing them. The user's `--xla_gpu_deterministic_ops=true` turns both off.
+"""
 
 import os
 import pathlib

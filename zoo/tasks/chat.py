@@ -80,6 +80,9 @@ class Pairs(Chat):
 
     A row holds whole pairs. Its segments 2k-1 and 2k are the chosen and the rejected side of its
     k-th pair, each with a copy of the prompt.
+
+    A pair is left out and counted if it lacks an answer, if its prompt takes over half of the row,
+    or if its answers are the same, whole or as cut.
     """
 
     name = PREFERENCE

@@ -39,6 +39,8 @@ class Preference(Pairs):
     In a batch, segments 2k - 1 and 2k of a row are the chosen and the rejected side of its k-th
     pair. `Trainer.with_reference` adds the reference's log-probabilities.
 
+    Experts are balanced, but that term isn't in the loss that is logged.
+
     Attributes:
       beta: multiplies an answer's log-probability, less the reference's, to give its reward.
       ipo: whether to use IPO's squared loss (Azar et al., arXiv 2310.12036), on means over tokens.

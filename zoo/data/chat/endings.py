@@ -1,4 +1,8 @@
-"""How an answer ends under a template: the last thing that the model must write."""
+"""How an answer ends under a template: the last thing that the model must write.
+
+If the template puts no special token after an answer, the next turn's header is trained as the end,
+or else the tokenizer's end token.
+"""
 
 import contextlib
 import functools

@@ -2,6 +2,7 @@
 
 Jinja's sandbox keeps a template from files and from Python's internals, but it can't stop one that
 loops for hours or doubles a string. The operating system can, if the template has its own process.
+For one text it gets 3 seconds of CPU time and 512 MiB, and may write 4,194,304 characters.
 """
 
 import atexit

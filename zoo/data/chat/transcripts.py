@@ -2,7 +2,11 @@
 
 An answer's prompt is what the template gives for the turns before it. Where a prompt goes on from
 the previous answer, both share one text. Where the template has rewritten the past, as Qwen3 does
-when it drops reasoning, a new text begins.
+when it drops reasoning, a new text begins. Such a conversation's characters times its answers may
+be at most 33,554,432, and a side of a pair may then have only one answer.
+
+If the template drops the last answer's reasoning, that is written at the answer's start. If it has
+no place for a system prompt, tools, a call, a result or documents, the record is refused.
 """
 
 import contextlib

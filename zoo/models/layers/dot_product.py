@@ -1,4 +1,9 @@
-"""Dot-product attention's forms, and the choice among them."""
+"""Dot-product attention's forms, and the choice among them.
+
+Forward-mode and second derivatives always take `plain`, and so does a symbolic length. Blockwise
+attention skips the tiles that causality, a window, packing or padding hides. On a CPU, `auto`
+takes it above 512 tokens.
+"""
 
 from __future__ import annotations
 

@@ -4,6 +4,9 @@ The devices along `mesh.expert` take turns over their tokens, a tile at a time: 
 from each, compute their experts' results for all of these, and send each token's sum back. So a
 device holds no more tokens at once than its own share, and no token is dropped however they choose.
 An all-to-all would send each token once for each of its experts, and need room for the worst case.
+
+A device keeps room for all of a tile to choose its experts. So what the backward pass keeps grows
+with the axis, unless `model.remat=full`.
 """
 
 import math

@@ -2,6 +2,11 @@
 
 Queries, keys and values are [batch, length, heads, head width], and the queries come scaled.
 Sinks are [batch, heads].
+
+Both kernels need 16-bit operands, and a head width that is a multiple of 8. splash needs a length
+that is a multiple of 128, and heads of at most 256. cuDNN needs an even length, and heads of at
+most 128, or 256 on Hopper. It isn't used for long packed rows, for which it would need a mask of
+length x length. For `llama3_8b` those start above 8,192 tokens, or above about 1,000 on JAX 0.10.
 """
 
 import functools

@@ -1,6 +1,7 @@
 """Linear attention by the gated delta rule: a mixer whose cache doesn't grow with the text.
 
-Its dense layers follow the policy. Its gates, its convolution and its state are float32.
+Its dense layers follow the policy. Its gates, its convolution and its state are float32, and
+their frozen weights aren't quantized. Each text of a packed row starts from an empty state.
 """
 
 from __future__ import annotations

@@ -84,6 +84,7 @@ def balance_metrics(config: ModelConfig, load: Load) -> dict[str, jax.Array]:
 
     As in `transformers`, the loss pools all layers before it takes the product. So layers that
     favour different experts hide each other there, and only the other two metrics show them.
+    It counts all tokens of a microbatch but padding, on any mesh.
     """
     shares, probabilities = (each.mean(0) for each in load)
     return {
