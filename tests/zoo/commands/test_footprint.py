@@ -15,13 +15,13 @@ from flax import nnx
 import policies
 import zoo
 from tests.helpers import bits, mostly_slow, relative_error
-from tests.zoo import runs
+from tests.zoo import publishing, runs
 from zoo import models
 from zoo.checkpoints import store, workdir
 from zoo.commands import main, options
 from zoo.config import Run
 from zoo.models import lazy, sharding, weights
-from zoo.pretrained import bases, huggingface, origins
+from zoo.pretrained import bases, origins
 from zoo.runs import init_from
 from zoo.runs.trainer import RunTrainer
 from zoo.runtime import memory
@@ -78,7 +78,7 @@ def root(tmp_path_factory):
     root, rng = tmp_path_factory.mktemp("footprint"), np.random.default_rng(0)
     drawn = {k: rng.normal(k.endswith("scale"), 0.05, s) for k, s in weights.shapes(SHAPE).items()}
     (root / "base").mkdir()
-    huggingface.write(root / "base", SHAPE, drawn, "bfloat16", {})
+    publishing.write(root / "base", SHAPE, drawn, "bfloat16", {})
     runs.write_text(root / "text.txt")
     return root
 
@@ -139,7 +139,7 @@ def test_an_export_holds_no_stack(case, root, started, tmp_path):
 def test_the_host_holds_no_float32_stack_either(root, tmp_path):
     def load_and_export():
         model = zoo.from_pretrained(root / "base", "bf16")
-        huggingface.write(tmp_path, SHAPE, weights.parameters(model), "float32", {})
+        publishing.write(tmp_path, SHAPE, weights.parameters(model), "float32", {})
 
     load_and_export()  # Compiling takes memory too.
     tracemalloc.start()
@@ -214,7 +214,7 @@ def test_a_start_by_layer_is_what_prepare_makes_of_the_whole_dithered_model(poli
     shape = models.ModelConfig(family="llama", layers=3, width=32, heads=2).completed(16, 16)
     rng = np.random.default_rng(0)
     drawn = {name: rng.normal(size=size) for name, size in weights.shapes(shape).items()}
-    huggingface.write(tmp_path, shape, drawn, "bfloat16", {})
+    publishing.write(tmp_path, shape, drawn, "bfloat16", {})
     trainer = trainer_of(tmp_path, shape, policy=policy, seed=5)
 
     @jax.jit

@@ -7,12 +7,12 @@ import pytest
 import tokenizers as library
 
 import zoo
+from tests.zoo import publishing
 from tests.zoo.data.chats import turns, write_tokenizer
 from zoo import models, pretrained
 from zoo.commands import main, options
 from zoo.data import tokenizers
 from zoo.models import generation, weights
-from zoo.pretrained import huggingface
 from zoo.runtime import terminal
 
 STOPS = [1, 3]  # the ends of a document and of a turn
@@ -26,7 +26,7 @@ def folder(tmp_path_factory):
     config = models.ModelConfig(family="llama", layers=1, width=16, heads=2).completed(267, 128)
     shapes, rng = weights.shapes(config), np.random.default_rng(0)
     found = {name: rng.normal(0, 0.3, shape).astype("f4") for name, shape in shapes.items()}
-    huggingface.write(root, config, found, "float32", {"bos_token_id": 0, "eos_token_id": 1})
+    publishing.write(root, config, found, "float32", {"bos_token_id": 0, "eos_token_id": 1})
     return str(root)
 
 

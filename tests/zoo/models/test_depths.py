@@ -14,7 +14,7 @@ import policies
 import zoo
 from policies.extend import paths
 from tests.helpers import bits, equations, operand_dtypes, relative_error
-from tests.zoo import runs
+from tests.zoo import publishing, runs
 from tests.zoo.models.make_reference import FOLDER, inputs
 from zoo import models
 from zoo.commands import main
@@ -207,7 +207,7 @@ def test_a_cut_model_is_written_under_the_usual_names(name, tmp_path):
     for config in (whole, dataclasses.replace(whole, depths=("-1",))):
         (folder := tmp_path / str(len(written))).mkdir()
         held = lazy.read_all(weights.regrouped(given, config))
-        huggingface.write(folder, config, held, "float32", {})
+        publishing.write(folder, config, held, "float32", {})
         adapters = {name: weight for name, weight in held.items() if lora.is_adapter(name)}
         adapter.write(folder, config, lora.LoraConfig(rank=2), adapters, "float32", "base")
         written.append({path.name: path.read_bytes() for path in folder.iterdir()})

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import safetensors.numpy
 
+from tests.zoo import publishing
 from zoo.models import ModelConfig, weights
 from zoo.pretrained import huggingface
 from zoo.pretrained.huggingface import files
@@ -95,7 +96,7 @@ def publish(folder, kind):
         name: rng.normal(name.endswith("scale"), 0.1, its).astype(ml_dtypes.bfloat16)
         for name, its in weights.shapes(shape).items()
     }
-    content, wide = {}, dict(huggingface.tensors(shape, drawn))
+    content, wide = {}, publishing.tensors(shape, drawn)
     for name, tensor in wide.items():
         parts = {"": np.ascontiguousarray(tensor)}
         for word, draw in formats.items():

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from tests.zoo import publishing
 from zoo.models import ModelConfig, weights
-from zoo.pretrained import huggingface
 
 TOKENS = np.random.default_rng(0).integers(3, 256, (8, 16))
 _SHAPE = {"layers": 2, "width": 32, "heads": 2, "mlp_width": 64}
@@ -39,5 +39,5 @@ def publish(folder, name="llama", **changes):
     for key, shape in weights.shapes(config).items():
         drawn[key] = rng.normal(key.endswith("scale"), rng.choice([0.02, 0.05, 0.15]), shape)
     folder.mkdir(parents=True)
-    huggingface.write(folder, config, drawn, "bfloat16", {})
+    publishing.write(folder, config, drawn, "bfloat16", {})
     return folder

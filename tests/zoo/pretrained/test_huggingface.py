@@ -11,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 import zoo
 from tests.helpers import mostly_slow
+from tests.zoo import publishing
 from tests.zoo.models.make_reference import FOLDER, MODELS, at_text, inputs, settings
 from zoo.commands import main
 from zoo.errors import UserError
@@ -76,7 +77,7 @@ def test_import_then_export_gives_the_same_bits(name, tmp_path):
 
 def test_sharded_bfloat16_loads(tmp_path):
     source = huggingface.Published(str(FOLDER / "llama"))
-    huggingface.write(tmp_path, source.config, source.weights(), "bfloat16", {}, shard_bytes=2000)
+    publishing.write(tmp_path, source.config, source.weights(), "bfloat16", {}, shard_bytes=2000)
     assert len(list(tmp_path.glob("model-*.safetensors"))) > 2
     rounded = {k: v.astype(ml_dtypes.bfloat16).astype("f4") for k, v in source.weights().items()}
     np.testing.assert_equal(huggingface.Published(str(tmp_path)).weights(), rounded)
@@ -161,7 +162,7 @@ def test_a_file_that_shrinks_after_it_was_opened_is_refused(tmp_path):
 
 def test_an_export_states_no_token_id_outside_its_vocabulary(tmp_path):
     source = huggingface.Published(str(FOLDER / "modernbert"))
-    huggingface.write(tmp_path, source.config, source.weights(), "float32", {"eos_token_id": 2})
+    publishing.write(tmp_path, source.config, source.weights(), "float32", {"eos_token_id": 2})
     theirs = json.loads((tmp_path / "config.json").read_text())
     assert (theirs["pad_token_id"], theirs["eos_token_id"]) == (None, 2)
 
@@ -268,7 +269,7 @@ def test_an_encoder_without_heads_only_becomes_a_classifier(tmp_path):
 
 def test_a_file_is_byte_for_byte_what_the_library_writes(tmp_path):
     source = huggingface.Published(str(FOLDER / "gpt2"))
-    huggingface.write(tmp_path, source.config, source.lazy_weights(), "float32", {})
+    publishing.write(tmp_path, source.config, source.lazy_weights(), "float32", {})
     theirs = load_file(FOLDER / "gpt2/model.safetensors")
     save_file(theirs, tmp_path / "theirs", metadata={"format": "pt"})
     assert (tmp_path / "model.safetensors").read_bytes() == (tmp_path / "theirs").read_bytes()

@@ -15,7 +15,7 @@ import policies
 import zoo
 from policies.extend import is_published, paths
 from tests.helpers import bits
-from tests.zoo import runs
+from tests.zoo import publishing, runs
 from tests.zoo.pretrained import quantized_models
 from tests.zoo.pretrained.quantized_models import MODELS
 from zoo.errors import UserError
@@ -36,7 +36,7 @@ def root(tmp_path_factory):
 
 def tensors(folder):
     published = huggingface.Published(str(folder))
-    return dict(huggingface.tensors(published.config, published.lazy_weights()))
+    return publishing.tensors(published.config, published.lazy_weights())
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -11,7 +11,7 @@ import pytest
 from flax import nnx
 
 import zoo
-from tests.zoo import downloads
+from tests.zoo import downloads, publishing
 from tests.zoo.models.make_reference import FOLDER, MODELS, at_text, inputs, settings, their_logits
 from zoo import models
 from zoo.commands import main
@@ -75,7 +75,7 @@ def test_transformers_loads_our_models(shape, tied, tmp_path):
     config = models.ModelConfig(**{"width": 16, "heads": 2, **shape}).completed(32, 8)
     config, rng = dataclasses.replace(config, tied_head=tied), np.random.default_rng(0)
     drawn = {k: rng.normal(0, 0.5, s).astype("f4") for k, s in weights.shapes(config).items()}
-    huggingface.write(tmp_path, config, drawn, "float32", {}, shard_bytes=10_000)
+    publishing.write(tmp_path, config, drawn, "float32", {}, shard_bytes=10_000)
     kind = getattr(transformers, transformers.AutoConfig.from_pretrained(tmp_path).architectures[0])
     theirs, report = kind.from_pretrained(tmp_path, output_loading_info=True)
     assert not any(report.values())

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from tests.zoo import downloads
+from tests.zoo import downloads, publishing
 from tests.zoo.data.chats import TEMPLATES, turns, write_chats, write_tokenizer
 from zoo import models
 from zoo.commands import main
@@ -17,7 +17,6 @@ from zoo.data.chat.encoding import Encoder
 from zoo.data.readers.records import Conversation, Record
 from zoo.models import weights
 from zoo.models.sampling import Sampling
-from zoo.pretrained import huggingface
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -72,7 +71,7 @@ def test_a_fine_tune_goes_back_and_gives_the_same_answer(template, tmp_path, cap
     write_tokenizer(base, template)
     config = models.ModelConfig(family="llama", layers=1, width=32, heads=2).completed(272, 128)
     ids = {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 4}
-    huggingface.write(
+    publishing.write(
         base, config, weights.parameters(models.build(config, nnx.Rngs(0))), "float32", ids
     )
     stated = {**ids, "do_sample": False, "repetition_penalty": 1.05, "max_new_tokens": 12}

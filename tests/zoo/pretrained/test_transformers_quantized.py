@@ -10,6 +10,7 @@ from flax import nnx
 
 import zoo
 from policies.extend import is_published
+from tests.zoo import publishing
 from tests.zoo.models import make_reference
 from tests.zoo.models.make_reference import inputs, their_logits
 from zoo.pretrained import huggingface
@@ -71,8 +72,8 @@ def assert_same_model(folder, theirs, count):
     del wide.config.quantization_config
     assert not wide.load_state_dict(theirs.state_dict(), strict=False).missing_keys
     wide.save_pretrained(folder / "wide")
-    expected = dict(huggingface.tensors(*held(huggingface.Published(str(folder / "wide")))))
-    for name, tensor in huggingface.tensors(*held(published)):
+    expected = publishing.tensors(*held(huggingface.Published(str(folder / "wide"))))
+    for name, tensor in publishing.tensors(*held(published)).items():
         rounded = tensor.astype(jnp.dtype(str(dtype).removeprefix("torch.")))
         np.testing.assert_array_equal(rounded.astype("f4"), expected[name].astype("f4"), name)
     return published, wide

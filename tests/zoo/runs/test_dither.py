@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 
 import policies
 from tests.helpers import bits, flat
-from tests.zoo import runs
+from tests.zoo import publishing, runs
 from tests.zoo.models.make_reference import FOLDER
 from zoo import config
 from zoo.commands import main
@@ -43,7 +43,7 @@ def root(tmp_path_factory):
         for name, shape in weights.shapes(model).items()
     }
     (root / "published").mkdir()
-    huggingface.write(root / "published", model, values, "bfloat16", {})
+    publishing.write(root / "published", model, values, "bfloat16", {})
     return root
 
 
@@ -102,7 +102,7 @@ def test_a_start_is_dithered_from_the_seed_where_it_computes_in_bfloat16(root):
 
 def test_a_fresh_head_is_not_dithered(root, tmp_path):
     source = huggingface.Published(str(FOLDER / "bert_classifier"))
-    huggingface.write(tmp_path, source.config, source.weights(), "bfloat16", {})
+    publishing.write(tmp_path, source.config, source.weights(), "bfloat16", {})
     run = config.resolve("bert_collage", {}).updated({"init_from": str(tmp_path), "seq_len": 8})
     run = dataclasses.replace(run, model=dataclasses.replace(source.config, labels=()))
     mesh = meshes.make_mesh(run.mesh, run.batch_size)

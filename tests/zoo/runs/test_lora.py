@@ -13,7 +13,7 @@ from flax import nnx
 import policies
 import zoo
 from tests.helpers import bits, relative_error
-from tests.zoo import runs
+from tests.zoo import publishing, runs
 from zoo import config, models
 from zoo.checkpoints import store, workdir
 from zoo.commands import main, options
@@ -37,7 +37,7 @@ def publish(folder, seed=0, vocabulary=256):
     shape, rng = SHAPE.completed(vocabulary, 16), np.random.default_rng(seed)
     drawn = {k: rng.normal(k.endswith("scale"), 0.1, s) for k, s in weights.shapes(shape).items()}
     folder.mkdir(exist_ok=True)
-    huggingface.write(folder, shape, drawn, "bfloat16", {})
+    publishing.write(folder, shape, drawn, "bfloat16", {})
 
 
 def train(root, name, **changes):

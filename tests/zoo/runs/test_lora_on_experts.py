@@ -9,7 +9,7 @@ from flax import nnx
 
 from policies.extend import depths
 from tests.helpers import relative_error
-from tests.zoo import runs
+from tests.zoo import publishing, runs
 from tests.zoo.models.make_reference import FOLDER
 from zoo import models
 from zoo.commands import main
@@ -60,7 +60,7 @@ def test_the_experts_adapters_train_over_nf4_on_a_mesh_and_serve_every_command(t
     rng, (base, run, merged) = np.random.default_rng(0), (tmp_path / x for x in "abc")
     drawn = {k: rng.normal(k.endswith("scale"), 0.1, s) for k, s in weights.shapes(shape).items()}
     base.mkdir()
-    huggingface.write(base, shape, drawn, "bfloat16", {})
+    publishing.write(base, shape, drawn, "bfloat16", {})
     keys = {"init_from": base, "policy": "collage_qlora", "log_edq": False, "model__dropout": 0}
     keys |= {"lora__rank": 2, "lora__targets": "experts", "optimizer__learning_rate": 0.01}
     keys |= {"mesh__data": 1, "mesh__expert": 2, "eval_batches": 100}

@@ -7,14 +7,14 @@ import pytest
 
 import policies
 from tests.helpers import bits, relative_error
-from tests.zoo import runs
+from tests.zoo import publishing, runs
 from tests.zoo.data import chats
 from zoo import config, models
 from zoo.commands import main
 from zoo.data import tokenizers
 from zoo.errors import UserError
 from zoo.models import lora, weights
-from zoo.pretrained import huggingface, origins
+from zoo.pretrained import origins
 from zoo.runs import init_from
 from zoo.runs.setup import set_up
 
@@ -36,7 +36,7 @@ def write_base(root, tied_head=True, twins=TWINS):
     for name in lora.token_tables(shape):
         table = lora.by_token(name, drawn[name])
         table[twins] = table[END] + rng.normal(0, 0.001, (len(twins), 32))
-    huggingface.write(root / "base", shape, drawn, "bfloat16", {})
+    publishing.write(root / "base", shape, drawn, "bfloat16", {})
     chats.write_chats(root / "chats.jsonl", [chats.turns(f"{n}?", "A") for n in range(100)])
 
 

@@ -1,4 +1,4 @@
-"""Safetensors files, read and written a tensor at a time."""
+"""The dtypes of safetensors files, and where each tensor lies in one."""
 
 import json
 import math
@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 from zoo.errors import UserError
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-_DTYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
-_FLOATS = {theirs: np.dtype(ours) for ours, theirs in _DTYPES.items()}
+_FLOATS = {"F32": np.dtype("float32"), "BF16": BFLOAT16, "F16": np.dtype("float16")}
 # The codes, scales and shapes of quantized weights may also have these.
 _OTHERS = {
     "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
@@ -22,6 +21,7 @@ _OTHERS = {
     "U8": np.dtype("uint8"),
     **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 32, 64)},
 }
+NAMES = {dtype: name for name, dtype in (_FLOATS | _OTHERS).items()}  # as a file's header has them
 
 
 class Place(NamedTuple):

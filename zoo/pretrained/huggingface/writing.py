@@ -4,7 +4,7 @@ import functools
 import json
 import math
 import pathlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import huggingface_hub
@@ -13,14 +13,10 @@ from numpy.typing import NDArray
 
 from zoo.models import ModelConfig, lazy
 from zoo.models.family import Names
-from zoo.pretrained.huggingface import configs, names
+from zoo.pretrained.huggingface import configs, files, names
 from zoo.pretrained.huggingface.reading import INDEX
 
 SHARD_BYTES = 5 * 10**9
-_DTYPES = {
-    **{"float32": "F32", "bfloat16": "BF16", "float16": "F16", "float8_e4m3fn": "F8_E4M3"},
-    **{"int64": "I64", "int32": "I32", "uint8": "U8"},
-}
 
 
 class Unread(NamedTuple):
@@ -98,25 +94,6 @@ def unread(
     return found
 
 
-def tensors(config: ModelConfig, weights: Mapping[str, Any]) -> Iterator[tuple[str, NDArray[Any]]]:
-    """The tensors of `unread`, each read as it is asked for."""
-    return ((name, tensor.read()) for name, tensor in unread(config, weights).items())
-
-
-def write(
-    folder: pathlib.Path,
-    config: ModelConfig,
-    weights: Mapping[str, Any],
-    dtype: str,
-    token_ids: Mapping[str, Any],
-    shard_bytes: int = SHARD_BYTES,
-) -> None:
-    """Writes `config.json` and safetensors, with our `weights` cast to `dtype`."""
-    write_config(folder, config, dtype, token_ids)
-    found = {name: each._replace(dtype=dtype) for name, each in unread(config, weights).items()}
-    write_tensors(folder, found, shard_bytes)
-
-
 def write_config(
     folder: pathlib.Path, config: ModelConfig, dtype: str, more: Mapping[str, Any]
 ) -> None:
@@ -162,7 +139,7 @@ def _write_header(path: pathlib.Path, planned: Mapping[str, Unread]) -> dict[str
     # With the widest dtypes first, every tensor is aligned.
     for name in sorted(planned, key=lambda name: (-np.dtype(planned[name].dtype).itemsize, name)):
         tensor = planned[name]
-        start, end, dtype = end, end + tensor.size, _DTYPES[np.dtype(tensor.dtype).name]
+        start, end, dtype = end, end + tensor.size, files.NAMES[np.dtype(tensor.dtype)]
         header[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)

@@ -12,6 +12,7 @@ from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 import policies
 from tests.helpers import mostly_slow
+from tests.zoo import publishing
 from tests.zoo.data import chats
 from tests.zoo.pretrained.gguf import tiny
 from tests.zoo.runs import ROOT
@@ -20,7 +21,7 @@ from zoo.config import resolve
 from zoo.data import tokenizers
 from zoo.errors import UserError
 from zoo.models import ModelConfig, lazy
-from zoo.pretrained import huggingface, served
+from zoo.pretrained import served
 from zoo.pretrained.generation import Generation
 from zoo.pretrained.gguf import check, check_model, vocabulary
 from zoo.runs import setup
@@ -205,7 +206,7 @@ def test_a_tokenizer_that_llama_cpp_lacks_is_refused(part, value, message, tmp_p
 def test_a_model_that_lacks_only_its_tokenizers_image_token_is_exported_and_tuned(tmp_path):
     inner, path = tokenizers.load(chats.write_tokenizer(tmp_path)).backend(), tmp_path / "a.gguf"
     config = tiny.config_of("llama3", layers=1, vocabulary=inner.get_vocab_size())
-    huggingface.write(tmp_path, config, tiny.random_weights(config), "bfloat16", {})
+    publishing.write(tmp_path, config, tiny.random_weights(config), "bfloat16", {})
     inner.add_special_tokens(["<image>"])
     inner.save(str(tmp_path / "tokenizer.json"))
     assert main(["export", f"--model={tmp_path}", f"--output={path}"]) != 0
