@@ -74,10 +74,7 @@ class Lazy:
 
     def on_host(self, layer: Layer) -> NDArray[Any]:
         """A part as a NumPy array, on every host."""
-        part = self.decoded().read(layer)
-        if isinstance(part, jax.Array) and not part.is_fully_addressable:
-            part = multihost_utils.process_allgather(part, tiled=True)
-        return np.asarray(part)
+        return as_numpy(self.decoded().read(layer))
 
     def whole(self) -> NDArray[np.float32]:
         """All of it in float32, on every host."""
@@ -102,6 +99,13 @@ def as_lazy(weight: Any) -> Lazy:
         return weight
     like = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), weight)
     return Lazy(like, lambda layer: jax.tree.map(lambda array: _part(array, layer), weight))
+
+
+def as_numpy(array: Any) -> NDArray[Any]:
+    """All of `array` on every host, even if other hosts hold some of its shards."""
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        array = multihost_utils.process_allgather(array, tiled=True)
+    return np.asarray(array)
 
 
 def read_all(weights: Mapping[str, Lazy]) -> dict[str, NDArray[np.float32]]:
@@ -145,6 +149,18 @@ def fill(buffers: Any, weight: Lazy, encode: Encode | None = None) -> Any:
         # Without the wait, the host could read every layer before the device has taken one.
         buffers = jax.block_until_ready(write(buffers, layer, weight.read(layer)))
     return buffers
+
+
+def fill_all(
+    shapes: Mapping[str, Any],
+    weights: Mapping[str, Lazy],
+    encoder: Callable[[str], Encode | None] = lambda name: None,
+) -> dict[str, Any]:
+    """New arrays of `shapes`, filled with `weights` in their order. Any other stays zero."""
+    arrays = dict(allocate(shapes))
+    for name, weight in weights.items():
+        arrays[name] = fill(arrays[name], weight, encoder(name))
+    return arrays
 
 
 def has_layers(arrays: Any) -> bool:

@@ -213,9 +213,9 @@ def _filled(
     for name, like in shapes.items():
         is_kept = keeps_bfloat16 and like.dtype == jnp.float32 and found[name].dtype == jnp.bfloat16
         shapes[name] = found[name].like if is_kept else like
-    arrays = lazy.allocate(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shapes))
-    for name in shapes:
-        arrays[name] = lazy.fill(arrays[name], found[name], policy.at(name).cast)
+    unplaced = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shapes)
+    taken = {name: found[name] for name in shapes}
+    arrays = lazy.fill_all(unplaced, taken, lambda name: policy.at(name).cast)
     return weights.filled(model, weights.by_name(arrays))
 
 

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.experimental import multihost_utils
 
 import policies
 from policies.extend import is_published, serving, stacks, unknown
@@ -172,7 +171,7 @@ class Served:
         return {name: _at(whole, expert) for expert, name in enumerate(tensor.pieces)}
 
     def _on_host(self, part: names.Part) -> serving.Quantized:
-        found = jax.tree.map(_fetched, self._quantized(part.name, part.slot))
+        found = jax.tree.map(lazy.as_numpy, self._quantized(part.name, part.slot))
         scales = found.scale.data if isinstance(found.scale, serving.Quantized) else found.scale
         if np.isnan(scales).any():
             raise UserError(
@@ -236,12 +235,6 @@ def _value(matrix: serving.Quantized, is_kernel: bool) -> jax.Array:
 @jax.jit
 def _largest(part: Any) -> jax.Array:
     return jnp.abs(part.astype(jnp.float32)).max((-2, -1))
-
-
-def _fetched(array: jax.Array) -> np.ndarray:
-    if not array.is_fully_addressable:
-        array = multihost_utils.process_allgather(array, tiled=True)
-    return np.asarray(array)
 
 
 def _at(stack: serving.Quantized, index: int) -> serving.Quantized:

@@ -59,18 +59,18 @@ def state_bytes(trainer: RunTrainer, on_host: bool = False) -> int:
     """
     shapes = trainer.spec.shapes.values()
     held = (x for x in shapes if (x.sharding.memory_kind == host.KIND) == on_host)
-    own = sum(_shard_bytes(x, x.sharding) for x in held)
+    own = sum(shard_bytes(x, x.sharding) for x in held)
     return own if on_host else own + sum(side_bytes(trainer).values())
 
 
 def side_bytes(trainer: RunTrainer) -> dict[str, int]:
     """Each device's part of each side model, such as a teacher."""
     objective = trainer.objective
-    sizes = jax.tree.map(_shard_bytes, objective.side_shapes, objective.side_shardings)
+    sizes = jax.tree.map(shard_bytes, objective.side_shapes, objective.side_shardings)
     return {name: sum(jax.tree.leaves(each)) for name, each in sizes.items()}
 
 
-def _shard_bytes(like: jax.ShapeDtypeStruct, sharding: jax.sharding.Sharding) -> int:
+def shard_bytes(like: jax.ShapeDtypeStruct, sharding: jax.sharding.Sharding) -> int:
     return math.prod(sharding.shard_shape(like.shape)) * jax.dtypes.itemsize_bits(like.dtype) // 8
 
 

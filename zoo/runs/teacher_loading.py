@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,7 +10,6 @@ import jax.numpy as jnp
 from etils import epath
 from flax import nnx
 
-import policies
 from policies.extend import is_frozen, is_published, paths, routers
 from zoo import data
 from zoo.config import Run
@@ -154,20 +152,18 @@ def _filled(trainer: RunTrainer, found: Mapping[str, Lazy]) -> Any:
     """The teacher's state on the mesh. A new adapter isn't in `found`, and stays zero."""
     model, policy = trainer.objective.abstract["teacher"], teacher.policy_of(trainer.run)
     shapes = paths.by_name(sharding.sharded_shapes(trainer.mesh, model))
-    arrays = lazy.allocate(shapes)
-    for name in sorted(shapes.keys() & found.keys()):
-        if is_published(shapes[name]):
-            arrays[name] = lazy.fill(arrays[name], found[name])
-            continue
-        encode: lazy.Encode | None = None  # `fill` itself casts to a plain dtype.
-        if is_frozen(shapes[name]):
-            encode = functools.partial(_quantized, policy, name)
-        elif not isinstance(shapes[name], jax.ShapeDtypeStruct):
-            encode = policy.at(name).cast
-        arrays[name] = lazy.fill(arrays[name], found[name].decoded(), encode)
+
+    def encoder(name: str) -> lazy.Encode | None:
+        if is_published(like := shapes[name]) or isinstance(like, jax.ShapeDtypeStruct):
+            return None  # `fill` itself casts to a plain dtype.
+        if is_frozen(like):
+            return lambda part: policy.freeze({name: part.astype(jnp.float32)})[name]
+        return policy.at(name).cast
+
+    taken = {
+        name: found[name] if is_published(shapes[name]) else found[name].decoded()
+        for name in sorted(shapes.keys() & found.keys())
+    }
+    arrays = lazy.fill_all(shapes, taken, encoder)
     state = nnx.state(weights.filled(model, weights.by_name(arrays)))
     return jax.device_put(state, trainer.objective.side_shardings["teacher"])
-
-
-def _quantized(policy: policies.Policy, name: str, part: jax.Array) -> Any:
-    return policy.freeze({name: part.astype(jnp.float32)})[name]

@@ -194,24 +194,21 @@ def _placed(
         wide = jax.ShapeDtypeStruct(weight.shape, dtype)
         return jax.tree.map(on_mesh, weight.like if is_published(weight.like) else wide)
 
+    def as_held(name: str, weight: Lazy) -> Lazy:
+        weight = weight.placed(shardings[name])
+        if is_published(weight.like):
+            return weight
+        if dtype == "bfloat16" and name in unbiased:
+            return narrowing.on_the_grid(weight, trainer.run.seed, name)
+        return weight.decoded()
+
     shapes = {name: shape_of(name, weight) for name, weight in source.items()}
-    need = capacity.state_bytes(trainer) + sum(
-        math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize
-        for x in jax.tree.leaves(shapes)
-    )
+    need = capacity.state_bytes(trainer)
+    need += sum(capacity.shard_bytes(x, x.sharding) for x in jax.tree.leaves(shapes))
     with hosts.together():
         if need > _ROOM * (capacity.per_device(trainer.mesh) or math.inf):
             raise UserError("the unquantized model doesn't fit beside the run's state")
-
-    placed = lazy.allocate(shapes)
-    for name, weight in source.items():
-        weight = weight.placed(shardings[name])
-        if not is_published(weight.like):
-            weight = weight.decoded()
-            if dtype == "bfloat16" and name in unbiased:
-                weight = narrowing.on_the_grid(weight, trainer.run.seed, name)
-        placed[name] = lazy.fill(placed[name], weight)
-    return dict(placed)
+    return lazy.fill_all(shapes, {name: as_held(name, weight) for name, weight in source.items()})
 
 
 def _loss(job: Job, build: Callable[[Any], Model], arrays: Any, is_served: bool = False) -> float:

@@ -68,9 +68,7 @@ def _loss(
     """The loss of a model with these weights. It lies on the mesh, as the gradients would."""
     model = nnx.eval_shape(policy.apply, weights.abstract(config))
     shapes = paths.by_name(sharding.sharded_shapes(spec.mesh, model))
-    arrays = lazy.allocate(shapes)
-    for name in shapes:
-        arrays[name] = lazy.fill(arrays[name], found[name])
+    arrays = lazy.fill_all(shapes, {name: found[name] for name in shapes})
     graphdef, variables = nnx.split(weights.filled(model, arrays))
     evaluator = Evaluator(lambda x: nnx.merge(graphdef, x), objective, policy, spec.mesh)
     placed = jax.device_put(variables, sharding.variable_shardings(spec.mesh, model))
