@@ -81,13 +81,12 @@ def make_step(
     config: ModelConfig,
     tx: optax.GradientTransformation,
     *,
-    dtype: str = "bfloat16",
     scanned: bool = True,
 ) -> tuple[Callable[[list, dict], tuple[list, jax.Array]], Callable[[], list]]:
     """`step(state, batch) -> (state, loss)`, and a function that makes the first state."""
 
     def model() -> GPT:
-        return GPT(config, dtype, scanned, nnx.Rngs(0))
+        return GPT(config, "bfloat16", scanned, nnx.Rngs(0))
 
     def start() -> tuple[nnx.State, Any]:
         params = nnx.state(model())

@@ -14,6 +14,11 @@ def locate(name: str) -> epath.Path:
     return folder / str(store.steps(folder)[-1] if step is None else step)
 
 
+def manifest(name: str) -> store.Manifest:
+    """The manifest of the checkpoint that `name` stands for."""
+    return store.read_manifest(locate(name))
+
+
 def folder_of(name: str) -> epath.Path | None:
     """The folder with the checkpoints of the workdir `name`; None if `name` is one checkpoint."""
     path = workdir.absolute(name)

@@ -262,7 +262,7 @@ def _has_own_split(config: DataConfig) -> bool:
 
 def _trained_on(name: str) -> str:
     """The fingerprint of a run's training tokens."""
-    return str(store.read_manifest(locating.locate(name)).data["fingerprint"])
+    return str(locating.manifest(name).data["fingerprint"])
 
 
 def _sized(run: Run, overrides: flag.Overrides, *, is_new_data: bool) -> Run:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from policies import PolicyError
 from policies.extend import serving
-from zoo.checkpoints import locating, store
+from zoo.checkpoints import locating
 from zoo.commands import evaluate, flag, options, rounding_cost
 from zoo.config import Run
 from zoo.data.config import PREFERENCE
@@ -90,7 +90,7 @@ def _job(name: str, origin: origins.Origin, values: flag.Values, quantize: str) 
     job = export.Export(values.output, origin.run, name, **settings)
     if origin.published or job.rounding.formats or origin.run.policy.serves:
         return job
-    if score := store.read_manifest(locating.locate(name)).data.get("held_out"):
+    if score := locating.manifest(name).data.get("held_out"):
         job.card = dataclasses.replace(job.card, losses={"run": score["loss"]})
     return job
 

@@ -68,6 +68,11 @@ def as_published(model: models.Model) -> models.Model:
     return model
 
 
+def published_shapes(config: ModelConfig) -> Weights:
+    """Each weight as it was published, quantized or not, with shapes in place of its arrays."""
+    return paths.weights(nnx.state(as_published(abstract(config)), nnx.Param))
+
+
 def published_formats(config: ModelConfig, stays: Callable[[str], bool]) -> tuple[str, ...]:
     """`config.published_formats`, for only the weights whose names `stays` accepts."""
     found: dict[str, list[Any]] = collections.defaultdict(lambda: [None] * config.layers)

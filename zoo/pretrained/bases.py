@@ -67,7 +67,7 @@ def identify(name: str) -> Base:
         published = huggingface.Published(name)
         about = published.model_type, hub.revision(name)
         return Base(from_anywhere(name), published.fingerprint(), *about)
-    return Base(from_anywhere(name), _fingerprint(store.read_manifest(locating.locate(name))))
+    return Base(from_anywhere(name), _fingerprint(locating.manifest(name)))
 
 
 def saved(manifest: store.Manifest) -> Base | None:
@@ -85,7 +85,7 @@ def in_role(manifest: store.Manifest, role: str) -> Base | None:
 
 def of_run(name: str) -> Base | None:
     """The base of the workdir or checkpoint `name`."""
-    return saved(store.read_manifest(locating.locate(name)))
+    return saved(locating.manifest(name))
 
 
 def from_anywhere(name: str) -> str:

@@ -11,7 +11,7 @@ from flax import nnx
 from zoo.data import Batch
 from zoo.data.readers.records import Record
 from zoo.errors import UserError
-from zoo.models import placement, sharding
+from zoo.models import decoding, placement, sharding
 from zoo.runtime import compiler
 from zoo.tasks.base import masks
 from zoo.tasks.labels import Layout
@@ -41,7 +41,7 @@ def classify(
     while group := list(itertools.islice(records, batch_size)):
         rows = layout.encode(group)
         longest = max(_SHORTEST, *(len(row.ids) for row in rows))
-        length = min(2 ** (longest - 1).bit_length(), layout.length)
+        length = min(decoding.power_of_two(longest), layout.length)
         batch = layout.batch(rows + rows[:1] * (batch_size - len(rows)), length)
         found = np.asarray(compiled(state, batch))
         for record, row, scores in zip(group, rows, found, strict=False):

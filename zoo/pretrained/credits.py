@@ -10,7 +10,7 @@ from typing import Any
 from etils import epath
 from huggingface_hub import constants, metadata_load
 
-from zoo.checkpoints import locating, store, workdir
+from zoo.checkpoints import locating, workdir
 from zoo.errors import UserError
 from zoo.pretrained import bases, huggingface
 from zoo.runtime import hub
@@ -111,7 +111,7 @@ def _kept(path: epath.Path) -> Credit:
 
 def _start_of(run: str) -> tuple[str, str]:
     """The model that a run began from, and the commit that it recorded. Either may be empty."""
-    manifest = store.read_manifest(locating.locate(run))
+    manifest = locating.manifest(run)
     base = bases.saved(manifest)
     name = base.name if base else str(manifest.config.get("init_from", ""))
     commits = manifest.data.get("provenance", {}).get("revisions")

@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-from flax import nnx
 
-from policies.extend import is_published, paths
+from policies.extend import is_published
 from zoo.config.run import Run
 from zoo.models import weights
 from zoo.models.lazy import Lazy
@@ -19,7 +18,7 @@ _LEAST_ROOM, _ACTIVATION_BYTES = 0.2, 20
 
 def size_at(run: Run, itemsize: int) -> int:
     """The bytes of a run's model without adapters, if what wasn't published quantized is wide."""
-    held = paths.weights(nnx.state(weights.as_published(weights.abstract(run.model)), nnx.Param))
+    held = weights.published_shapes(run.model)
     return sum(_bytes(x) if is_published(x) else x.size * itemsize for x in held.values())
 
 

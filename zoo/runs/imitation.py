@@ -11,9 +11,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from etils import epath
-from flax import nnx
 
-from policies.extend import is_published, paths, serving
+from policies.extend import is_published, serving
 from zoo.checkpoints import store, workdir
 from zoo.config import Run
 from zoo.config.optimizers import OptimizerConfig
@@ -106,7 +105,7 @@ def _steps(run: Run) -> int:
     if not (narrow := set(rounding.used).intersection(_FOUR_BITS)):
         return 0
     # A model that was trained for the format, or published in it, has nothing to win back.
-    held = paths.weights(nnx.state(weights.as_published(weights.abstract(source.model)), nnx.Param))
+    held = weights.published_shapes(source.model)
     published = {name: weight for name, weight in held.items() if is_published(weight)}
     if narrow <= set(served.rounding(source).used) or serving.kept(rounding.formats, published):
         return 0

@@ -155,8 +155,7 @@ def _imitate(
         except UserError as error:
             if trainer.run.imitation_steps > 0:
                 raise
-            cause = str(error).partition(";")[0]
-            terminal.say(out, f"warning: the first stage, of imitation, is left out: {cause}")
+            terminal.say(out, f"warning: the first stage, of imitation, is left out: {error.cause}")
             return None
     terminal.say(
         out,

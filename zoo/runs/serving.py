@@ -30,9 +30,9 @@ def check(run: Run, dataset: data.Data | None = None) -> None:
             else:
                 gguf.check_model(run.model)
     except UserError as error:
-        cause = str(error).partition(";")[0]
         raise UserError(
-            f"no file could hold what this run serves: {cause}; change serving, or leave it out"
+            f"no file could hold what this run serves: {error.cause}; "
+            "change serving, or leave it out"
         ) from None
 
 

@@ -123,8 +123,7 @@ class Verdict:
             with capacity.as_user_error():
                 return measure()
         except UserError as error:
-            cause = str(error).partition(";")[0]
-            self._job.say(f"The run isn't compared with {self._run.init_from}: {cause}")
+            self._job.say(f"The run isn't compared with {self._run.init_from}: {error.cause}")
             return None
 
 
