@@ -1,4 +1,4 @@
-"""Checkpoints: Orbax for the arrays, and a manifest that says what they must be.
+"""The format of checkpoints: Orbax for the arrays, and a manifest that says what they must be.
 
 Orbax reads a flipped bit back as a wrong value, and casts to whatever dtype it is asked for,
 both in silence. The manifest's dtypes and checksums are what catch those.
@@ -19,7 +19,6 @@ With frozen weights it also names their model in `base_name`, `base_type` and `b
 has its fingerprint in `base`. Nothing in a checkpoint is ever run.
 """
 
-import concurrent.futures
 import contextlib
 import dataclasses
 import hashlib
@@ -27,7 +26,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -35,14 +34,12 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from zoo.checkpoints import ocdbt, transfers, workdir
-from zoo.checkpoints.checksums import checksum_of_chunks, checksums
+from zoo.checkpoints.checksums import checksums
 from zoo.errors import UserError
 from zoo.runtime import hosts, jsons
 
 FORMAT_VERSION = 3
 FROZEN = "frozen"  # the folder beside the checkpoints, with the arrays that they all share
-_COMMIT_FILE = "commit_success.txt"  # In a bucket, Orbax marks a finished checkpoint with this.
-_LEFTOVER = re.compile(r"(\d+|frozen)\.(expired|orbax-checkpoint-tmp.*)")
 # The prefixes of TensorStore errors which mean that the files are out of reach, and not damaged.
 _NO_DAMAGE = ("PERMISSION_DENIED", "UNAUTHENTICATED", "UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED")
 
@@ -62,6 +59,17 @@ class Manifest:
     arrays: dict[str, dict[str, Any]]  # each one's dtype, shape and checksum
     frozen: list[str] = dataclasses.field(default_factory=list)  # those that lie in `FROZEN`
 
+    def as_stored(self) -> dict[str, Any]:
+        """The JSON that `read_manifest` takes back."""
+        content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+        return {**content, "sha256": _digest(content)}
+
+
+def describe(arrays: Mapping[str, jax.Array]) -> dict[str, dict[str, Any]]:
+    """What a manifest says of each array."""
+    found = checksums(arrays)
+    return {name: {**_describe(arrays[name]), "checksum": found[name]} for name in found}
+
 
 def check_path(folder: epath.Path) -> None:
     """Refuses a folder in which Orbax can't save, before a run has anything to lose."""
@@ -77,6 +85,11 @@ def check_path(folder: epath.Path) -> None:
 def steps(folder: epath.Path) -> list[int]:
     """The steps whose checkpoints were finished, oldest first."""
     return sorted(int(path.name) for path in _numbered(folder) if _is_finished(path))
+
+
+def unfinished(folder: epath.Path) -> list[epath.Path]:
+    """The checkpoints in a bucket whose save was killed."""
+    return [path for path in _numbered(folder) if not _is_finished(path)]
 
 
 def read_manifest(path: epath.Path) -> Manifest:
@@ -178,17 +191,6 @@ def _read_arrays(
     return {name: found[key_of(name)] for name in shapes}
 
 
-def _read_back(path: epath.Path, described: Mapping[str, Mapping[str, Any]]) -> None:
-    """Checks the arrays of a new save. It reads a chunk at a time, and uses no device."""
-    with as_damage(path):
-        ocdbt.merge_parts(path / "state")
-        found = {
-            name: checksum_of_chunks(ocdbt.chunks(path / "state", key_of(name)), array["shape"])
-            for name, array in described.items()
-        }
-    check_sums(path, found, described)
-
-
 @contextlib.contextmanager
 def as_damage(path: epath.Path) -> Iterator[None]:
     """Tells broken files from files that are out of reach, when reading arrays fails."""
@@ -197,115 +199,9 @@ def as_damage(path: epath.Path) -> Iterator[None]:
     except (PermissionError, MemoryError, jax.errors.JaxRuntimeError):
         raise
     except Exception as error:  # TensorStore and Orbax raise many kinds for a broken file.
-        if (reason := _reason(error)).startswith(_NO_DAMAGE):
+        if (reason := reason_for(error)).startswith(_NO_DAMAGE):
             raise UserError(f"the checkpoint {path} can't be reached ({reason})") from error
         raise _damaged(path, f"its arrays can't be read ({reason})") from error
-
-
-class Writer:
-    """Saves in the background. A checkpoint counts only once every host has written its part."""
-
-    def __init__(
-        self, folder: epath.Path, keep: int, frozen: Collection[str] = (), copies: bool = True
-    ) -> None:
-        """The `frozen` arrays never change, so they are written only with the first checkpoint.
-
-        Unless it `copies` the state to the host, it writes a few arrays at a time, and waits.
-        """
-        self._folder, self._keep, self._step, self._frozen = folder, keep, 0, sorted(frozen)
-        self._evicts = False  # whether the save in progress is to delete older checkpoints
-        self._spared: Collection[int] = ()  # the steps that it must not delete
-        self._copies, self._orbax = copies, transfers.checkpointer(copies)
-        self._background = concurrent.futures.ThreadPoolExecutor(max_workers=1)
-        self._saving: concurrent.futures.Future[None] | None = None
-
-    def save(
-        self,
-        arrays: Mapping[str, jax.Array],
-        evicts: bool = True,
-        spared: Collection[int] = (),
-        **fields: Any,
-    ) -> None:
-        """Starts a save, and returns once `arrays` may be donated. `fields` are `Manifest`'s.
-
-        If it `evicts`, all but the newest `keep` and the `spared` are deleted once it is whole and
-        has been read back.
-        """
-        self._finish()
-        described = {
-            name: {**_describe(arrays[name]), "checksum": checksum}
-            for name, checksum in checksums(arrays).items()
-        }
-        manifest = Manifest(arrays=described, frozen=self._frozen, **fields)
-        content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(manifest)}
-        changing = {key_of(name): array for name, array in arrays.items()}
-        frozen = {key_of(name): changing.pop(key_of(name)) for name in self._frozen}
-        items = ocp.args.Composite(
-            state=transfers.by_layer(changing),
-            manifest=ocp.args.JsonSave({**content, "sha256": _digest(content)}),
-        )
-        self._step = manifest.step
-        with self._as_user_error():
-            if frozen and hosts.gather(not steps(self._folder))[0]:
-                once = ocp.args.Composite(state=transfers.by_layer(frozen))
-                self._orbax.save(self._folder / FROZEN, args=once, force=True)
-                # No checkpoint may exist without them, so this save isn't left to the background.
-                self._confirm(self._folder / FROZEN, {n: described[n] for n in self._frozen})
-            self._orbax.save(path := self._folder / str(manifest.step), args=items)
-            if not self._copies:
-                self._orbax.wait_until_finished()
-        own = {name: array for name, array in described.items() if key_of(name) in changing}
-        self._saving = self._background.submit(self._confirm, path, own)
-        self._evicts, self._spared = evicts, spared
-
-    def close(self) -> None:
-        try:
-            self._finish()
-        except BaseException:
-            # The failed save's other writes fail too, but the first error names the cause.
-            with contextlib.suppress(Exception):
-                self._orbax.close()
-            raise
-        finally:
-            self._background.shutdown()
-        self._orbax.close()
-
-    def _confirm(self, path: epath.Path, described: Mapping[str, Mapping[str, Any]]) -> None:
-        """Waits until `path` is written. The first host, which evicts, then reads it back."""
-        self._orbax.wait_until_finished()
-        if hosts.is_first():
-            _read_back(path, described)
-            if path.name != FROZEN:
-                read_manifest(path)
-
-    def _finish(self) -> None:
-        """Waits for the save in progress, and deletes old and unfinished checkpoints."""
-        evicts, self._evicts = self._evicts, False
-        saving, self._saving = self._saving, None
-        if saving:
-            with self._as_user_error():
-                saving.result()
-        if not hosts.is_first():
-            return
-        older = steps(self._folder)[: -self._keep] if evicts and self._keep else []
-        for step in sorted(set(older) - set(self._spared)):
-            # Invalidate it before deleting it, so that a kill can't leave half a checkpoint.
-            if workdir.is_remote(path := self._folder / str(step)):
-                (path / _COMMIT_FILE).unlink()
-            else:
-                path.rename(self._folder / f"{step}.expired")
-        for path in _leftovers(self._folder):
-            path.rmtree()
-
-    @contextlib.contextmanager
-    def _as_user_error(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, ValueError) as error:  # TensorStore raises `ValueError`, as do we.
-            raise UserError(
-                f"step {self._step} couldn't be saved in {self._folder} ({_reason(error)}); "
-                "the earlier checkpoints are whole, and the same command resumes"
-            ) from error
 
 
 def set_aside(path: epath.Path, suffix: str) -> None:
@@ -327,18 +223,11 @@ def _is_finished(path: epath.Path) -> bool:
     return not workdir.is_remote(path) or ocp.utils.is_checkpoint_finalized(path)
 
 
-def _leftovers(folder: epath.Path) -> list[epath.Path]:
-    """Expired checkpoints, and what killed saves left."""
-    unfinished = [p for p in _numbered(folder) if not _is_finished(p)]
-    found = folder.iterdir() if folder.is_dir() else ()
-    return unfinished + [path for path in found if _LEFTOVER.fullmatch(path.name)]
-
-
 def _damaged(path: epath.Path, damage: str) -> DamagedCheckpointError:
     return DamagedCheckpointError(f"the checkpoint {path} is damaged: {damage}")
 
 
-def _reason(error: BaseException) -> str:
+def reason_for(error: BaseException) -> str:
     """A short reason for an error: its root cause's first line, or the OS error within that."""
     while error.__cause__:
         error = error.__cause__

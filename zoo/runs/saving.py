@@ -8,7 +8,8 @@ from typing import Any
 from etils import epath
 
 from zoo import data
-from zoo.checkpoints import best, store, transfers, workdir
+from zoo.checkpoints import best, transfers, workdir
+from zoo.checkpoints.writer import Writer
 from zoo.config import Run
 from zoo.config.checkpoint import CheckpointConfig
 from zoo.runs import health
@@ -36,7 +37,7 @@ class Checkpoints:
         self._scores = best.read(folder) if keys.keep_best else {}
         spec = job.trainer.spec
         copies = transfers.can_copy(spec.shapes)
-        self._writer = store.Writer(folder, keys.keep, spec.frozen_arrays, copies)
+        self._writer = Writer(folder, keys.keep, spec.frozen_arrays, copies)
 
     def __call__(self, trainer: Any, record: Record) -> None:
         if not self._due.waits:

@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from tests.zoo import runs
 from zoo.checkpoints import ocdbt, parts, store, transfers, workdir
+from zoo.checkpoints.writer import Writer
 from zoo.errors import UserError
 
 FIELDS = {"policy": {}, "config": {}, "data": {}}
@@ -42,7 +43,7 @@ def restored(path, like):
 @pytest.mark.parametrize("name", ["plain[1]", "proj [old]/run", "é *?#%20{x}"])
 def test_any_folder_holds_checkpoints(name, tmp_path):
     folder, state = workdir.absolute(tmp_path / name), arrays()
-    writer = store.Writer(folder, keep=1, frozen=["middle"])
+    writer = Writer(folder, keep=1, frozen=["middle"])
     for step in (1, 2):
         writer.save(state, step=step, **FIELDS)
     writer.close()
@@ -52,8 +53,8 @@ def test_any_folder_holds_checkpoints(name, tmp_path):
 
 def test_what_a_release_left_unreadable_under_brackets_opens(tmp_path, monkeypatch):
     folder, state = workdir.absolute(tmp_path / "run [1]"), arrays()
-    monkeypatch.setattr(store, "_read_back", lambda *_: None)
-    writer = store.Writer(folder, keep=1, frozen=["middle"])
+    monkeypatch.setattr("zoo.checkpoints.writer._read_back", lambda *_: None)
+    writer = Writer(folder, keep=1, frozen=["middle"])
     writer.save(state, step=1, **FIELDS)
     writer.close()
     assert not (folder / "1/state/manifest.ocdbt").exists()
@@ -69,11 +70,11 @@ def test_a_save_that_cannot_be_read_back_evicts_nothing(fault, tmp_path, monkeyp
             shutil.rmtree(path / "ocdbt.process_0", ignore_errors=True)
         return ((chunk[..., ::-1] if chunk.ndim else chunk, at) for chunk, at in real(path, key))
 
-    writer = store.Writer(folder, keep=1)
+    writer = Writer(folder, keep=1)
     writer.save(state, step=1, **FIELDS)
     writer.close()
     monkeypatch.setattr(ocdbt, "chunks", faulty)
-    writer = store.Writer(folder, keep=1)
+    writer = Writer(folder, keep=1)
     writer.save(state, step=2, **FIELDS)
     with pytest.raises(UserError, match=r"step 2 couldn't be saved.*earlier checkpoints are whole"):
         writer.close()
@@ -88,7 +89,7 @@ def test_a_state_too_large_to_copy_is_written_in_turn_before_the_save_returns(
     monkeypatch.setattr(transfers, "_BATCH_GB", 1e-7)
     for name, change in (("on_transfer_end", 1), ("on_write_end", -1)):
         monkeypatch.setattr(transfers._InTurn, name, lambda *_, x=change: events.append(x))
-    writer = store.Writer(folder, keep=1, frozen=["middle"], copies=transfers.can_copy(state))
+    writer = Writer(folder, keep=1, frozen=["middle"], copies=transfers.can_copy(state))
     writer.save(state, step=1, **FIELDS)
     jax.tree.map(lambda array: array.delete(), state)  # as the next step does
     writer.close()
@@ -98,7 +99,7 @@ def test_a_state_too_large_to_copy_is_written_in_turn_before_the_save_returns(
 
 def test_a_stack_is_stored_and_read_by_layer_and_its_last_layer_shows_any_damage(tmp_path):
     folder, stack = workdir.absolute(tmp_path), arrays()["middle"]
-    writer = store.Writer(folder, keep=1)
+    writer = Writer(folder, keep=1)
     writer.save({"stack": stack}, step=1, **FIELDS)
     writer.close()
     assert {len(chunk) for chunk, _ in ocdbt.chunks(folder / "1/state", "stack")} == {1}

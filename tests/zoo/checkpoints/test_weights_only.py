@@ -13,6 +13,7 @@ from policies.scaling import unscale
 from tests.helpers import bits, mostly_slow
 from tests.zoo import runs
 from zoo.checkpoints import ocdbt, store, workdir
+from zoo.checkpoints.writer import Writer
 from zoo.commands import main
 from zoo.config import Run
 from zoo.config.objects import RunSpec
@@ -56,7 +57,7 @@ def save_noise(case, folder):
         name: jax.device_put(rng.uniform(1, 100, x.shape).astype(x.dtype), x.sharding)
         for name, x in spec.shapes.items()
     }
-    writer = store.Writer(workdir.absolute(folder), keep=0)
+    writer = Writer(workdir.absolute(folder), keep=0)
     writer.save(state, step=1, policy=run.policy.to_dict(), config=run.to_dict(), data={})
     writer.close()
     return spec, state

@@ -18,6 +18,7 @@ from tests.helpers import bits, mostly_slow, relative_error
 from tests.zoo import publishing, runs
 from zoo import models
 from zoo.checkpoints import store, workdir
+from zoo.checkpoints.writer import Writer
 from zoo.commands import main, options
 from zoo.config import Run
 from zoo.models import lazy, sharding, weights
@@ -92,7 +93,7 @@ def started(root):
         if name not in done:
             trainer = trainer_of(root / "base", **RUNS[name])
             run, base = trainer.run, bases.identify(str(root / "base"))
-            writer = store.Writer(workdir.absolute(root / name), 0, trainer.spec.frozen_arrays)
+            writer = Writer(workdir.absolute(root / name), 0, trainer.spec.frozen_arrays)
             with watched() as sizes:
                 state = trainer.start(0, init_from.first_weights(trainer))
                 state |= {key: x + 1e-3 for key, x in state.items() if key.endswith("lora/b")}

@@ -15,7 +15,8 @@ import zoo
 from tests.helpers import bits, relative_error
 from tests.zoo import publishing, runs
 from zoo import config, models
-from zoo.checkpoints import store, workdir
+from zoo.checkpoints import workdir
+from zoo.checkpoints.writer import Writer
 from zoo.commands import main, options
 from zoo.errors import UserError
 from zoo.models import lazy, weights
@@ -73,7 +74,7 @@ def small(root):
     trainer = trainer_of(root, policy="collage_plus")
     state = trainer.start(0, init_from.first_weights(trainer))
     state["model/blocks/mlp/down/lora/b"] += 1e-4
-    writer, run = store.Writer(workdir.absolute(root / "small"), keep=0), trainer.run
+    writer, run = Writer(workdir.absolute(root / "small"), keep=0), trainer.run
     writer.save(state, step=1, policy=run.policy.to_dict(), config=run.to_dict(), data={})
     writer.close()
     exported(root / "small", root / "small_export")

@@ -18,6 +18,7 @@ from tests.helpers import bits, equations, flat, relative_error
 from tests.zoo import runs
 from zoo import config
 from zoo.checkpoints import checksums, store, workdir
+from zoo.checkpoints.writer import Writer
 from zoo.commands import main
 from zoo.errors import UserError
 from zoo.models.weights import by_name, shapes
@@ -45,7 +46,7 @@ def advance(trainer, dataset, state, first, count):
 
 
 def save(trainer, state, folder):
-    writer = store.Writer(workdir.absolute(folder), keep=0)
+    writer = Writer(workdir.absolute(folder), keep=0)
     run = trainer.run
     writer.save(state, step=2, policy=run.policy.to_dict(), config=run.to_dict(), data={})
     writer.close()
@@ -167,7 +168,7 @@ def test_checkpoints_of_every_format_version_open(folder):
 
 def test_a_checkpoint_on_a_disk_that_lacks_files_is_never_swept_away(tmp_path):
     (tmp_path / "7").mkdir()
-    store.Writer(workdir.absolute(tmp_path), keep=3).close()
+    Writer(workdir.absolute(tmp_path), keep=3).close()
     assert store.steps(workdir.absolute(tmp_path)) == [7]
 
 
@@ -185,7 +186,7 @@ def test_a_newer_format_is_refused_by_name(text, tmp_path, monkeypatch):
 def test_a_save_without_room_names_the_cause_and_spares_the_last_checkpoint(tmp_path):
     folder, fields = workdir.absolute(tmp_path), {"policy": {}, "config": {}, "data": {}}
     state = {"noise": jax.device_put(np.random.default_rng(0).random(2**19, np.float32))}
-    writer, limits = store.Writer(folder, keep=1), resource.getrlimit(resource.RLIMIT_FSIZE)
+    writer, limits = Writer(folder, keep=1), resource.getrlimit(resource.RLIMIT_FSIZE)
     writer.save({"noise": state["noise"][:8]}, step=1, **fields)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, limits[1]))
     try:
@@ -205,7 +206,7 @@ def test_a_failed_save_is_named_though_closing_fails_too(tmp_path, monkeypatch):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     root = workdir.absolute(tmp_path)
-    writer = store.Writer(root / "checkpoints", keep=1)
+    writer = Writer(root / "checkpoints", keep=1)
     named = pytest.raises(UserError, match=r"step 2 couldn't be saved.*No space left")
     with named, metrics.Log(root, 0), contextlib.closing(writer):
         writer.save({"x": jax.numpy.ones(2)}, step=2, policy={}, config={}, data={})
