@@ -10,7 +10,9 @@ import jax
 from jax.sharding import Mesh
 
 from policies.extend import host
+from zoo import data
 from zoo.errors import UserError
+from zoo.runs import feeding
 from zoo.runs.trainer import RunTrainer
 from zoo.runtime import gpu_memory, hosts, memory, meshes, terminal
 
@@ -105,6 +107,17 @@ def check_inputs(trainer: RunTrainer) -> None:
     _require_on_host(state_bytes(trainer, on_host=True), mesh)
     ids = math.prod(meshes.batch_sharding(mesh).shard_shape((run.batch_size, run.seq_len)))
     _require("a batch of token ids", 4 * ids, mesh, "lower batch_size or seq_len")
+
+
+def checked_need(trainer: RunTrainer, dataset: data.Data) -> Need | None:
+    """Compiles the step, if that hasn't been done. Refuses one that can't fit."""
+    run, batch = trainer.run, feeding.batch_shapes(dataset, trainer.run)
+    if run.is_dpo:  # Before the imitation, the pairs have no reference yet.
+        batch = run.task.batch_shapes(run.model, run.batch_size, run.seq_len) | batch
+    step = trainer.program.compile(batch)
+    if need := step_need(step, trainer):
+        check_step(need, trainer.mesh)
+    return need
 
 
 def check_step(need: Need, mesh: Mesh) -> None:

@@ -11,17 +11,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from etils import epath
+from rich.console import Console
 
 from policies.extend import is_published, serving
+from zoo import data
 from zoo.checkpoints import store, workdir
 from zoo.config import Run
 from zoo.config.optimizers import OptimizerConfig
 from zoo.config.run import INIT
+from zoo.errors import UserError
 from zoo.models import weights
 from zoo.pretrained import origins, served
-from zoo.runs import resume, teacher
+from zoo.runs import capacity, display, resume, teacher
 from zoo.runs.trainer import RunTrainer
-from zoo.runtime import atomic, hosts
+from zoo.runtime import atomic, hosts, terminal
 
 FOLDER = "imitation"
 _FOUR_BITS = ("q4_0", "int4", "nvfp4")
@@ -68,6 +71,35 @@ def trainer_for(trainer: RunTrainer, root: epath.Path) -> RunTrainer | None:
         }
     )
     return RunTrainer(stage, trainer.mesh, trainer.spec.settings.kernel)
+
+
+def prepared(
+    trainer: RunTrainer, dataset: data.Data, root: epath.Path, out: Console
+) -> RunTrainer | None:
+    """As `trainer_for`, but compiled and announced. All hosts call it.
+
+    A stage that can't fit is left out, unless the user has asked for it.
+    """
+    if (stage := trainer_for(trainer, root)) is None:
+        return None
+    with display.compiling(out):
+        # A run that can't fit must say so before it spends its time on this stage.
+        capacity.checked_need(trainer, dataset)
+        try:
+            with capacity.as_user_error():
+                capacity.check_inputs(stage)
+                capacity.checked_need(stage, dataset)
+        except UserError as error:
+            if trainer.run.imitation_steps > 0:
+                raise
+            terminal.say(out, f"warning: the first stage, of imitation, is left out: {error.cause}")
+            return None
+    terminal.say(
+        out,
+        f"\nFirst the rounded model imitates the unrounded one, with imitation_steps="
+        f"{stage.run.steps} and imitation_rate={stage.run.optimizer.learning_rate:g}",
+    )
+    return stage
 
 
 def has_run(root: epath.Path) -> bool:

@@ -12,13 +12,11 @@ from zoo import data
 from zoo.checkpoints import leases, store, workdir
 from zoo.config import Run
 from zoo.data import tokenizers
-from zoo.errors import UserError
 from zoo.models import generate
 from zoo.pretrained import credits, generation
 from zoo.runs import (
     capacity,
     display,
-    feeding,
     frozen,
     imitation,
     init_from,
@@ -61,10 +59,11 @@ def train(
             display.show_devices(out, trainer.mesh)
             display.show_data(out, run, dataset)
         trainer = trainer.with_start(checkpoint=saving.with_kept_best(run, root))
-        # A new run does this before it loads its own teacher, for which there may be no room.
-        imitated = functools.cache(functools.partial(_imitate, trainer, dataset, root, out))
+        # A new run imitates before it loads its own teacher, since there may be no room for two.
+        imitate = functools.partial(_imitate, trainer, dataset, root, out)
         is_empty = run.policy.serves and not hosts.from_first(lambda: _has_saved(root))
-        if is_empty and (stage := imitated()) and stage.signal:
+        stage = imitate() if is_empty else None
+        if stage and stage.signal:
             return stage
         dataset = stack.enter_context(teacher_loading.loaded(trainer, dataset, root, say))
         if reference := Reference(dataset, root, out) if run.is_dpo else None:
@@ -74,7 +73,8 @@ def train(
         stated, is_new = None, start is None
         source = run.init_from
         if start is None:
-            if (stage := imitated()) and stage.signal:
+            # If all its checkpoints have diverged, a run begins again with its first stage.
+            if passed_over and (stage := imitate()) and stage.signal:
                 return stage
             source = str(root / imitation.FOLDER) if stage else source
             with hosts.together():
@@ -144,24 +144,8 @@ def _imitate(
     trainer: RunTrainer, dataset: data.Data, root: epath.Path, out: Console
 ) -> Outcome | None:
     """Trains the run's first stage, if it has one. The outcome holds none of that stage's state."""
-    if (stage := imitation.trainer_for(trainer, root)) is None:
+    if (stage := imitation.prepared(trainer, dataset, root, out)) is None:
         return None
-    with display.compiling(out):
-        _checked_need(trainer, dataset)  # A run that can't fit must say so before this stage.
-        try:
-            with capacity.as_user_error():
-                capacity.check_inputs(stage)
-                _checked_need(stage, dataset)
-        except UserError as error:
-            if trainer.run.imitation_steps > 0:
-                raise
-            terminal.say(out, f"warning: the first stage, of imitation, is left out: {error.cause}")
-            return None
-    terminal.say(
-        out,
-        f"\nFirst the rounded model imitates the unrounded one, with imitation_steps="
-        f"{stage.run.steps} and imitation_rate={stage.run.optimizer.learning_rate:g}",
-    )
     outcome = train(stage, dataset, str(root / imitation.FOLDER), out, is_stage=True)
     # The device may have room for only one state, so this can't wait for the garbage collector.
     for array in outcome.trainer.state.values():
@@ -171,21 +155,10 @@ def _imitate(
     return dataclasses.replace(outcome, trainer=trainer)
 
 
-def _checked_need(trainer: RunTrainer, dataset: data.Data) -> capacity.Need | None:
-    """Compiles the step, if that hasn't been done. Refuses one that can't fit."""
-    run, batch = trainer.run, feeding.batch_shapes(dataset, trainer.run)
-    if run.is_dpo:  # Before the imitation, the pairs have no reference yet.
-        batch = run.task.batch_shapes(run.model, run.batch_size, run.seq_len) | batch
-    step = trainer.program.compile(batch)
-    if need := capacity.step_need(step, trainer):
-        capacity.check_step(need, trainer.mesh)
-    return need
-
-
 def _compile(trainer: RunTrainer, dataset: data.Data, out: Console) -> None:
     """Compiles the step, and shows the memory that it needs."""
     with display.compiling(out):
-        need = _checked_need(trainer, dataset)
+        need = capacity.checked_need(trainer, dataset)
     sizes = capacity.state_bytes(trainer), need.device if need else None
     display.show_need(out, *sizes, capacity.per_device(trainer.mesh))
     if trainer.run.offload != "none":
