@@ -13,11 +13,6 @@ from zoo.runs import capacity, setup
 from zoo.runtime import memory
 
 
-@pytest.fixture(scope="module")
-def text(tmp_path_factory):
-    return runs.write_text(tmp_path_factory.mktemp("data") / "text.txt")
-
-
 @pytest.mark.parametrize(
     ("changes", "what"),
     [

@@ -33,11 +33,6 @@ LOWER = DIVERGING | {"optimizer__learning_rate": 0.1, "steps": 60}
 
 
 @pytest.fixture(scope="module")
-def text(tmp_path_factory):
-    return runs.write_text(tmp_path_factory.mktemp("data") / "text.txt")
-
-
-@pytest.fixture(scope="module")
 def diverging(text):
     return set_up(config.resolve("gpt_collage", runs.overrides(text, **DIVERGING)))
 

@@ -22,11 +22,6 @@ from zoo.runtime import terminal
 from zoo.training.evaluation import Evaluated, Evaluator
 
 
-@pytest.fixture(scope="module")
-def text(tmp_path_factory):
-    return runs.write_text(tmp_path_factory.mktemp("data") / "text.txt")
-
-
 def resolve(text, **changes):
     return config.resolve("gpt_collage", runs.overrides(text, **runs.CHEAPEST | changes))
 

@@ -20,11 +20,6 @@ CASES = {
 }
 
 
-@pytest.fixture(scope="module")
-def text(tmp_path_factory):
-    return runs.write_text(tmp_path_factory.mktemp("data") / "text.txt")
-
-
 @pytest.mark.parametrize("case", mostly_slow(CASES, "cheapest"))
 def test_a_resume_may_turn_it_on_and_off_and_no_bit_changes(case, text, tmp_path, capsys):
     keys = CASES[case]

@@ -27,11 +27,6 @@ LORA = {"policy": "collage_qlora", "lora__rank": 2, "optimizer__learning_rate": 
 UP = "blocks/mlp/up/kernel"
 
 
-@pytest.fixture
-def text(tmp_path):
-    return runs.write_text(tmp_path / "text.txt")
-
-
 def run_of(text, **changes):
     return config.resolve("gpt_collage", runs.overrides(text, **KEYS | changes))
 

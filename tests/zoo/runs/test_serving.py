@@ -36,11 +36,6 @@ Q8_0 = json.dumps({"serving": "q8_0"})
 
 
 @pytest.fixture(scope="module")
-def text(tmp_path_factory):
-    return runs.write_text(tmp_path_factory.mktemp("data") / "text.txt")
-
-
-@pytest.fixture(scope="module")
 def wide(text, tmp_path_factory):
     folder = tmp_path_factory.mktemp("serving") / "wide"
     assert runs.train(folder, text, **KEYS | {"steps": 30}) == 0

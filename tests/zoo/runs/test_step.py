@@ -29,11 +29,6 @@ DELAYED = policies.get("collage_fp8").replace(fp8=policies.Fp8(scaling="delayed"
 FORMATS = pathlib.Path(__file__).parents[1] / "checkpoint_formats"
 
 
-@pytest.fixture(scope="module")
-def text(tmp_path_factory):
-    return runs.write_text(tmp_path_factory.mktemp("data") / "text.txt")
-
-
 def set_up(text, **changes):
     changes = {"log_edq": False} | changes  # measuring is half of what a step compiles
     return setup.set_up(config.resolve("gpt_collage", runs.overrides(text, **changes)))

@@ -86,11 +86,6 @@ def test_neither_models_logits_are_held_whole(monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def text(tmp_path_factory):
-    return runs.write_text(tmp_path_factory.mktemp("data") / "text.txt")
-
-
-@pytest.fixture(scope="module")
 def trained(text, tmp_path_factory):
     """A workdir, whose export in bfloat16 lies beside it."""
     folder = tmp_path_factory.mktemp("teacher") / "run"
