@@ -98,7 +98,7 @@ def _job(name: str, origin: origins.Origin, values: flag.Values, quantize: str) 
 def _write_adapter(
     name: str, origin: origins.Origin, values: flag.Values, overrides: flag.Overrides
 ) -> None:
-    if values.quantize not in (None, NONE) or values.output.lower().endswith(export.SUFFIX):
+    if values.quantize not in (None, NONE) or export.is_gguf(values.output):
         raise UserError(
             "an adapter is a folder of wide weights; leave out --adapter to merge and round it"
         )

@@ -56,7 +56,7 @@ class Export:
         if dtype not in (None, *DTYPES):
             raise UserError(unknown("dtype", dtype, DTYPES))
         configs.write(run.model)
-        self.is_gguf = output.lower().endswith(SUFFIX)
+        self.is_gguf = is_gguf(output)
         self.rounding = rounding = served.rounding(run, quantize)
         self._check_formats(output)
         self.dtype = dtype or (None if self.is_gguf or rounding.formats else "float32")
@@ -190,6 +190,11 @@ def check(run: Run) -> None:
             f"no file holds {' and '.join(rounding.used)} together; a GGUF file has "
             f"{', '.join(gguf.FORMATS)}, and a folder {', '.join(compressed.FORMATS)}"
         )
+
+
+def is_gguf(output: str) -> bool:
+    """Whether `output` names a GGUF file. A slash at its end doesn't count, as in a `Path`."""
+    return output.rstrip("/").lower().endswith(SUFFIX)
 
 
 def new_folder(name: str) -> pathlib.Path:

@@ -110,6 +110,7 @@ def only(pattern, serving, others):
     ("model", "output", "flag", "message"),
     [
         ("llama", "a.gguf", "--quantize=fp8", "can't hold fp8; export to a folder"),
+        ("llama", "a.gguf/", "--quantize=fp8", "can't hold fp8; export to a folder"),
         ("llama", "out", "--quantize=int5", "did you mean 'int4'"),
         ("llama", "a.gguf", "--quantize=Q4_K_M", "give it to llama-quantize"),
         ("llama", "a.gguf", "--adapter", "leave out --adapter"),
@@ -126,7 +127,8 @@ def test_what_no_file_can_hold_is_refused_before_any_work(
 ):
     monkeypatch.delattr(export.Export, "write")
     base = served_models.publish(tmp_path / "base", model)
-    assert message in exported(capsys, base, tmp_path / output, flag, "--tokenizer=bytes", status=1)
+    said = exported(capsys, base, f"{tmp_path}/{output}", flag, "--tokenizer=bytes", status=1)
+    assert message in said
     assert list(tmp_path.iterdir()) == [base]
 
 
