@@ -25,7 +25,8 @@ def param_shardings(mesh: Mesh, model: nnx.Module) -> Any:
 
 def variable_shardings(mesh: Mesh, model: nnx.Module) -> Any:
     """Shardings like `nnx.state(model)`. A variable that is no parameter is on every device."""
-    params, everywhere = by_name(param_shardings(mesh, model)), meshes.replicated(mesh)
+    abstract = nnx.eval_shape(lambda x: x, model)  # A parameter may be a number, with no shape.
+    params, everywhere = by_name(param_shardings(mesh, abstract)), meshes.replicated(mesh)
     return jax.tree.map_with_path(
         lambda path, _: params.get(paths.name_of(path), everywhere), nnx.state(model)
     )

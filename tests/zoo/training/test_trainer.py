@@ -76,6 +76,16 @@ def test_under_fp32_it_takes_plain_optaxs_steps(options):
     assert trainer.model.calls[...] == len(POINTS) * options.get("microbatches", 1)
 
 
+def test_a_parameter_may_start_as_a_python_number():
+    model = Net()
+    model.gain = nnx.Param(1.0)
+    trainer, expected = (
+        zoo.Trainer(model, optax.adam(0.05), loss=squares),
+        on_points(policy="collage_plus"),
+    )
+    assert bits(trainer.state) == bits(expected.state)
+
+
 def test_the_given_model_stays_as_it_was_and_a_published_one_is_dithered_as_by_prepare():
     model, policy = Net(), policies.get("collage_plus")
     model.dense.kernel[...] = model.dense.kernel[...].astype("bfloat16").astype("float32")
