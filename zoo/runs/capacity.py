@@ -10,7 +10,9 @@ import jax
 from jax.sharding import Mesh
 
 from policies.extend import host
+from zoo import data
 from zoo.errors import UserError
+from zoo.runs import feeding
 from zoo.runs.trainer import RunTrainer
 from zoo.runtime import gpu_memory, hosts, memory, meshes, terminal
 
@@ -59,18 +61,18 @@ def state_bytes(trainer: RunTrainer, on_host: bool = False) -> int:
     """
     shapes = trainer.spec.shapes.values()
     held = (x for x in shapes if (x.sharding.memory_kind == host.KIND) == on_host)
-    own = sum(_shard_bytes(x, x.sharding) for x in held)
+    own = sum(shard_bytes(x, x.sharding) for x in held)
     return own if on_host else own + sum(side_bytes(trainer).values())
 
 
 def side_bytes(trainer: RunTrainer) -> dict[str, int]:
     """Each device's part of each side model, such as a teacher."""
     objective = trainer.objective
-    sizes = jax.tree.map(_shard_bytes, objective.side_shapes, objective.side_shardings)
+    sizes = jax.tree.map(shard_bytes, objective.side_shapes, objective.side_shardings)
     return {name: sum(jax.tree.leaves(each)) for name, each in sizes.items()}
 
 
-def _shard_bytes(like: jax.ShapeDtypeStruct, sharding: jax.sharding.Sharding) -> int:
+def shard_bytes(like: jax.ShapeDtypeStruct, sharding: jax.sharding.Sharding) -> int:
     return math.prod(sharding.shard_shape(like.shape)) * jax.dtypes.itemsize_bits(like.dtype) // 8
 
 
@@ -105,6 +107,17 @@ def check_inputs(trainer: RunTrainer) -> None:
     _require_on_host(state_bytes(trainer, on_host=True), mesh)
     ids = math.prod(meshes.batch_sharding(mesh).shard_shape((run.batch_size, run.seq_len)))
     _require("a batch of token ids", 4 * ids, mesh, "lower batch_size or seq_len")
+
+
+def checked_need(trainer: RunTrainer, dataset: data.Data) -> Need | None:
+    """Compiles the step, if that hasn't been done. Refuses one that can't fit."""
+    run, batch = trainer.run, feeding.batch_shapes(dataset, trainer.run)
+    if run.is_dpo:  # Before the imitation, the pairs have no reference yet.
+        batch = run.task.batch_shapes(run.model, run.batch_size, run.seq_len) | batch
+    step = trainer.program.compile(batch)
+    if need := step_need(step, trainer):
+        check_step(need, trainer.mesh)
+    return need
 
 
 def check_step(need: Need, mesh: Mesh) -> None:

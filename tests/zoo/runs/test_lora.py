@@ -13,9 +13,10 @@ from flax import nnx
 import policies
 import zoo
 from tests.helpers import bits, relative_error
-from tests.zoo import runs
+from tests.zoo import publishing, runs
 from zoo import config, models
-from zoo.checkpoints import store, workdir
+from zoo.checkpoints import workdir
+from zoo.checkpoints.writer import Writer
 from zoo.commands import main, options
 from zoo.errors import UserError
 from zoo.models import lazy, weights
@@ -37,7 +38,7 @@ def publish(folder, seed=0, vocabulary=256):
     shape, rng = SHAPE.completed(vocabulary, 16), np.random.default_rng(seed)
     drawn = {k: rng.normal(k.endswith("scale"), 0.1, s) for k, s in weights.shapes(shape).items()}
     folder.mkdir(exist_ok=True)
-    huggingface.write(folder, shape, drawn, "bfloat16", {})
+    publishing.write(folder, shape, drawn, "bfloat16", {})
 
 
 def train(root, name, **changes):
@@ -73,7 +74,7 @@ def small(root):
     trainer = trainer_of(root, policy="collage_plus")
     state = trainer.start(0, init_from.first_weights(trainer))
     state["model/blocks/mlp/down/lora/b"] += 1e-4
-    writer, run = store.Writer(workdir.absolute(root / "small"), keep=0), trainer.run
+    writer, run = Writer(workdir.absolute(root / "small"), keep=0), trainer.run
     writer.save(state, step=1, policy=run.policy.to_dict(), config=run.to_dict(), data={})
     writer.close()
     exported(root / "small", root / "small_export")
