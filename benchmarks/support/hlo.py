@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.+?) ([a-z][\w-]*)\(([^)]*)\)(.*)")
@@ -41,6 +41,7 @@ class Kernel(NamedTuple):
     instruction: Instruction
     runs: float
     bytes: int  # read and written, in one run
+    matmuls: tuple[tuple[str, int], ...] = ()  # each one's dtype of operands, and its FLOPs
 
 
 Computation = dict[str, Instruction]  # its root comes last
@@ -83,12 +84,25 @@ def _run(
             called = step.attribute("to_apply") or step.attribute("calls")
             yield from _run(computations, called, runs, trips)
         elif step.opcode in ("fusion", "fusion-start"):
-            yield Kernel(step, runs, _moved_by(computations[step.attribute("calls")]))
+            fusion = computations[step.attribute("calls")]
+            yield Kernel(step, runs, _moved_by(fusion), _matmuls(fusion.values(), fusion))
         elif step.opcode == "all-gather-done":  # its start's shape repeats the operands
             read = sum(body[x].size for x in body[step.operands[0]].operands)
             yield Kernel(step._replace(opcode="all-gather"), runs, step.size + read)
         elif step.opcode not in _FREE and not step.opcode.endswith(("-done", "all-gather-start")):
-            yield Kernel(step, runs, step.size + sum(body[x].size for x in step.operands))
+            moved = step.size + sum(body[x].size for x in step.operands)
+            yield Kernel(step, runs, moved, _matmuls([step], body))
+
+
+def _matmuls(steps: Iterable[Instruction], body: Computation) -> tuple[tuple[str, int], ...]:
+    found = []
+    for step in steps:
+        if summed := re.search(r'lhs_contracting_dim\w*(?:=\{|":\[)([^]}]+)', step.attributes):
+            dtype, _, sizes = _ARRAY.search(body[step.operands[0]].shape).groups()
+            terms = (sizes.split(",")[int(axis)] for axis in re.findall(r"\d+", summed[1]))
+            results = _ARRAY.search(step.shape)[3].split(",")
+            found.append((dtype, 2 * math.prod(map(int, (*terms, *results)))))
+    return tuple(found)
 
 
 def _moved_by(fusion: Computation) -> int:
