@@ -40,10 +40,10 @@ def policy_for(name: str) -> policies.Policy:
 
 
 def layer_kernels(policy: policies.Policy, topology: Topology) -> list[hlo.Kernel]:
-    shape = config.resolve("llama3_8b", {}).model
-    shape = dataclasses.replace(shape, layers=1, remat="none", attention="plain").completed(
-        256, LENGTH
-    )
+    # The vocabulary is tiny, so that the embedding's gradient adds next to nothing.
+    changes = {"layers": 1, "vocabulary": 256, "remat": "none", "attention": "plain"}
+    shape = dataclasses.replace(config.resolve("llama3_8b", {}).model, **changes)
+    shape = shape.completed(shape.vocabulary, LENGTH)
     graphdef, arrays = nnx.split(nnx.eval_shape(policy.apply, weights.abstract(shape)))
     mesh = meshes.as_mesh(jax.sharding.Mesh(topology.devices(), ("data",)))
 

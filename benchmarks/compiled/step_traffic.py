@@ -36,7 +36,7 @@ def moved(kernels: list[hlo.Kernel]) -> float:
 
 def gathered(kernels: list[hlo.Kernel]) -> collections.Counter[str]:
     sizes: collections.Counter[str] = collections.Counter()
-    for instruction, runs, _ in kernels:
+    for instruction, runs, *_ in kernels:
         if instruction.opcode == "all-gather":
             for dtype, size in instruction.arrays:
                 sizes[dtype] += runs * size

@@ -59,21 +59,15 @@ class Grouped(Product):
     def quantize(
         self, tensor: int, x: jax.Array, past: jax.Array, axes: Axes | None = None
     ) -> Quantized:
-        axes = self.contracted[tensor] if axes is None else axes
+        summed = self.contracted[tensor] if axes is None else axes
 
         def one(matrix: jax.Array) -> Quantized:
             quantized = Product.quantize(self, tensor, matrix, past, axes)
             if quantized.axis is not None:  # The quantizer has moved the blocks' axis last.
-                return quantized.transposed((1, 0)) if 0 in axes else quantized
+                return quantized.transposed((1, 0)) if 0 in summed else quantized
             return quantized.replace(scale=jax.tree.map(jnp.atleast_2d, quantized.scale))
 
         return self._by_expert(one, x) if self.tensors[tensor] is Form.KERNELS else one(x)
-
-    def rotated_back(self, side: int, gradient: Any) -> Any:
-        if gradient is None:
-            return None
-        one = functools.partial(super().rotated_back, side)
-        return jax.vmap(one)(gradient) if self.tensors[side] is Form.KERNELS else one(gradient)
 
     def bind(self, inputs: list[jax.Array], dtype: DTypeLike, precision: Any = None) -> jax.Array:
         return grouped.bind(self.eqn, inputs, dtype, precision)
@@ -94,12 +88,10 @@ class Grouped(Product):
     ) -> jax.Array:
         """The gradient of the operand on `side`, from what was saved of the other one."""
         form, other = self.tensors[side], 1 - side
+        if self._has_wide_gradient(side):
+            left, right = self._ordered(form, {GRADIENT: gradient, other: self._widened(partner)})
+            return grouped.product(form, left, right, sizes, self.dtype, self.wide_precision)
         if self.recipe.reuses_operands:
-            is_wide = side in self.weights and not self.recipe.narrows_weight_gradient
-            if is_wide and not self.is_frozen:
-                wide = partner.dequantize().astype(self.dtype)
-                left, right = self._ordered(form, {GRADIENT: gradient, other: wide})
-                return grouped.product(form, left, right, sizes, self.dtype, self.wide_precision)
             # The partner's scales now lie along the summed axis, so the gradient takes them.
             gradient = _scaled(gradient, partner.scale, self.form, other, sizes)
             partner = partner.replace(scale=None)
@@ -124,8 +116,8 @@ class Grouped(Product):
     def _free(self, side: int) -> tuple[int, ...]:
         return (1 - self.contracted[side][0],)
 
-    def _rotated(self, tensor: int, x: jax.Array, back: bool = False) -> jax.Array:
-        return x if self.form is Form.KERNELS else super()._rotated(tensor, x, back)
+    def _rotated(self, tensor: int, x: jax.Array) -> jax.Array:
+        return x if self.form is Form.KERNELS else super()._rotated(tensor, x)
 
     def _ordered(self, form: Form, operands: dict[int, Any]) -> tuple[Any, Any]:
         left, right = (operands[self.tensors.index(tensor)] for tensor in form.operands)

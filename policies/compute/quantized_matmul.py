@@ -93,7 +93,6 @@ def matmul(
         saved, row, stats, groups = residuals
         gradient = product.cleared(GRADIENT, higher_order.not_differentiated(gradient), *groups)
         grads = product.backward(saved, gradient, past(GRADIENT, row), *groups)
-        grads = [product.rotated_back(side, grad) for side, grad in enumerate(grads)]
         stats = [*stats, measure(GRADIENT, gradient, row)]
         return *grads, None if row is None else jnp.stack(stats), None
 

@@ -53,18 +53,14 @@ class Product:
     def quantize(
         self, tensor: int, x: jax.Array, past: jax.Array, axes: Axes | None = None
     ) -> Quantized:
-        axes = self.contracted[tensor] if axes is None else axes
-        x = self._rotated(tensor, x)
+        """Quantizes `x` for a sum over `axes`; by default, for the first matmul that reads it."""
+        first = self.contracted[tensor]
+        if axes is None:
+            x, axes = self._rotated(tensor, x), first
         if tensor in self.weights and self.recipe.square_weight_blocks:
-            across = (
-                self._free(tensor) if axes == self.contracted[tensor] else self.contracted[tensor]
-            )
+            across = self._free(tensor) if axes == first else first
             return self.recipe.quantizer(tensor).in_squares(x, axes, across)
         return self.recipe.quantize(tensor, x, axes, past)
-
-    def rotated_back(self, side: int, gradient: Any) -> Any:
-        """An operand's gradient, from that of the rotated operand which `quantize` saw."""
-        return self._rotated(side, gradient, back=True)
 
     def wide(self, *inputs: Any) -> jax.Array:
         """The result without quantizing."""
@@ -95,11 +91,18 @@ class Product:
         """The axes of an operand that the backward pass sums over."""
         return ()
 
-    def _rotated(self, tensor: int, x: jax.Array, back: bool = False) -> jax.Array:
-        """An operand after the recipe's rotation, which runs along a contracted axis."""
+    def _rotated(self, tensor: int, x: jax.Array) -> jax.Array:
+        """An operand after the forward pass's rotation."""
         if tensor == GRADIENT:
             return x
-        return _rotated(x, self.contracted[tensor], self.recipe.operand_rotation, tensor, back)
+        return _rotated(x, self.contracted[tensor], self.recipe.forward_rotation, tensor)
+
+    def _has_wide_gradient(self, side: int) -> bool:
+        is_spared = side in self.weights and not self.recipe.narrows_weight_gradient
+        return is_spared and self.recipe.depends_on_axes and not self.is_frozen
+
+    def _widened(self, saved: Any) -> Any:
+        return saved.dequantize().astype(self.dtype) if isinstance(saved, Quantized) else saved
 
     def _scale(self, total: jax.Array, a: Quantized, b: Quantized) -> jax.Array:
         """A product of elements, times their tensors' scales."""
@@ -134,7 +137,10 @@ class Dot(Product):
             summed = [contracted[side][i] for i in np.argsort(contracted[other])]
             order = [*batch[side], *self._free(side), *summed]
             place = self._placement(side, order)
-            if self.recipe.reuses_operands:
+            if self._has_wide_gradient(side):
+                wide, precision = self._widened(saved[other]), self.wide_precision
+                grad = jax.lax.dot_general(gradient, wide, numbers, precision, out_sharding=place)
+            elif self.recipe.reuses_operands:
                 grad = self._with_reused(saved, other, gradient, past, numbers, place)
             elif shared is None:
                 grad = self._quantized_again(saved, other, gradient, past, numbers, place)
@@ -167,11 +173,6 @@ class Dot(Product):
     ) -> jax.Array:
         """The gradient times the operand on `side`, whose scales now lie along the summed axes."""
         operand = saved[side]
-        if 1 - side in self.weights and not self.recipe.narrows_weight_gradient:
-            wide = operand.dequantize().astype(self.dtype)
-            return jax.lax.dot_general(
-                gradient, wide, numbers, self.wide_precision, out_sharding=place
-            )
         gradient = scaled(gradient, operand.scale, side, self.eqn.params["dimension_numbers"])
         narrow = self.quantize(GRADIENT, gradient, past, numbers[0][0])
         bare = operand.replace(scale=jnp.float32(1))
@@ -233,12 +234,12 @@ class Ragged(Product):
         return [self._scale(g, narrow, other) for g, other in zip(grads, saved[::-1], strict=True)]
 
 
-def _rotated(x: jax.Array, axes: Axes, block: int, side: int, back: bool = False) -> jax.Array:
+def _rotated(x: jax.Array, axes: Axes, block: int, side: int) -> jax.Array:
     """`x`, rotated along the last of those `axes` that take the largest blocks."""
     if block == 1 or not axes:
         return x
     axis = max(reversed(axes), key=lambda axis: hadamard.block_for(x.shape[axis], block))
-    return hadamard.rotated(x, axis, block, side, back=back)
+    return hadamard.rotated(x, axis, block, side)
 
 
 def _count(x: jax.Array, axes: Axes) -> int:

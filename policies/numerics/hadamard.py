@@ -2,7 +2,7 @@
 
 If both operands of a matmul are rotated along the axis that it sums over, its result is unchanged.
 The rotation is a primitive, so that reports, rematerialisation and policies don't take it for one
-of the model's own matmuls.
+of the model's own matmuls. It runs only inside a custom derivative, so it needs none of its own.
 """
 
 import functools
@@ -14,24 +14,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import batching, mlir
 
 from policies.numerics.quantized import in_whole_blocks
 
 # Without random signs, a block's mean would all land in its first element, as a new outlier.
 _SIGN_BITS = 0x243F6A8885A308D3  # the first 64 bits of the fraction of π
-LARGEST = 64
 
 
-def rotated(x: jax.Array, axis: int, block: int, side: int, *, back: bool = False) -> jax.Array:
+def rotated(x: jax.Array, axis: int, block: int, side: int) -> jax.Array:
     """`x`, with each `block` elements along `axis` multiplied by a Hadamard matrix.
 
     An axis that isn't whole blocks takes the largest power of two that divides it. `side` is 0 or 1
-    for a matmul's left or right operand. With `back`, `x` is the gradient of a rotated operand, and
-    the result is the gradient of the original.
+    for a matmul's left or right operand.
     """
     size = block_for(x.shape[axis], block)
-    return x if size == 1 else _rotate.bind(x, axis=axis % x.ndim, size=size, side=side, back=back)
+    return x if size == 1 else _rotate.bind(x, axis=axis % x.ndim, size=size, side=side)
 
 
 def block_for(length: Any, block: int) -> int:
@@ -50,9 +48,9 @@ def matrix(size: int, side: int) -> np.ndarray[Any, Any]:
     return np.asarray(signs[:, None] * plain / 2 ** ((order + side) // 2), np.float32)
 
 
-def _compute(is_cpu: bool, x: jax.Array, *, axis: int, size: int, side: int, back: bool) -> Any:
+def _compute(is_cpu: bool, x: jax.Array, *, axis: int, size: int, side: int) -> Any:
     dtype = jnp.float32 if is_cpu else x.dtype  # A CPU multiplies float32 quickest.
-    factors = jnp.asarray(matrix(size, side).T if back else matrix(size, side), dtype)
+    factors = jnp.asarray(matrix(size, side), dtype)
     precision = lax.Precision.HIGHEST if dtype == jnp.float32 else None
 
     def rotate(x: jax.Array) -> jax.Array:
@@ -70,18 +68,13 @@ def _compute(is_cpu: bool, x: jax.Array, *, axis: int, size: int, side: int, bac
     return in_whole_blocks(rotate, x, axis, size)(x)
 
 
-def _transpose(cotangent: jax.Array, _: object, *, back: bool, **params: int) -> list[jax.Array]:
-    return [_rotate.bind(cotangent, back=not back, **params)]
-
-
 def _batched(arrays: Any, places: Any, *, axis: int, **params: Any) -> tuple[jax.Array, int]:
     return _rotate.bind(*arrays, axis=axis + (places[0] <= axis), **params), places[0]
 
 
 _rotate = Primitive("hadamard")
-_rotate.def_impl(jax.jit(_rotate.bind, static_argnames=("axis", "size", "side", "back")))
+_rotate.def_impl(jax.jit(_rotate.bind, static_argnames=("axis", "size", "side")))
 _rotate.def_abstract_eval(lambda x, **_: x)
-ad.deflinear2(_rotate, _transpose)
 batching.primitive_batchers[_rotate] = _batched
 for _platform in (None, "cpu"):
     _rule = mlir.lower_fun(functools.partial(_compute, _platform == "cpu"), multiple_results=False)

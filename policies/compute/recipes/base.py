@@ -35,12 +35,11 @@ class Recipe:
       keeps_history: whether the optimizer's state keeps the history that `past` comes from.
       reuses_operands: with scales by row, whether the backward pass takes the forward pass's
         quantized operands, and doesn't quantize them again along their other axes.
-      narrows_weight_gradient: with `reuses_operands`, whether the matmul that gives a weight's
-        gradient is quantized too.
-      operand_rotation: the size of the Hadamard blocks that both operands are rotated in, along the
-        axis that the forward pass sums over. It is a power of two up to 64, and 1 for none.
-      weight_gradient_rotation: likewise for the matmul that gives a weight's gradient, if that
-        quantizes its operands again.
+      narrows_weight_gradient: with scales by row, whether the matmul that gives a weight's gradient
+        is quantized too.
+      forward_rotation: the size of the Hadamard blocks that the forward pass rotates its operands
+        in. It is a power of two up to 64, and 1 for none. It excludes `reuses_operands`.
+      weight_gradient_rotation: likewise for the matmul that gives a weight's gradient.
       square_weight_blocks: whether a weight's blocks are squares, so that both passes see the same
         weight.
       wider: the recipe that `calibrate` tries between this one and the compute dtype, if any.
@@ -54,7 +53,7 @@ class Recipe:
     keeps_history: ClassVar[bool] = False
     reuses_operands: ClassVar[bool] = False
     narrows_weight_gradient: ClassVar[bool] = True
-    operand_rotation: ClassVar[int] = 1
+    forward_rotation: ClassVar[int] = 1
     weight_gradient_rotation: ClassVar[int] = 1
     square_weight_blocks: ClassVar[bool] = False
     wider: ClassVar[str | None] = None
@@ -64,10 +63,11 @@ class Recipe:
         self.settings = settings
         quantizers = [self.quantizer(tensor) for tensor in (LEFT, RIGHT, GRADIENT)]
         self._blocks = {quantizer.block for quantizer in quantizers}
-        self._scales_exactly = all(quantizer.scale == "power_of_two" for quantizer in quantizers)
         self._in_blocks = not self._blocks <= {"tensor", "row"}
         if self._in_blocks and len(self._blocks) > 1:
             raise PolicyError(f"the recipe {self.name!r} must give all tensors one length of block")
+        if self.reuses_operands and max(self.forward_rotation, self.weight_gradient_rotation) > 1:
+            raise PolicyError(f"the recipe {self.name!r} can't both rotate and reuse its operands")
 
     def quantizer(self, tensor: int) -> Quantizer:
         """How to quantize `tensor`. By default, operands are e4m3 and the gradient is e5m2."""
@@ -75,14 +75,18 @@ class Recipe:
 
     @property
     def depends_on_axes(self) -> bool:
-        """Whether scales follow the contracted axes, so the backward pass must quantize again."""
-        return self._blocks != {"tensor"}
+        """Whether an operand is quantized for one sum, and doesn't suit that over other axes."""
+        rotates = max(self.forward_rotation, self.weight_gradient_rotation) > 1
+        return rotates or self._blocks != {"tensor"}
 
     @property
     def unscaled_dtype(self) -> DTypeLike:
-        """What a product of floating-point elements is rounded to before it is scaled."""
-        # Rounding to bfloat16 commutes with a power of two, so the matmul can write half the bytes.
-        return self.dtype if self._scales_exactly and self.dtype == jnp.bfloat16 else jnp.float32
+        """What a product of elements is rounded to before it is scaled.
+
+        With bfloat16, which has float32's range, the matmul writes half the bytes. That rounding
+        commutes with a power of two. Under other scales it adds far less error than 8 bits have.
+        """
+        return self.dtype if self.dtype == jnp.bfloat16 else jnp.float32
 
     def peak(self, x: jax.Array, past: jax.Array) -> jax.Array | None:
         """The magnitude to compute the scale of `x` from; None to measure its maximum."""
@@ -125,6 +129,9 @@ class Recipe:
             operands = left.data.astype(jnp.bfloat16), right.data.astype(jnp.bfloat16)
         dtype = jnp.int32 if all(integers) else self.unscaled_dtype
         total = lax.dot_general(*operands, numbers, precision, dtype, out_sharding=place)
+        if all(integers) and self.unscaled_dtype == jnp.bfloat16:
+            # Without the barrier, XLA would drop this cast and write the sums in 32 bits.
+            total = lax.optimization_barrier(total.astype(jnp.bfloat16))
         return scaled(scaled(total, left.scale, LEFT, numbers), right.scale, RIGHT, numbers)
 
     def _units(self, tensor: int, x: jax.Array, contracted: Axes, past: jax.Array) -> jax.Array:

@@ -13,9 +13,13 @@ class Int8(Recipe):
 
 
 class RotatedInt8(Int8):
-    """int8's steps are all as wide as the row's largest element needs, so outliers cost it most."""
+    """int8's steps are all as wide as the row's largest element needs, so outliers cost it most.
 
-    name, operand_rotation = "int8_rotated", 64
+    The backward pass starts again from the wide operands. With the rotated ones, it would have to
+    rotate both gradients back, which moves more bytes than the forward pass's rotation does.
+    """
+
+    name, forward_rotation, reuses_operands = "int8_rotated", 64, False
 
 
 RECIPES = [Int8, RotatedInt8]
