@@ -17,6 +17,7 @@ import os
 from jax.extend import source_info_util
 
 from policies import mcf, scaling, storage
+from policies.calibration.search import calibrate
 from policies.compute import recipes
 from policies.compute.fused import fused
 from policies.compute.grouped import grouped_matmul
@@ -74,6 +75,7 @@ __all__ = [
     "TrainState",
     "Update",
     "WideStateWarning",
+    "calibrate",
     "collage_adamw",
     "descent",
     "dither",

@@ -4,6 +4,7 @@ All that this module imports is public, though most programs need none of it.
 It is experimental, and may change between releases.
 """
 
+from policies.calibration.search import MOST_BATCHES, Calibration, calibration, field_of
 from policies.compute import serving
 from policies.compute.higher_order import forward_only, reverse_only
 from policies.compute.modules import binding_of

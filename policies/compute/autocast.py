@@ -203,7 +203,7 @@ class Autocast(interpreter.Rules[Value]):
         is_wide = scopes.has(self.stack_at(eqn), scopes.WIDE_FORWARD)
         eqn = grouped.adopted(eqn)  # The cursor knows only the equation as it was written.
         return quantized_matmul.matmul(
-            settings.fp8, eqn, operands, row, rates, weights, self._straight_through, is_wide
+            settings.fp8, eqn, operands, weights, row, rates, self._straight_through, is_wide
         )
 
     def _elementwise(self, eqn: Equation, values: list[Value]) -> list[Value]:

@@ -33,11 +33,11 @@ def matmul(
     settings: Fp8,
     eqn: Equation,
     inputs: list[Any],
-    row: jax.Array | None,
-    rates: bool,
     weights: Collection[int],
-    straight_through: bool,
-    wide_forward: bool,
+    row: jax.Array | None = None,
+    rates: bool = False,
+    straight_through: bool = False,
+    wide_forward: bool = False,
 ) -> jax.Array:
     """Runs `eqn` quantized, in both passes; with `straight_through`, in the forward pass alone.
 

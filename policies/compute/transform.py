@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -46,7 +47,12 @@ def transform(policy: Spec, fn: Function) -> Function:
 
 
 def autocast(
-    policy: Spec, fn: Function, stats: StatsTable | None = None, *, saves: bool = True
+    policy: Spec,
+    fn: Function,
+    stats: StatsTable | None = None,
+    *,
+    saves: bool = True,
+    make_rules: Callable[..., Serving] = Serving,
 ) -> Function:
     """`fn` in the policy's dtypes, without scale propagation.
 
@@ -85,7 +91,7 @@ def autocast(
         is_state = [paths.is_collection(name, collections) for name in traced.names]
         is_state += [True] * (len(avals) - len(is_state))
         narrow = [not kept for kept in is_state]
-        rules = Serving(
+        rules = make_rules(
             policy, traced.jaxpr, narrow, stats, routing, Spared(weights), adapters=served.adapters
         )
         evaluate = saved.evaluate if saves and not modules.tracing.value else interpreter.evaluate

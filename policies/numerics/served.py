@@ -31,6 +31,7 @@ class ServedFormat:
         one is a power of two, so a file may hold its reciprocal instead.
       embedding: the format that goes with this one for a table that is only looked up, or None.
       head: likewise for the output layer, and for a table that is tied to it.
+      wider: the format that `calibrate` tries between this one and no rounding, if any.
     """
 
     name: str
@@ -41,6 +42,7 @@ class ServedFormat:
     has_tensor_scale: bool = False
     embedding: str | None = None
     head: str | None = None
+    wider: str | None = None
 
     def block_for(self, inputs: int, name: str = "this matrix") -> int:
         """The length of a block in a matrix with that many inputs."""
@@ -65,6 +67,7 @@ for _format in (
         choose=functools.partial(block_scales.fitted, is_signed=True),
         embedding="q4_0",
         head="q8_0",
+        wider="q8_0",
     ),
     ServedFormat(
         name="q8_0",
@@ -82,6 +85,7 @@ for _format in (
         scales="bfloat16",
         blocks=(128, 64, 32),
         choose=block_scales.fitted,
+        wider="fp8",
     ),
     ServedFormat(
         name="nvfp4",
@@ -90,6 +94,7 @@ for _format in (
         blocks=(16,),
         choose=block_scales.among_neighbours,
         has_tensor_scale=True,
+        wider="fp8",
     ),
     ServedFormat(
         name="fp8",

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from policies import storage
 from policies.errors import PolicyError, check_choice
@@ -23,6 +23,8 @@ from policies.tracing import paths
 SCALINGS = ("none", "loss", "propagate")
 GRADIENT_DTYPES = (*DTYPES, "float8_e5m2")
 PRESETS = Registry[Any]("preset", PolicyError)  # `policies.presets` fills it
+
+P = TypeVar("P", bound="Spec")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -112,9 +114,7 @@ class Spec:
     @property
     def without_serving(self) -> Self:
         """This policy with no `serving`, in its overrides either."""
-        kept = [o for o in self.overrides if set(o.changes()) != {"serving"}]
-        overrides = [dataclasses.replace(o, serving="inherit") for o in kept]
-        return self.replace(serving=None, overrides=overrides)
+        return without(self, "serving")
 
     @property
     def delayed_recipes(self) -> list[Fp8]:
@@ -272,6 +272,14 @@ class Spec:
                 fields["optimizer"] = "plain"
             fields.update(override.changes())
         return type(self)(**fields)
+
+
+def without(policy: P, field: str) -> P:
+    """`policy` with `field` unset, in its overrides too. Scales that propagated still do."""
+    kept = [o for o in policy.overrides if set(o.changes()) != {field}]
+    overrides = [from_fields(Override, vars(o) | {field: "inherit"}) for o in kept]
+    scaling = "propagate" if field == "fp8" and policy.propagates else policy.scaling
+    return policy.replace(overrides=overrides, scaling=scaling, **{field: None})
 
 
 def _as_overrides(overrides: object) -> tuple[Override, ...]:

@@ -16,8 +16,6 @@ _HEAD = re.compile(
     r"(^|/)((\w+_)?head|wte|classifier|score|logits\w*)(/|$)|embed[^/]*(/(kernel|weight))?$",
     re.IGNORECASE,
 )
-# An unrolled layer has its number in its path, as in `layers/3` or Linen's `Block_3`.
-_NUMBERED = re.compile(r"(?P<list>(?:.*?[/_])??)(?P<number>\d+)(/|$)")
 
 
 class Spared:
@@ -26,8 +24,8 @@ class Spared:
     def __init__(self, weights: Mapping[str, Any]) -> None:
         self._numbers: dict[str, set[int]] = collections.defaultdict(set)
         for name, weight in weights.items():
-            if len(weight.shape) > 1 and (found := _NUMBERED.match(name)):
-                self._numbers[found["list"]].add(int(found["number"]))
+            if len(weight.shape) > 1 and (found := depths.numbered(name)):
+                self._numbers[found[0]].add(found[1])
 
     def __call__(self, recipe: Fp8, name: str) -> bool:
         return (not recipe.head and bool(_HEAD.search(name))) or self._is_late(recipe, name)
@@ -37,9 +35,9 @@ class Spared:
             return False
         if stack := depths.stack_in(name):
             return depths.selects(recipe.wide_depth, stack)
-        if not (found := _NUMBERED.match(name)):
+        if not (found := depths.numbered(name)):
             return False
         # A list may also hold layers without matrices, such as activations, which don't count.
-        numbers = sorted(self._numbers[found["list"]])
+        numbers = sorted(self._numbers[found[0]])
         late = depths.layers_at(recipe.wide_depth, len(numbers))
-        return int(found["number"]) in numbers[late.start :]
+        return found[1] in numbers[late.start :]

@@ -18,6 +18,7 @@ from policies.errors import PolicyError
 # A whole component that is an index, a last share of the layers or a slice, or the name of a stack.
 DEPTH = re.compile(r"(?<![^/])(-?\d+|-\d+%:|(-?\d+)?:(-?\d+)?(:[1-9]\d*)?)(_of_\d+)?(?![^/])")
 _STACK = re.compile(r"/(?P<layers>\d+:[\d:]+)_of_(?P<total>\d+)(?![^/])")
+_NUMBERED = re.compile(r"((?:.*?[/_])??)(\d+)((?:/.*)?)")
 
 
 def layers_at(depth: str, total: int) -> range:
@@ -50,6 +51,11 @@ def uncut(name: str) -> str:
 def stack_in(name: str) -> str | None:
     """The component of `name` that names a stack, if it has one."""
     return stack[0][1:] if (stack := _STACK.search(name)) else None
+
+
+def numbered(name: str) -> tuple[str, int, str] | None:
+    """An unrolled layer's number, as in `layers/3` or Linen's `Block_3`, and the text around it."""
+    return (found[1], int(found[2]), found[3]) if (found := _NUMBERED.fullmatch(name)) else None
 
 
 def layers_in(name: str, count: int) -> range:

@@ -25,7 +25,8 @@ def with_layer(stack: jax.Array, layer: jax.Array, new: jax.Array) -> jax.Array:
 def cut(model: Any, patterns: Sequence[str]) -> Any:
     """`model`, or a copy in which each depth that `patterns` name selects whole stacks.
 
-    A module offers this through a method `cut_stacks(patterns, path)`, which works in place.
+    A module offers this through a method `cut_stacks(patterns, path)`, which cuts its `blocks` in
+    place.
     """
     patterns = list(filter(depths.DEPTH.search, patterns))
     if not (patterns and isinstance(model, nnx.Module)):
@@ -35,6 +36,13 @@ def cut(model: Any, patterns: Sequence[str]) -> Any:
         if isinstance(node, nnx.Module) and hasattr(node, "cut_stacks"):
             node.cut_stacks(patterns, "/".join(map(str, path)))
     return model
+
+
+def cuttable(model: Any) -> list[str]:
+    """The paths of the stacks that `cut` can cut."""
+    nodes = nnx.iter_graph(model, graph=True) if isinstance(model, nnx.Module) else []
+    owners = (path for path, x in nodes if isinstance(x, nnx.Module) and hasattr(x, "cut_stacks"))
+    return ["/".join(map(str, (*path, "blocks"))) for path in owners]
 
 
 def find(model: ModelOrParams, names: list[str], patterns: Sequence[str] = ()) -> dict[str, str]:

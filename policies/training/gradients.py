@@ -206,12 +206,12 @@ class Differentiation:
         output = loss_fn(model if self.is_nnx else params, *args, **kwargs)
         if self.stats is not None and stats is not None:
             self.stats.matmuls = stats.matmuls
-        loss, aux = _loss_and_aux(output, self.has_aux)
+        loss, aux = loss_and_aux(output, self.has_aux)
         scaled = loss if self.loss_scale is None else loss * self.loss_scale.scale
         return scaled, (loss, aux, snapshot.edits())
 
 
-def _loss_and_aux(output: PyTree, has_aux: bool) -> tuple[jax.Array, Any]:
+def loss_and_aux(output: PyTree, has_aux: bool) -> tuple[jax.Array, Any]:
     if has_aux and not (isinstance(output, tuple | list) and len(output) == 2):
         raise PolicyError("with has_aux=True the loss function must return (loss, aux)")
     loss, aux = output if has_aux else (output, None)

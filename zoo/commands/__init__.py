@@ -21,6 +21,7 @@ COMMANDS = {
     "train": "train a model, or resume its run",
     "compare": "train several policies from the same weights and batches",
     "plan": "compile a run for TPUs or GPUs, and see whether it fits",
+    "calibrate": "measure which matmuls or weights can stay narrow, and print that policy",
     "preview": "show rows of data as they are trained, with the targets marked",
     "prepare": "tokenize a source once, into memory-mapped shards",
     "evaluate": "measure a model's perplexity or accuracy",
