@@ -20,6 +20,7 @@ from policies.optimizers.kernels import NAMES as KERNELS
 from policies.optimizers.sharding import fitted
 from policies.registry import Registry
 from policies.spec import routers
+from policies.spec.base import without
 from policies.tracing import depths, paths, stacks
 from policies.tracing.enclosing import needs_more_than_a_gradient
 from policies.training.on_cpu import arranged_for_cpu

@@ -22,6 +22,7 @@ FORMS = {
     "frozen NF4": ("collage_qlora", 0.02),
     "fp8": ("collage_fp8", 0.2),
     "int8": ("collage_int8", 0.06),
+    "nvfp4": ("collage_nvfp4", 0.6),
 }
 COLUMNS = ("result error", "input's gradient error", "weights' gradient error")
 

@@ -14,8 +14,8 @@ from benchmarks.accelerator.parts import Earlier, Figures, Part, Row, Sizes
 TOKENS = 16_384
 MOST_ERROR = 2.0**-8  # of the sum: no more than storing it in bfloat16 may cost
 COMPARED = 256  # rows and columns of the gradient, since the host works them out in float64
-# collage_fp8's matmul with a float32 result, so that no later rounding hides the sum's error.
-POLICY = policies.Policy(fp8=policies.get("collage_fp8").fp8)
+# The result is float32, so that no later rounding hides the sum's error.
+POLICY = policies.Policy(fp8=policies.Fp8(scaling="current"))
 
 
 def rows(sizes: Sizes) -> list[Row]:

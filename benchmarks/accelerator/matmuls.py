@@ -1,4 +1,4 @@
-"""Both passes of an MLP in int8 and in fp8: their time and their gradients, against bfloat16's."""
+"""Both passes of an MLP in each narrow recipe: their time and gradients, against bfloat16's."""
 
 import functools
 from typing import Any
@@ -6,13 +6,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-import policies
 from benchmarks.accelerator import parts
 from benchmarks.accelerator.parts import Earlier, Figures, Part, Row, Sizes
-from benchmarks.support import timing
+from benchmarks.support import flags, timing
 
 REFERENCE = "bf16"
-MOST_ERROR = {"collage_int8": 0.05, "collage_fp8": 0.15}  # a few times what rounding alone gives
+# Each preset or recipe, with two or three times the error that rounding alone gives. The last two
+# show what the rotation and the scales by row cost.
+MOST_ERROR = {
+    "collage_int8": 0.05,
+    "collage_fp8": 0.15,
+    "collage_nvfp4": 0.45,
+    "int8": 0.05,
+    "current": 0.15,
+}
 COMPARED = 256  # rows of each gradient
 
 
@@ -46,9 +53,9 @@ def measure(sizes: Sizes, preset: str, _: Earlier) -> Figures:
 
 
 def _both(preset: str, weights: Any, x: jax.Array, direction: jax.Array) -> tuple[Any, ...]:
-    mlp = policies.get(preset).transform(lambda w, x: jax.nn.gelu(x @ w["up"]) @ w["down"])
+    mlp = flags.policy_for(preset).transform(lambda w, x: jax.nn.gelu(x @ w["up"]) @ w["down"])
     result, pullback = jax.vjp(mlp, weights, x)
     return result, *pullback(direction.astype(result.dtype))
 
 
-PART = Part("An MLP's matmuls in 8 bits", rows, share=0.06, leading=2, is_check=True)
+PART = Part("An MLP's matmuls in 8 and 4 bits", rows, share=0.08, leading=3, is_check=True)

@@ -17,12 +17,6 @@ MODEL = {"layers": 2, "width": 1024, "heads": 8, "tied_head": False}
 DENSE_MATMULS = 3 * (2 * 6 + 1)  # one forward and two backward, for each block's six and the head
 
 
-def policy_for(recipe: str) -> policies.Policy:
-    if recipe in policies.names():
-        return policies.get(recipe)
-    return policies.get("collage_plus").replace(fp8=policies.Fp8(scaling=recipe, attention=False))
-
-
 def count_matmuls(policy: policies.Policy) -> collections.Counter[str]:
     model = {**MODEL, "mlp_width": 4096, "vocabulary": 4096, "max_length": 512}
     run = Run.from_dict({"policy": policy, "batch_size": 8, "seq_len": 512, "model": model})
@@ -47,5 +41,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> None:
     print(f"The step has {DENSE_MATMULS} dense matmuls; XLA may merge some into one call.")
     for recipe in args.recipes:
-        counts = count_matmuls(policy_for(recipe))
+        counts = count_matmuls(flags.policy_for(recipe))
         print(f"{recipe:14}{dict(sorted(counts.items()))}", flush=True)

@@ -32,13 +32,6 @@ CARDS = {
 NAMES = ["bf16", "int8", "collage_int8", "current", "collage_fp8"]
 
 
-def policy_for(name: str) -> policies.Policy:
-    """A preset, or bfloat16 with the recipe of that name."""
-    if name in policies.names():
-        return policies.get(name)
-    return policies.get("bf16").replace(fp8=policies.Fp8(scaling=name, attention=False))
-
-
 def layer_kernels(policy: policies.Policy, topology: Topology) -> list[hlo.Kernel]:
     # The vocabulary is tiny, so that the embedding's gradient adds next to nothing.
     changes = {"layers": 1, "vocabulary": 256, "remat": "none", "attention": "plain"}
@@ -74,7 +67,7 @@ def main(args: argparse.Namespace) -> None:
     for name in args.names:
         flops: collections.Counter[str] = collections.Counter()
         moved = seconds = 0.0
-        for kernel in layer_kernels(policy_for(name), topology):
+        for kernel in layer_kernels(flags.policy_for(name), topology):
             work = sum(count / rates.get(dtype[:2], 1) for dtype, count in kernel.matmuls)
             times = kernel.bytes / bandwidth, work / (1e12 * topology.card.tflops)
             moved, seconds = moved + kernel.runs * kernel.bytes, seconds + kernel.runs * max(times)

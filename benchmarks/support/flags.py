@@ -26,6 +26,13 @@ def add_presets(parser: argparse.ArgumentParser, default: Iterable[str] = ()) ->
     add_names(parser, "presets", policies.names(), default)
 
 
+def policy_for(name: str) -> policies.Policy:
+    """A preset, or `collage_plus` with the recipe of that name."""
+    if name in policies.names():
+        return policies.get(name)
+    return policies.get("collage_plus").replace(fp8=policies.Fp8(scaling=name, attention=False))
+
+
 def add_keys(parser: argparse.ArgumentParser) -> None:
     """Adds `--set KEY=VALUE`. `dict(args.set)` gives the overrides."""
 

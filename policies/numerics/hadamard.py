@@ -43,7 +43,7 @@ def matrix(size: int, side: int) -> np.ndarray[Any, Any]:
     Each side's share is a power of two, so every dtype holds the matrix exactly.
     """
     order = size.bit_length() - 1
-    plain = functools.reduce(np.kron, [[[1, 1], [1, -1]]] * order, np.ones((1, 1)))
+    plain = (-1.0) ** np.bitwise_count(np.arange(size)[:, None] & np.arange(size))
     signs = np.array([1 - 2 * (_SIGN_BITS >> place & 1) for place in range(size)])
     return np.asarray(signs[:, None] * plain / 2 ** ((order + side) // 2), np.float32)
 

@@ -1,5 +1,6 @@
 """Works out, while tracing, the device and the sharding that an array will have at run time."""
 
+import re
 from typing import Any, NamedTuple
 
 import jax
@@ -7,7 +8,7 @@ from jax.sharding import AxisType, NamedSharding
 
 from policies.numerics.placement import default_device
 
-_AMPERE, _HOPPER = 8.0, 9.0
+_AMPERE, _HOPPER, _BLACKWELL = 8.0, 9.0, 10.0
 
 
 class Target(NamedTuple):
@@ -71,6 +72,13 @@ class Target(NamedTuple):
         if capability < _HOPPER and jax.__version_info__ < (0, 12, 1):
             return f"JAX 0.12.1 or later on {self.device.device_kind}"
         return "JAX 0.11 or later on a GPU" if jax.__version_info__ < (0, 11) else None
+
+    @property
+    def has_nvfp4(self) -> bool:
+        """Whether the chip multiplies NVFP4 natively, as Blackwell and later GPUs do."""
+        if self.platform == "cuda" and self.device is not None:
+            return float(self.device.compute_capability) >= _BLACKWELL
+        return bool(re.search(r"\bG?B[123]00\b|RTX 50[5-9]0|Blackwell", self.kind))
 
     @property
     def fuses_no_reshape(self) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from absl import flags, logging
 
-from policies import PolicyError
+from policies import EmulationWarning, PolicyError
 from policies.extend import unknown
 from zoo.errors import UserError
 from zoo.runtime import allocator, buckets, gpu_memory, memory, terminal
@@ -101,7 +101,7 @@ def _dispatch(argv: list[str]) -> int:
     flags.FLAGS.mark_as_parsed()
     logging.set_verbosity(logging.FATAL)
     gpu_memory.reserve()
-    with hub.own_commits():
+    with hub.own_commits(), terminal.warning_once(EmulationWarning):
         return command.run(values, overrides) or 0
 
 

@@ -122,7 +122,7 @@ def policy(values: flag.Values, overrides: flag.Overrides, run: Run) -> policies
         return as_policy(values.policy).without_serving
     if run.quantized and "policy" not in overrides:
         return policies.get("fp32")
-    return run.policy.without_serving
+    return run.inference_policy
 
 
 def served_weights(

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import policies
-from policies.extend import check_release, host, paths, routers, unknown
+from policies.extend import check_release, host, paths, routers, unknown, without
 from zoo import tasks
 from zoo.config.checkpoint import CheckpointConfig
 from zoo.config.optimizers import OptimizerConfig
@@ -23,6 +23,7 @@ from zoo.tasks.preference import DpoConfig
 # Two ways to say one thing. The second counts unless it is 0, so setting only the first clears it.
 ALTERNATIVES = {"steps": "epochs", "optimizer.warmup_steps": "optimizer.warmup_fraction"}
 INIT = "init"  # As `teacher`, it stands for the model that the run starts from.
+_FIRST_RECIPES = {"collage_fp8": "current", "collage_int8": "int8", "collage_scalify": "propagate"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +72,8 @@ class Run(Section):
       imitation_steps: the steps of a first stage, in which the rounded model learns to imitate its
         unrounded start. With -1, a fine-tune through a 4-bit format chooses them.
       imitation_rate: that stage's peak learning rate; 0 to follow the size of the weights.
+      wide_forward_steps: in how many of the last steps the forward pass of quantized matmuls is
+        wide. The trained model is then used with wide matmuls.
 
     Examples:
       >>> from zoo.config import Run
@@ -114,6 +117,7 @@ class Run(Section):
     label_weight: float = 1.0
     imitation_steps: int = -1
     imitation_rate: float = 0.0
+    wide_forward_steps: int = 0
 
     def check(self) -> None:
         """Raises a `UserError` for an invalid key, and turns `policy` into a `Policy`."""
@@ -125,6 +129,7 @@ class Run(Section):
         self.require_at_least(0, "seed", "seq_len", "eval_every", "sample_tokens", "epochs")
         self.require_at_least(0, "teacher_weight", "label_weight", "imitation_rate")
         self.require_at_least(-1, "imitation_steps")
+        self.require_at_least(0, "wide_forward_steps")
         if self.teacher_policy:
             # One policy has one spelling, so that a resume can compare them.
             object.__setattr__(self, "teacher_policy", as_policy(self.teacher_policy).name)
@@ -137,6 +142,8 @@ class Run(Section):
             raise self.error("epochs", "must be less than 2**31")
         if self.log_fp8 and not self.policy.recipes:
             raise self.error("log_fp8", f"needs a policy with fp8, and {self.policy.name} has none")
+        if self.wide_forward_steps and self.data.task == tasks.Preference.name:
+            raise self.error("wide_forward_steps", "would set the model apart from DPO's reference")
         if self.seed >= 2**31:
             raise self.error("seed", "must be less than 2**31")
         if self.batch_size % self.microbatches:
@@ -162,6 +169,12 @@ class Run(Section):
         if isinstance(task, tasks.Preference):
             return dataclasses.replace(task, **dataclasses.asdict(self.dpo))
         return task
+
+    @property
+    def inference_policy(self) -> policies.Policy:
+        """The policy that the run ends under. It has no `serving`, which rounds on loading."""
+        policy = self.policy.without_serving
+        return without(policy, "fp8") if self.wide_forward_steps else policy
 
     @property
     def is_dpo(self) -> bool:
@@ -272,4 +285,14 @@ def implied_serving(changes: Mapping[str, Any]) -> dict[str, str]:
 def migrated(saved: Mapping[str, Any]) -> dict[str, Any]:
     """A saved run's values under today's keys. A key that it predates is set to how it ran."""
     data = {key: value for key, value in saved.get("data", {}).items() if key != "legacy"}
-    return {"init_dither": False, **saved, "data": data}
+    values = {"init_dither": False, **saved, "data": data}
+    name = saved.get("policy")
+    if "wide_forward_steps" not in saved and isinstance(name, str) and name in _FIRST_RECIPES:
+        values["policy"] = as_first_released(policies.get(name)).to_dict()
+    return values
+
+
+def as_first_released(policy: policies.Policy) -> policies.Policy:
+    """What a preset's name stood for in the runs that earlier releases saved."""
+    recipe = _FIRST_RECIPES.get(policy.without_serving.name)
+    return policy.replace(fp8=policies.Fp8(scaling=recipe, attention=False)) if recipe else policy

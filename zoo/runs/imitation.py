@@ -68,6 +68,7 @@ def trainer_for(trainer: RunTrainer, root: epath.Path) -> RunTrainer | None:
             "eval_every": 0,
             "sample_tokens": 0,
             "imitation_steps": 0,
+            "wide_forward_steps": 0,
         }
     )
     return RunTrainer(stage, trainer.mesh, trainer.spec.settings.kernel)

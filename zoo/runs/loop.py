@@ -86,6 +86,7 @@ def train(
             start = resume.Start(first, base=frozen.base_of(run))
         trainer = trainer.rebuilt(steps=start.last_step or run.steps).with_start(**start.keys)
         trainer.state = start.state
+        trainer.follow_schedule()
         run, instruments = trainer.run, instruments or Instruments()
         profiling.check(instruments.profile_steps, run.steps)
         display.show_steps(out, run, dataset, start.step, start.examples)

@@ -6,10 +6,11 @@ from typing import Any
 
 import jax
 
+import policies
 from zoo import data, tasks
 from zoo.checkpoints import store, workdir
 from zoo.config import Run
-from zoo.config.run import INIT
+from zoo.config.run import INIT, as_first_released
 from zoo.data import provenance, tokenizers
 from zoo.data.chat import templates
 from zoo.errors import UserError
@@ -45,10 +46,12 @@ def set_up(run: Run, folder: str = "", kernel: str = "auto") -> tuple[RunTrainer
         run, dataset = read_data(run, folder)
         notes = (*dataset.notes, *teacher_loading.check(run, dataset))
         dataset = dataclasses.replace(dataset, notes=notes, provenance=_provenance(run, dataset))
-        policy, note = _policy_for_devices(run, folder)
+        saved = resume.saved_run(workdir.absolute(folder)) if folder else None
+        policy, of_preset = _preset_as_saved(run.policy, saved)
+        policy, of_devices = _policy_for_devices(run, policy, saved, folder)
     run = dataclasses.replace(run, policy=policy)
-    if note:
-        dataset = dataclasses.replace(dataset, notes=(*dataset.notes, note))
+    notes = (*dataset.notes, *filter(None, (of_preset, of_devices)))
+    dataset = dataclasses.replace(dataset, notes=notes)
     if run.batch_size != asked.batch_size:
         note = (
             f"batch_size={asked.batch_size} is raised to {run.batch_size}, for a row on each device"
@@ -89,21 +92,31 @@ def read_data(run: Run, folder: str = "") -> tuple[Run, data.Data]:
     return dataclasses.replace(run, seq_len=dataset.length), dataset
 
 
-def _policy_for_devices(run: Run, folder: str) -> float16.Choice:
-    """The run's policy, or its float16 version. A run that resumes keeps the one it began with."""
+def _preset_as_saved(policy: policies.Policy, saved: Run | None) -> float16.Choice:
+    """`policy`, or what its name stood for when the `saved` run began."""
+    first = as_first_released(policy)
+    if saved is None or first == policy or saved.policy not in (first, float16.version_of(first)):
+        return float16.Choice(policy)
+    note = f"The run began under an earlier {policy.without_serving.name}, and keeps its matmuls"
+    return float16.Choice(first, note)
+
+
+def _policy_for_devices(
+    run: Run, policy: policies.Policy, saved: Run | None, folder: str
+) -> float16.Choice:
+    """`policy`, or its float16 version. A run that resumes keeps the one it began with."""
     if not run.auto_float16:
-        return float16.Choice(run.policy)
-    choice = float16.choose(run.policy, chips.capability(jax.devices()[0]), run.model.family)
-    saved = resume.saved_run(workdir.absolute(folder)) if folder else None
+        return float16.Choice(policy)
+    choice = float16.choose(policy, chips.capability(jax.devices()[0]), run.model.family)
     if saved is None or saved.policy == choice.policy:
         return choice
-    if saved.policy == run.policy:
+    if saved.policy == policy:
         note = (
             f"{float16.LACKS_BFLOAT16}, and the run began in bfloat16, so they run in float32. "
             f"For float16, use a new --workdir, with --config.init_from={folder}"
         )
         return float16.Choice(saved.policy, note)
-    if saved.policy == float16.version_of(run.policy):
+    if saved.policy == float16.version_of(policy):
         return float16.Choice(saved.policy, "The run began with float16 matmuls, and keeps them")
     return choice
 

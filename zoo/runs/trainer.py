@@ -13,7 +13,7 @@ from zoo.models.weights import Weights
 from zoo.runs import teacher
 from zoo.runs.first_state import FirstState
 from zoo.state import State
-from zoo.training import Trainer
+from zoo.training import Metrics, Trainer
 
 
 class RunTrainer(Trainer):
@@ -47,6 +47,15 @@ class RunTrainer(Trainer):
         other = RunTrainer(run, self.mesh, self.spec.settings.kernel)
         other.objective.lent = self.objective.lent
         return other
+
+    def step(self, batch: Any, *, measure: bool = True) -> Metrics:
+        self.follow_schedule()
+        return super().step(batch, measure=measure)
+
+    def follow_schedule(self) -> None:
+        """Widens the forward pass if the next step is one of the run's `wide_forward_steps`."""
+        if self.run.wide_forward_steps >= max(self.run.steps - self.steps, 1):
+            self.widen_forward()
 
     def weights(self, state: State) -> Weights:
         """The float32 weights on the host, with their low words and their adapters merged in."""

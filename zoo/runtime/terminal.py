@@ -1,8 +1,11 @@
 """Printing to the terminal, with no markup or control codes taken from users' text."""
 
+import contextlib
+import functools
 import sys
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from rich import box
 from rich.console import Console
@@ -56,6 +59,18 @@ def _encodable(out: Console, text: str) -> str:
 
 def warn(text: str) -> None:
     print("warning:", one_line(text), file=sys.stderr)
+
+
+@contextlib.contextmanager
+def warning_once(category: type[Warning]) -> Iterator[None]:
+    """Shows each Python warning of `category` as `warn` does, and only the first time."""
+    once = functools.cache(warn)
+    with warnings.catch_warnings():
+        show = warnings.showwarning
+        warnings.showwarning = lambda message, kind, *where: (  # type: ignore[assignment, misc]
+            once(str(message)) if issubclass(kind, category) else show(message, kind, *where)
+        )
+        yield
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> Table:

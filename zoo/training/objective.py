@@ -1,5 +1,6 @@
 """What is minimized: a task or a plain loss function, with the frozen models that it reads."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh
 
+import policies
 from zoo.errors import UserError
 from zoo.models import sharding, weights
 from zoo.tasks import Task
@@ -26,6 +28,7 @@ class Objective:
     Attributes:
       abstract: the side models that have shapes in place of arrays, which is enough to compile.
       lent: their arrays, on the mesh, while those are loaded.
+      is_forward_wide: whether the loss runs inside `policies.wide_forward`.
     """
 
     def __init__(
@@ -50,6 +53,7 @@ class Objective:
         self.side_shapes = jax.eval_shape(lambda side: side, self._side)
         self.abstract: dict[str, Any] = {k: x for k, x in found.items() if weights.is_abstract(x)}
         self.lent: dict[str, Any] = {}
+        self.is_forward_wide = False
 
     @property
     def side_arrays(self) -> Any:
@@ -71,7 +75,8 @@ class Objective:
     def loss(
         self, model: nnx.Module, batch: Any, key: jax.Array | None, side: Mapping[str, nnx.Module]
     ) -> tuple[jax.Array, Metrics]:
-        result = self._loss(model, batch, key, **side)
+        with policies.wide_forward() if self.is_forward_wide else contextlib.nullcontext():
+            result = self._loss(model, batch, key, **side)
         loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
         if not isinstance(metrics, Mapping):
             raise UserError("the loss function must give a loss, or a loss and a dict of metrics")

@@ -1,6 +1,7 @@
 """`Trainer`: a model and its optimizer on a mesh, under a precision policy."""
 
 import contextlib
+import copy
 import itertools
 import math
 import os
@@ -116,9 +117,8 @@ class Trainer:
         settings = Settings(policy, wrt, microbatches, gradient_release, offload, kernel, example)
         spec = StateSpec(model, tx, mesh, settings)
         self.policy, self.mesh, self.spec = policy, mesh, spec
-        self.objective = Objective(loss or _own_task(model), model, mesh, side_models)
-        self.program = Step(spec, self.objective, edq)
-        self.evaluator = Evaluator(lambda x: spec.objects(x)[0], self.objective, policy, mesh)
+        self._edq = edq
+        self._minimize(Objective(loss or _own_task(model), model, mesh, side_models))
         self.scorer = Scorer(lambda x: spec.objects(x)[0], policy, mesh)
         self.steps, self._is_stopping, self._starts_as_reference = 0, False, False
         self._state: State = {}
@@ -237,6 +237,16 @@ class Trainer:
         """Ends `fit` once every callback has seen the current step."""
         self._is_stopping = True
 
+    def widen_forward(self) -> None:
+        """Runs the loss inside `policies.wide_forward` from now on, in evaluation too.
+
+        Call it before the last steps of a run with 4-bit matmuls. The step is compiled again.
+        """
+        if not self.objective.is_forward_wide:
+            objective = copy.copy(self.objective)  # Another trainer may share this one.
+            objective.is_forward_wide = True
+            self._minimize(objective)
+
     def evaluate(self, batches: Iterable[Any]) -> dict[str, float]:
         """Measures the model under its policy and in NNX's `eval` mode, and changes nothing.
 
@@ -300,6 +310,11 @@ class Trainer:
                 f"stopped at step {metrics['step']}: {cause} wasn't finite, and {in_a_row} steps "
                 "in a row were skipped; lower optimizer.learning_rate, or choose a wider policy"
             )
+
+    def _minimize(self, objective: Objective) -> None:
+        spec, self.objective = self.spec, objective
+        self.program = Step(spec, objective, self._edq)
+        self.evaluator = Evaluator(lambda x: spec.objects(x)[0], objective, self.policy, self.mesh)
 
     def _prepared(self, model: nnx.Module, seed: int, dither: bool) -> State:
         graphdef, variables = nnx.split(model)

@@ -3,7 +3,6 @@
 The elements are e2m1, with an e4m3 scale for each 16, and a float32 scale for the tensor.
 """
 
-import re
 import warnings
 
 import jax
@@ -12,8 +11,6 @@ from policies.compute.recipes.base import GRADIENT, Recipe
 from policies.errors import EmulationWarning
 from policies.numerics import Axes, Quantized, Quantizer
 from policies.tracing.target import Target
-
-_NATIVE = re.compile(r"\bG?B[123]00\b")
 
 
 class Nvfp4(Recipe):
@@ -25,9 +22,9 @@ class Nvfp4(Recipe):
         return Quantizer("float4_e2m1fn", block=16, scale="e4m3", rounding=rounding)
 
     def quantize(self, tensor: int, x: jax.Array, contracted: Axes, past: jax.Array) -> Quantized:
-        if not _NATIVE.search(chip := Target.for_array(x, None, None).kind):
+        if not (chip := Target.for_array(x, None, None)).has_nvfp4:
             warnings.warn(
-                f"NVFP4 matmuls are emulated on this chip ({chip}). They round as on a B200, "
+                f"NVFP4 matmuls are emulated on this chip ({chip.kind}). They round as on a B200, "
                 "but are slower than bfloat16's",
                 EmulationWarning,
                 stacklevel=1,  # One place stands for all matmuls, so Python shows this once.
