@@ -38,4 +38,5 @@ os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 def pytest_configure(config):
     # If these filters were in pyproject.toml, pytest would import JAX before it read this file.
     config.addinivalue_line("filterwarnings", "error::policies.errors.EscapedMatmulWarning")
+    config.addinivalue_line("filterwarnings", "ignore::policies.errors.EmulationWarning")
     config.addinivalue_line("filterwarnings", "ignore::DeprecationWarning:orbax")

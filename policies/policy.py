@@ -99,7 +99,8 @@ class Policy(Spec):
         """
         prepared = modules.copy_under(self, stacks.cut(model, self.patterns), transform, wrt)
         before = modules.binding_of(model).policy
-        rounded = any(w.dtype != "float32" for w in paths.by_name(nnx.state(model, wrt)).values())
+        held = paths.weights(nnx.state(model, wrt)).values()
+        rounded = any(weight.dtype != "float32" for weight in held)
         if before is not None and rounded and storage.get(before.formats.weights).dtypes.low:
             warnings.warn(
                 f"this model is under {before.name} already, and its low words aren't in it; "

@@ -156,14 +156,15 @@ def calibration(
         noise = math.sqrt(variance)
         if cost + (0 if checks else noise) <= budget:  # A choice has its margin already.
             return _result(ladder, measured, candidate, chosen, cost)
-        if not (variance and math.isfinite(gap + variance)):
+        if not math.isfinite(gap + variance):
             break
-        factor = (gap + noise) / variance
-        # This solves `allowance + sqrt(allowance / factor) = budget`.
-        within = (math.sqrt(budget + 0.25 / factor) - math.sqrt(0.25 / factor)) ** 2
-        allowance = min(within, 0.8 * allowance)
+        factor = (gap + noise) / variance if variance else 0
+        # The next choice's noise is at most the root of `factor * margin**2 + margin = budget`.
+        margin = min(2 * budget / (1 + math.sqrt(1 + 4 * factor * budget)), noise)
+        allowance = min(budget - margin, 0.8 * allowance)
         costs = {place: factor * variances[place] + of_gradients[place] for place in top}
-        if (chosen := choice.cheapest(ladder, found, costs, allowance)) == top:
+        last, chosen = chosen, choice.cheapest(ladder, found, costs, allowance)
+        if chosen in (top, last):
             break
     return _result(ladder, measured, ladder.wide, top, 0.0)
 
