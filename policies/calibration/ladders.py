@@ -1,7 +1,8 @@
 """For each field that can be calibrated: the formats that a matmul may take, and their prices.
 
 A ladder's rungs start at the policy's own setting, and widen to the one that the cost is measured
-from. So what the policy spares stays spared.
+from. So what the policy spares stays spared. The exception is a recipe's `wide_layers`, which is
+only a guess at what is measured here: those layers may take any recipe that is wider than it.
 """
 
 import dataclasses
@@ -46,8 +47,8 @@ class Ladder:
         """The policy with every matmul on the top rung."""
         return without(self.policy, self.field)
 
-    def rungs(self, name: str, scope: str, eqn: Equation) -> tuple[Any, ...]:
-        """The settings for the matmul `eqn`, which reads the weight `name` inside `scope`."""
+    def rungs(self, name: str, scope: str, eqn: Equation) -> tuple[tuple[Any, ...], int]:
+        """The settings for a matmul that reads the weight `name`, and which is the policy's own."""
         raise NotImplementedError
 
     def product(self, rung: Any, eqn: Equation, inputs: list[Any], sides: list[int]) -> jax.Array:
@@ -62,7 +63,8 @@ class Ladder:
         """What is to be made small: time or bytes."""
         raise NotImplementedError
 
-    def bits(self, rung: Any) -> int:
+    def label(self, rung: Any) -> tuple[str, str]:
+        """A narrow rung's character in the map, and its name."""
         raise NotImplementedError
 
     def alike(self, names: Collection[str]) -> list[list[str]]:
@@ -85,19 +87,23 @@ class Matmuls(Ladder):
     def _routers(self) -> Collection[str]:
         return routers.find(self.weights)
 
-    def rungs(self, name: str, scope: str, eqn: Equation) -> tuple[Any, ...]:
+    def rungs(self, name: str, scope: str, eqn: Equation) -> tuple[tuple[Any, ...], int]:
         if name in self._routers:
             recipe = routers.settings(self.policy, name, self._routers).fp8
         else:
             recipe = self.policy.at(scope, name).fp8
         if recipe is None or not quantized_matmul.takes(recipe, eqn):
-            return (None,)
+            return (None,), 0
         if name == WEIGHTLESS:
-            return (recipe, None) if recipe.attention else (None,)
-        found = [] if self._spared(recipe, name) else [recipe]
-        while found and (wider := found[-1].kind.wider):
-            found.append(dataclasses.replace(recipe, scaling=wider, granularity="tensor"))
-        return (*found, None)
+            return (recipe, None) if recipe.attention else (None,), 0
+        if self._spared.as_head(recipe, name):
+            return (None,), 0
+        found = [recipe]
+        while (wider := found[-1].kind.wider) and quantized_matmul.takes(Fp8(scaling=wider), eqn):
+            found.append(Fp8(scaling=wider))
+        if self._spared.as_late(recipe, name):
+            return (*found[1:], None), len(found) - 1
+        return (*found, None), 0
 
     def product(self, rung: Fp8, eqn: Equation, inputs: list[Any], sides: list[int]) -> jax.Array:
         # A propagated scale depends on the whole model, so a measured one stands in for it.
@@ -109,14 +115,14 @@ class Matmuls(Ladder):
 
     def price(self, site: Site, rung: Fp8 | None) -> float:
         """The time of both passes, at a rate that doubles as the bits halve."""
-        time = self.bits(rung) / 16
+        time = 1 if rung is None else _bits(_elements(rung)) / 16
         if site.name == WEIGHTLESS:
             return 3 * time * site.flops
         of_weight = time if rung is None or rung.kind.narrows_weight_gradient else 1
         return (2 * time + of_weight * (site.name in self.trained)) * site.flops
 
-    def bits(self, rung: Fp8 | None) -> int:
-        return 16 if rung is None else _bits(rung.kind(rung).quantizer(LEFT).dtype)
+    def label(self, rung: Fp8) -> tuple[str, str]:
+        return "i" if _elements(rung) == "int8" else str(_bits(_elements(rung))), rung.scaling
 
     def policy_for(self, found: list[Site], chosen: Mapping[Place, int]) -> Policy:
         policy = super().policy_for(found, chosen)
@@ -144,11 +150,11 @@ class Weights(Ladder):
     def wider(self, format: str) -> str | None:
         raise NotImplementedError
 
-    def rungs(self, name: str, scope: str, eqn: Equation) -> tuple[Any, ...]:
+    def rungs(self, name: str, scope: str, eqn: Equation) -> tuple[tuple[Any, ...], int]:
         found = [self.formats[name]] if name in self.formats else []
         while found and (wider := self.wider(found[-1])):
             found.append(wider)
-        return (*found, self.top)
+        return (*found, self.top), 0
 
     def product(self, rung: str, eqn: Equation, inputs: list[Any], sides: list[int]) -> jax.Array:
         side, inputs, axis = sides[0], list(inputs), -2
@@ -166,8 +172,8 @@ class Weights(Ladder):
     def shape(self, site: Site) -> tuple[int, ...]:
         return tuple(self.weights[site.name].shape[site.place.is_stacked :])
 
-    def bits(self, rung: Any) -> int:
-        return 16 if rung == self.top else _bits(FORMATS[rung].codes if rung in FORMATS else rung)
+    def label(self, rung: str) -> tuple[str, str]:
+        return str(_bits(rung)), rung
 
 
 class Frozen(Weights):
@@ -187,7 +193,7 @@ class Frozen(Weights):
         }
 
     def wider(self, format: str) -> str | None:
-        return "int8" if self.bits(format) < 8 else None
+        return "int8" if _bits(format) < 8 else None
 
 
 class Served(Weights):
@@ -216,7 +222,13 @@ def exact_product(eqn: Equation, inputs: list[Any]) -> jax.Array:
     return interpreter.bind(eqn, inputs, **options)[0]
 
 
-def _bits(dtype: str) -> int:
+def _elements(recipe: Fp8) -> str:
+    return str(recipe.kind(recipe).quantizer(LEFT).dtype)
+
+
+def _bits(format: str) -> int:
+    """Those of an element of a dtype, or of a weight's format."""
+    dtype = FORMATS[format].codes if format in FORMATS else format
     return 4 if dtype == "nf4" else jax.dtypes.itemsize_bits(jnp.dtype(dtype))
 
 

@@ -43,9 +43,9 @@ def measure(
     wide = Spec(compute_dtype=dtype, frozen="bfloat16")
     flops: list[int] = []  # of each batch
 
-    def record(name: str, rungs: Any, work: int, iteration: Any, figures: Any) -> None:
+    def record(name: str, rungs: Any, own: int, work: int, iteration: Any, figures: Any) -> None:
         place, zeros = Place.of_weight(name, int(iteration), stacks), np.zeros(len(rungs))
-        site = found.setdefault(place, Site(place, name, rungs, 0, zeros, zeros.copy()))
+        site = found.setdefault(place, Site(place, name, rungs, own, 0, zeros, zeros.copy()))
         site.flops += work
         if len(rungs) == len(site.rungs):  # One weight's matmuls may differ in what they can take.
             site.variance[:-1] += np.asarray(figures[0], np.float64)
@@ -113,9 +113,9 @@ class _Probe(Serving):
         sides = [side for side, value in enumerate(values[:2]) if value.weight is not None]
         name, stack = values[0].weight or values[1].weight or WEIGHTLESS, self.stack_at(eqn)
         eqn = grouped.adopted(eqn)
-        rungs = self._ladder.rungs(name, paths.scope_of(stack), eqn)
+        rungs, own = self._ladder.rungs(name, paths.scope_of(stack), eqn)
         if scopes.has(stack, scopes.FLOAT32) and self._ladder.field == "fp8":
-            rungs = rungs[-1:]
+            rungs, own = rungs[-1:], 0
         if name == WEIGHTLESS and len(rungs) == 1:
             return results
 
@@ -125,7 +125,7 @@ class _Probe(Serving):
 
         def backward(saved: Any, gradient: jax.Array) -> Any:
             figures = _figures(self._ladder, rungs[:-1], eqn, saved[0], name, sides, gradient)
-            record = functools.partial(self._record, name, rungs, _flops(eqn))
+            record = functools.partial(self._record, name, rungs, own, _flops(eqn))
             jax.debug.callback(record, saved[1], figures)
             return gradient, None, None
 

@@ -42,7 +42,7 @@ class Calibration:
         in its gradients.
       speedup: the rate of its matmuls' arithmetic over bfloat16's; 1 if weights were calibrated.
       bytes_per_weight: the mean over the weights that were calibrated; None if matmuls were.
-      map: a row for each kind of matmul, with its bits in each layer.
+      map: a row for each kind of matmul, with its format in each layer.
     """
 
     policy: Policy
@@ -55,8 +55,7 @@ class Calibration:
         gain = f"its arithmetic is {self.speedup:.2f} times as fast as bfloat16's"
         if self.bytes_per_weight is not None:
             gain = f"a weight takes {self.bytes_per_weight:.2f} bytes"
-        legend = "A digit gives the bits, and a dot stands for 16 or more."
-        return f"{self.map}\n\n{legend}\nThe policy costs {self.cost:.4f} nats, and {gain}."
+        return f"{self.map}\n\nThe policy costs {self.cost:.4f} nats, and {gain}."
 
 
 def calibrate(
@@ -79,7 +78,8 @@ def calibrate(
     A model from outside the zoo that scans over its layers gets one choice for them all.
 
     Args:
-      policy: the narrowest policy to consider. What it spares stays spared.
+      policy: the narrowest policy to consider. What it spares stays spared, but a recipe's
+        `wide_layers` may take a recipe that is wider than that one.
       loss_fn: `loss_fn(model, batch)` returns a mean loss, or that and more. If it takes more
         arguments, each batch is a tuple of those.
       model: a trained NNX model with unrounded weights, or a pytree of parameters. It is not
@@ -92,17 +92,17 @@ def calibrate(
       verbose: whether to show the progress and the map, on stderr.
 
     Returns:
-      `policy` with overrides, or as it is if that is within the budget.
+      `policy`, with any overrides that it needs.
 
     Examples:
       >>> import jax.numpy as jnp, policies
       >>> def loss(params, x):
       ...     return jnp.sum(x @ params["exact"] + x @ params["rough"])
       >>> params = {"exact": jnp.eye(2), "rough": jnp.array([[1.0, 1.06], [0.53, 0.53]])}
-      >>> policy = policies.Policy(fp8=policies.Fp8())
-      >>> found = policies.calibrate(policy, loss, params, [jnp.ones((1, 2))], verbose=False)
-      >>> [(each.pattern, each.fp8) for each in found.overrides]
-      [('rough', None)]
+      >>> policy, batches = policies.Policy(fp8=policies.Fp8()), [jnp.ones((1, 2))]
+      >>> found = policies.calibrate(policy, loss, params, batches, 1e-4, verbose=False)
+      >>> [override.pattern for override in found.overrides]
+      ['rough']
     """
     found = calibration(policy, loss_fn, model, batches, budget, field, wrt, verbose)
     if verbose:
@@ -147,7 +147,8 @@ def calibration(
     variances = {site.place: site.variance for site in found}
     of_gradients = {s.place: _GRADIENT_NATS * s.gradient_error * s.flops / narrowed for s in found}
     top = {site.place: len(site.rungs) - 1 for site in found}
-    chosen, allowance = dict.fromkeys(top, 0), math.inf
+    chosen, allowance = {site.place: site.own for site in found}, math.inf
+    best = _result(ladder, measured, ladder.wide, top, 0.0)
     for checks in range(_MOST_CHECKS + 1):
         candidate = ladder.policy_for(found, chosen)
         label = "Checking the choice" if checks else "Evaluating the policy as it is"
@@ -155,18 +156,20 @@ def calibration(
         variance, cost = _total(variances, chosen), gap + _total(of_gradients, chosen)
         noise = math.sqrt(variance)
         if cost + (0 if checks else noise) <= budget:  # A choice has its margin already.
-            return _result(ladder, measured, candidate, chosen, cost)
+            best = _result(ladder, measured, candidate, chosen, cost)
+            if checks or not any(chosen.values()):
+                break
         if not math.isfinite(gap + variance):
             break
         factor = (gap + noise) / variance if variance else 0
         # The next choice's noise is at most the root of `factor * margin**2 + margin = budget`.
-        margin = min(2 * budget / (1 + math.sqrt(1 + 4 * factor * budget)), noise)
+        margin = min(noise, 2 * budget / (1 + math.sqrt(1 + 4 * factor * budget)))
         allowance = min(budget - margin, 0.8 * allowance)
         costs = {place: factor * variances[place] + of_gradients[place] for place in top}
         last, chosen = chosen, choice.cheapest(ladder, found, costs, allowance)
         if chosen in (top, last):
             break
-    return _result(ladder, measured, ladder.wide, top, 0.0)
+    return best
 
 
 def field_of(policy: Policy, field: str | None) -> str:
@@ -271,7 +274,11 @@ def _result(
 ) -> Calibration:
     found = measured.sites
     rungs = {site.place: site.rungs[chosen[site.place]] for site in found}
-    drawn = sites.drawn(found, {place: ladder.bits(rung) for place, rung in rungs.items()})
+    labels = {
+        site.place: (".", "wide") if rung == site.rungs[-1] else ladder.label(rung)
+        for site, rung in zip(found, rungs.values(), strict=True)
+    }
+    drawn = sites.drawn(found, labels)
     if isinstance(ladder, Weights):
         found = [site for site in found if len(site.rungs) > 1]
         size = sum(ladder.price(site, rungs[site.place]) for site in found)

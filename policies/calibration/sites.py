@@ -48,7 +48,8 @@ class Site:
     Attributes:
       place: where it lies.
       name: its weight's path in the model that was measured.
-      rungs: its settings, from the policy's own to the widest.
+      rungs: its settings, from the narrowest to the widest.
+      own: the number of the rung that the policy gives it.
       flops: those of its forward pass, on one batch.
       variance: how much each rung would move the mean loss, as a sum of squares over the tokens.
       gradient_error: for each rung, the squared relative errors of its operands' gradients.
@@ -57,6 +58,7 @@ class Site:
     place: Place
     name: str
     rungs: tuple[Any, ...]
+    own: int
     flops: float
     variance: Figures
     gradient_error: Figures
@@ -77,7 +79,7 @@ def overrides(field: str, sites: list[Site], chosen: Mapping[Place, int]) -> lis
     def setting(site: Site) -> tuple[bool, Any]:
         # A pattern also matches any path that ends in it, whose own setting must then be restored.
         is_matched = any(paths.matches(o.pattern, site.place.at(site.place.layer)) for o in found)
-        return bool(chosen[site.place]) or is_matched, site.rungs[chosen[site.place]]
+        return chosen[site.place] != site.own or is_matched, site.rungs[chosen[site.place]]
 
     kinds = by_kind(site for site in sites if site.name != WEIGHTLESS)
     for kind in sorted(kinds, key=lambda kind: kind.count("/")):
@@ -100,13 +102,13 @@ def _patterns(run: list[Place], is_whole_kind: bool) -> list[str]:
     return [place.at(f"{first.layer}:{last.layer + 1}")]
 
 
-def drawn(sites: list[Site], bits: Mapping[Place, int]) -> str:
-    """A row for each kind, with a character for each layer: its bits, or a dot from 16."""
+def drawn(sites: list[Site], labels: Mapping[Place, tuple[str, str]]) -> str:
+    """A row for each kind, with a character for each layer. A label is that and what it means."""
     count = 1 + max((site.place.layer or 0 for site in sites), default=0)
     rows = {"layer": "".join(f"{first:<10}" for first in range(0, count, 10))}
     for kind, members in by_kind(sites).items():
-        cells = {site.place.layer or 0: bits[site.place] for site in members}
-        marks = {layer: str(size) if size < 16 else "." for layer, size in cells.items()}
+        marks = {site.place.layer or 0: labels[site.place][0] for site in members}
         rows[kind or "between activations"] = "".join(marks.get(n, " ") for n in range(count))
     width = max(map(len, rows))
-    return "\n".join(f"{kind:{width}}  {row}".rstrip() for kind, row in rows.items())
+    lines = [f"{kind:{width}}  {row}".rstrip() for kind, row in rows.items()]
+    return "\n".join([*lines, "    ".join(map(" = ".join, sorted(set(labels.values()))))])

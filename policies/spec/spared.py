@@ -28,9 +28,12 @@ class Spared:
                 self._numbers[found[0]].add(found[1])
 
     def __call__(self, recipe: Fp8, name: str) -> bool:
-        return (not recipe.head and bool(_HEAD.search(name))) or self._is_late(recipe, name)
+        return self.as_head(recipe, name) or self.as_late(recipe, name)
 
-    def _is_late(self, recipe: Fp8, name: str) -> bool:
+    def as_head(self, recipe: Fp8, name: str) -> bool:
+        return not recipe.head and bool(_HEAD.search(name))
+
+    def as_late(self, recipe: Fp8, name: str) -> bool:
         if not recipe.wide_layers:
             return False
         if stack := depths.stack_in(name):

@@ -42,7 +42,7 @@ class Recipe:
       weight_gradient_rotation: likewise for the matmul that gives a weight's gradient.
       square_weight_blocks: whether a weight's blocks are squares, so that both passes see the same
         weight.
-      wider: the recipe that `calibrate` tries between this one and the compute dtype, if any.
+      wider: a slower and more exact recipe, which `calibrate` tries before the compute dtype.
       settings: the `Fp8` that selected it.
       dtype: what the results of `dot` are rounded to afterwards.
     """

@@ -5,7 +5,7 @@ from policies.numerics import Quantizer
 
 
 class Block(Recipe):
-    name = "block"
+    name, wider = "block", "int8_rotated"
 
     def quantizer(self, tensor: int) -> Quantizer:
         return Quantizer(FP8[tensor], block=32, scale="e8m0")

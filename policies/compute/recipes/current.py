@@ -4,7 +4,7 @@ from policies.compute.recipes.base import Recipe
 
 
 class Current(Recipe):
-    name, granularities = "current", ("tensor", "row")
+    name, granularities, wider = "current", ("tensor", "row"), "int8_rotated"
 
 
 RECIPES = [Current]

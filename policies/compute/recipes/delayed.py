@@ -8,7 +8,7 @@ from policies.tracing import manual
 
 
 class Delayed(Recipe):
-    name, keeps_history = "delayed", True
+    name, keeps_history, wider = "delayed", True, "int8_rotated"
 
     def peak(self, x: jax.Array, past: jax.Array) -> jax.Array:
         # This is a branch, so that only a tensor without a history waits for its own maximum.

@@ -10,7 +10,7 @@ from policies.numerics import Quantizer
 
 
 class Rowwise(Recipe):
-    name, reuses_operands = "rowwise", True
+    name, reuses_operands, wider = "rowwise", True, "int8_rotated"
 
     def quantizer(self, tensor: int) -> Quantizer:
         return Quantizer(FP8[tensor], block="row", scale="float32")

@@ -100,6 +100,14 @@ def test_a_policy_within_the_budget_is_kept_and_no_budget_widens_all(name, speed
     assert not shown.out and "Measuring each matmul" in shown.err and "kernel  ..." in shown.err
 
 
+def test_the_last_layers_may_take_a_wider_recipe_but_not_the_policys_own():
+    found = calibrated(policy := policies.get("collage_nvfp4"), float("inf"))
+    assert found.policy == policy.replace(
+        overrides={"layers/2/kernel": {"fp8": Fp8(scaling="rowwise")}}
+    )
+    assert "kernel  448\n4 = nvfp4    8 = rowwise\n" in str(found)
+
+
 def test_the_probe_gives_each_tokens_first_order_change():
     w, (x, g) = RNG.normal(size=(2, 64, 64)).astype("f"), BATCHES[:2]
 
@@ -120,7 +128,7 @@ def test_the_probe_gives_each_tokens_first_order_change():
     for site, layer in zip(sites, w, strict=True):
         narrow = [each.astype(jnp.float8_e4m3fn).astype("f") for each in (x * 64, layer * 64)]
         by_token = np.sum(g * (narrow[0] @ narrow[1] / 64**2 - x @ layer), -1)
-        assert site.variance == pytest.approx([np.sum(by_token**2) / 2, 0], rel=0.01)
+        assert site.variance[0] == pytest.approx(np.sum(by_token**2) / 2, rel=0.01)
         assert 0.004 < site.gradient_error[0] < 0.01  # e5m2 has about 0.003, and e4m3 0.0007
 
 
@@ -136,7 +144,7 @@ def test_a_matmul_whose_gradient_underflows_is_widened_though_its_loss_is_exact(
 
     params = {"even": jnp.eye(2), "uneven": jnp.diag(jnp.array([0.0, 1.0]))}
     found = calibrated(Policy(fp8=Fp8()), 0.01, loss, params, [jnp.ones((1, 2))])
-    assert found.policy.overrides == (policies.Override("uneven", fp8=None),)
+    assert [each.pattern for each in found.policy.overrides] == ["uneven"]
 
 
 def test_the_matmuls_between_activations_are_one_choice():
@@ -172,7 +180,7 @@ def test_a_linen_model_with_a_convolution_and_experts_and_batches_of_two_argumen
 
 
 def site(name, rungs=("nf4", "int8", "bfloat16"), stacks=(), layer=0):
-    return Site(Place.of_weight(name, layer, stacks), name, rungs, 1, None, None)
+    return Site(Place.of_weight(name, layer, stacks), name, rungs, 0, 1, None, None)
 
 
 class Priced(ladders.Served):
