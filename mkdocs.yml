@@ -12,6 +12,7 @@ nav:
       - commands/train.md
       - commands/compare.md
       - commands/plan.md
+      - commands/calibrate.md
       - commands/preview.md
       - commands/prepare.md
       - commands/evaluate.md

@@ -9,7 +9,7 @@ from benchmarks.support import comparison
 
 POLICIES = (
     "mixed_bf16_no_dither,mixed_bf16,bf16,collage_plus,collage_6byte,collage_5byte,"
-    "collage_int8,collage_scalify"
+    "collage_int8,collage_fp8,collage_scalify"
 )
 
 

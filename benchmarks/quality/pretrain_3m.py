@@ -9,7 +9,7 @@ import argparse
 from benchmarks.support import comparison
 
 POLICIES = (
-    "mixed_bf16,bf16,collage_plus,collage_6byte,collage_5byte,collage_int8,collage_scalify,"
+    "mixed_bf16,bf16,collage_plus,collage_6byte,collage_5byte,collage_nvfp4,collage_nvfp4_late,"
     "mixed_bf16_float8"
 )
 

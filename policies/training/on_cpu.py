@@ -1,4 +1,4 @@
-"""Rewrites a training step's bfloat16 work in the forms that XLA runs quickest on a CPU.
+"""Rewrites a training step's narrow work in the forms that XLA runs quickest on a CPU.
 
 It runs on the step's own jaxpr, after differentiation, so it changes nothing that is stored.
 """
@@ -15,8 +15,8 @@ from jax.extend import core
 
 from policies.tracing import Equation, Function, interpreter, parts
 
-# This compiler widens a whole bfloat16 stack to read a layer, and rewrites all of it to store one.
-_COPIES_STACKS = jax.__version_info__ < (0, 11)
+# The compiler widens a whole stack of these to read a layer, and rewrites all of it to store one.
+_COPIED = ("float8", "bfloat16") if jax.__version_info__ < (0, 11) else ("float8",)
 _BFLOAT16_BITS = {"exponent_bits": 8, "mantissa_bits": 7}
 
 
@@ -29,8 +29,7 @@ def arranged_for_cpu(step: Function) -> Function:
         part, consts = parts.whole(jaxpr)
         if _emulates_bfloat16():
             part = parts.rewritten(part, "dot_general", _widened)
-        rules = _StacksAsBits() if _COPIES_STACKS else parts.AsTraced()
-        results = part.run(rules, [*consts, *jax.tree.leaves(args)])
+        results = part.run(_StacksAsBits(), [*consts, *jax.tree.leaves(args)])
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return arranged
@@ -58,10 +57,11 @@ def _widened(eqn: Equation) -> list[Equation]:
 
 
 class _StacksAsBits(parts.AsTraced):
-    """Makes loops slice and stack bfloat16 arrays as integers."""
+    """Makes loops slice and stack narrow floats as integers."""
 
     def handler(self, eqn: Equation) -> Callable[..., list[Any]]:
-        if eqn.primitive.name == "scan" and 0 < eqn.params["unroll"] < eqn.params["length"]:
+        is_loop = eqn.primitive.name == "scan" and 0 < eqn.params["unroll"] < eqn.params["length"]
+        if is_loop and any(_is_copied(var.aval) for var in (*eqn.invars, *eqn.outvars)):
             return _StacksAsBits._scan
         return super().handler(eqn)
 
@@ -83,11 +83,15 @@ class _StacksAsBits(parts.AsTraced):
         return [*carry, *map(_restored, ys, eqn.outvars[carries:])]
 
 
+def _is_copied(aval: Any) -> bool:
+    is_narrow = str(getattr(aval, "dtype", "")).startswith(_COPIED)
+    return is_narrow and aval.memory_space == jax.memory.Space.Device
+
+
 def _as_bits(array: Any) -> Any:
-    aval = jax.typeof(array)
-    if aval.dtype != jnp.bfloat16 or aval.memory_space != jax.memory.Space.Device:
+    if not _is_copied(jax.typeof(array)):
         return array
-    return lax.bitcast_convert_type(array, jnp.uint16)
+    return lax.bitcast_convert_type(array, f"uint{8 * array.dtype.itemsize}")
 
 
 def _restored(array: Any, like: Any) -> Any:

@@ -52,7 +52,7 @@ class Step:
         spec, objective = self._spec, self._objective
         everywhere = meshes.replicated(spec.mesh)
         by_example = meshes.batch_shardings(spec.mesh, batch)
-        is_narrow = spec.settings.policy.compute_dtype == "bfloat16"
+        is_narrow = spec.settings.policy.compute_dtype == "bfloat16" or spec.settings.policy.recipes
         arranged = arranged_for_cpu(self._step) if self._is_on_cpu and is_narrow else self._step
         step = jax.jit(
             placement.on_mesh(arranged, spec.mesh),

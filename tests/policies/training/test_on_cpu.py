@@ -11,7 +11,7 @@ from tests.helpers import equations
 
 def test_matmuls_are_widened_and_stacks_are_bits_and_the_gradient_is_exact(monkeypatch):
     monkeypatch.setattr(on_cpu, "_emulates_bfloat16", lambda: True)
-    monkeypatch.setattr(on_cpu, "_COPIES_STACKS", True)
+    monkeypatch.setattr(on_cpu, "_COPIED", ("float8", "bfloat16"))
 
     def loss(weights, x):
         return lax.scan(lambda x, weight: (x @ weight, None), x, weights)[0].sum()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -77,3 +78,26 @@ def test_the_updates_kernel_is_lowered_for_ampere():
             policies.get("collage_6byte"), "a100:1", ((256, 256),), kernel="pallas"
         )
     assert "mosaic_gpu" in lowered.as_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "instruction"),
+    [("b200", "tcgen05.mma"), ("rtx5090", "mma.sync"), ("h100", None)],
+)
+def test_all_three_nvfp4_matmuls_are_native_on_blackwell_alone(name, instruction, tmp_path):
+    def both_passes(w, x, gradient):
+        layer = policies.get("collage_nvfp4").transform(lambda w, x: x @ w["kernel"])
+        result, pull = jax.vjp(layer, {"kernel": w}, x)
+        return result, pull(gradient)
+
+    shapes = (1024, 2048), (4096, 1024), (4096, 2048)
+    with warnings.catch_warnings(record=True, action="always") as seen:
+        lowered, options = lowered_on(name, both_passes, *shapes, dtype=jnp.bfloat16)
+    assert any(each.category is policies.EmulationWarning for each in seen) == (not instruction)
+    if not instruction:
+        return
+    lowered.compile(options | {"xla_dump_to": str(tmp_path), "xla_dump_emitter_re": "llvm|ptx"})
+    kernels = "".join(path.read_text() for path in tmp_path.glob("*.ptx")).split(".entry")
+    native = [found[1] for x in kernels if (found := re.search(r"(\w+\.\w+)\S+kind::mxf4nvf4", x))]
+    assert native == [instruction] * 3
