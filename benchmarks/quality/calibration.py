@@ -1,14 +1,14 @@
 """Calibrates policies on some examples, and measures the gaps on others that it never saw.
 
 With a file of conversations, the model is SmolLM2-135M-Instruct. Without one, it is a GPT of stock
-Flax layers, which is first trained on Python's standard library. Under each calibrated policy come
-the uniform ones that it competes with, which have no budget.
+Flax layers, which is first trained on Python's standard library. The presets that they compete
+with come last, without a budget.
 """
 
 import argparse
 import dataclasses
-import functools
 import itertools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +29,7 @@ CASES = {
     "nvfp4": ("collage_nvfp4", "fp8", 0.05, 0.01),
     "frozen": ("collage_qlora", "frozen", 0.09, 0.005),
 }
+UNIFORM = ("collage_int8", "collage_fp8", "collage_nvfp4", "collage_qlora")
 Loss = Callable[[Any, Any], Any]
 
 
@@ -75,18 +76,23 @@ def main(args: argparse.Namespace) -> None:
     )
     seen, unseen = batches[::3], batches[1::3] + batches[2::3]
 
-    @functools.cache
     def unseen_loss(policy: policies.Policy) -> float:
         held = policy.prepare(model, optax.sgd(0), wrt=nnx.Nothing(), dither=False)[0]
         run = nnx.jit(policy.transform(loss))
         return float(np.mean([run(held, batch) for batch in unseen]))
 
+    wide = unseen_loss(policies.get("collage_plus"))
     print("| Policy | Budget | Cost | Unseen gap | Speedup | Bytes |\n" + "| --- " * 6 + "|")
     for preset, field, *budgets in map(CASES.get, args.cases):
         policy, budget = policies.get(preset), budgets[args.source is None]
-        wide = unseen_loss(policies.get("collage_plus"))
         found = calibration(policy, loss, model, seen, budget, field, None, verbose=True)
         gain = f"| {found.bytes_per_weight:.3f}" if field == "frozen" else f"{found.speedup:.2f} |"
         gap = unseen_loss(found.policy) - wide
-        print(f"| {preset} | {budget} | {found.cost:.4f} | {gap:+.4f} | {gain} |")
-        print(f"| {preset} | | | {unseen_loss(policy) - wide:+.4f} | | |\n{found.map}", flush=True)
+        print(f"| {preset} | {budget} | {found.cost:.4f} | {gap:+.4f} | {gain} |", flush=True)
+        print(found.map, file=sys.stderr, flush=True)
+    for preset in UNIFORM:
+        policy, speedup = policies.get(preset), ""
+        if policy.fp8 and not policy.fp8.wide_layers:  # Without a limit, these stay as they are.
+            found = calibration(policy, loss, model, seen[:1], np.inf, None, None, verbose=False)
+            speedup = f"{found.speedup:.2f}"
+        print(f"| {preset} | | | {unseen_loss(policy) - wide:+.4f} | {speedup} | |", flush=True)

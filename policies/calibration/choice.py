@@ -28,7 +28,8 @@ def cheapest(
     prices = np.array([ladder.price(site, rung) for site in sites for rung in site.rungs])
     shares = np.concatenate([costs[site.place] for site in sites]) / max(allowance, 1e-300)
     is_allowed = shares <= 1  # A cost that isn't a number is ruled out too.
-    rows: list[tuple[dict[int, float], float, float]] = []  # each a sum, and its bounds
+    # A constraint has a factor for each of its variables, and the two bounds of their sum.
+    rows: list[tuple[dict[int, float], float, float]] = []
     rows += [(dict(enumerate(np.where(is_allowed, shares, 0))), 0, 1)]
     rows += [(dict.fromkeys(own, 1), 1, 1) for own in takes.values()]
     for one, other in _tied(ladder, sites):

@@ -1,8 +1,8 @@
 """For each field that can be calibrated: the formats that a matmul may take, and their prices.
 
 A ladder's rungs start at the policy's own setting, and widen to the one that the cost is measured
-from. So what the policy spares stays spared. The exception is a recipe's `wide_layers`, which is
-only a guess at what is measured here: those layers may take any recipe that is wider than it.
+from. So what the policy spares stays spared, with one exception. A recipe's `wide_layers` only
+guesses which layers are sensitive, so those may take any of the recipes that are wider than it.
 """
 
 import dataclasses
@@ -122,7 +122,9 @@ class Matmuls(Ladder):
         return (2 * time + of_weight * (site.name in self.trained)) * site.flops
 
     def label(self, rung: Fp8) -> tuple[str, str]:
-        return "i" if _elements(rung) == "int8" else str(_bits(_elements(rung))), rung.scaling
+        elements = _elements(rung)
+        name = f"fp8 ({rung.scaling})" if elements.startswith("float8") else rung.scaling
+        return "i" if elements == "int8" else str(_bits(elements)), name
 
     def policy_for(self, found: list[Site], chosen: Mapping[Place, int]) -> Policy:
         policy = super().policy_for(found, chosen)
@@ -157,7 +159,7 @@ class Weights(Ladder):
         return (*found, self.top), 0
 
     def product(self, rung: str, eqn: Equation, inputs: list[Any], sides: list[int]) -> jax.Array:
-        side, inputs, axis = sides[0], list(inputs), -2
+        side, inputs, axis = sides[0], list(inputs), -1 if eqn.primitive.name == "gather" else -2
         if eqn.primitive.name == "dot_general":
             axis = max(eqn.params["dimension_numbers"][0][side], default=0) - inputs[side].ndim
         if inputs[side].ndim > 1:
@@ -166,11 +168,10 @@ class Weights(Ladder):
 
     def price(self, site: Site, rung: str | None) -> float:
         """The bytes of the weight in this layer, with its scales."""
-        shape = self.shape(site)
-        return 2 * math.prod(shape) if rung == self.top else _bytes(shape, rung)
+        return self.size(site) * (2 if rung == self.top else _bytes_per_weight(rung))
 
-    def shape(self, site: Site) -> tuple[int, ...]:
-        return tuple(self.weights[site.name].shape[site.place.is_stacked :])
+    def size(self, site: Site) -> int:
+        return math.prod(self.weights[site.name].shape[site.place.is_stacked :])
 
     def label(self, rung: str) -> tuple[str, str]:
         return str(_bits(rung)), rung
@@ -215,7 +216,9 @@ class Served(Weights):
 LADDERS: dict[str, type[Ladder]] = {each.field: each for each in (Served, Frozen, Matmuls)}
 
 
-def exact_product(eqn: Equation, inputs: list[Any]) -> jax.Array:
+def exact_product(eqn: Equation, inputs: list[Any]) -> Any:
+    if eqn.primitive.name == "gather":  # Its input is the rows that it has looked up.
+        return inputs[0]
     if eqn.primitive is grouped.PRIMITIVE:
         return grouped.bind(eqn, inputs, jnp.float32, FULL_ACCUMULATION)
     options = {"precision": FULL_ACCUMULATION, "preferred_element_type": jnp.dtype("float32")}
@@ -233,7 +236,7 @@ def _bits(format: str) -> int:
 
 
 @functools.cache
-def _bytes(shape: tuple[int, ...], format: str) -> int:
-    like = jax.ShapeDtypeStruct(shape, jnp.float32)
+def _bytes_per_weight(format: str) -> float:
+    like = jax.ShapeDtypeStruct((4096, 4096), jnp.float32)
     held = jax.eval_shape(lambda weight: frozen_array.quantize(weight, format), like)
-    return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(held))
+    return float(sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(held)) / like.size)

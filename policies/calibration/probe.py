@@ -16,7 +16,7 @@ import numpy as np
 from flax import nnx
 
 from policies.calibration.ladders import Ladder, exact_product
-from policies.calibration.sites import WEIGHTLESS, Place, Site
+from policies.calibration.sites import WEIGHTLESS, Place, Site, locator
 from policies.compute import grouped, scopes
 from policies.compute.serving.rules import Serving
 from policies.compute.transform import autocast
@@ -38,13 +38,14 @@ def measure(
 ) -> Measured:
     """The sites of `loss_fn(model, batch)`. Those in `stacks` are told apart by layer."""
     found: dict[Place, Site] = {}
+    place_of = locator(ladder.weights, stacks)
     # float16 would need a loss scale.
     dtype = "float32" if ladder.policy.compute_dtype == "float32" else "bfloat16"
     wide = Spec(compute_dtype=dtype, frozen="bfloat16")
     flops: list[int] = []  # of each batch
 
     def record(name: str, rungs: Any, own: int, work: int, iteration: Any, figures: Any) -> None:
-        place, zeros = Place.of_weight(name, int(iteration), stacks), np.zeros(len(rungs))
+        place, zeros = place_of(name, int(iteration)), np.zeros(len(rungs))
         site = found.setdefault(place, Site(place, name, rungs, own, 0, zeros, zeros.copy()))
         site.flops += work
         if len(rungs) == len(site.rungs):  # One weight's matmuls may differ in what they can take.
@@ -54,7 +55,7 @@ def measure(
     def loss(tap: jax.Array, model: Any, batch: Any) -> jax.Array:
         def rules(policy: Spec, jaxpr: Jaxpr, *args: Any, **kwargs: Any) -> Serving:
             jax.debug.callback(functools.partial(flops.append, _all_flops(jaxpr)))
-            return _Probe(policy, jaxpr, *args, **kwargs).watching(ladder, tap, record)
+            return _Probe(ladder, tap, record, policy, jaxpr, *args, **kwargs)
 
         # The loss may write to the model's variables, which must then belong to this trace.
         own = nnx.clone(model, graph=True) if calls.is_object(model) else model
@@ -87,11 +88,13 @@ class _Probe(Serving):
     pass reaches them all, and computes no weight's gradient.
     """
 
-    def watching(self, ladder: Ladder, tap: jax.Array | None, record: Callable[..., None]) -> Self:
+    def __init__(
+        self, ladder: Ladder, tap: jax.Array | None, record: Function, *args: Any, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
         self._ladder, self._tap, self._record = ladder, tap, record
         self._iteration: jax.Array | None = None  # of the outermost scan
         self.counts_iterations = True
-        return self
 
     def enter(self, eqn: Equation, jaxpr: Jaxpr, iteration: jax.Array | None = None) -> Self:
         inner = super().enter(eqn, jaxpr, iteration)
@@ -103,20 +106,24 @@ class _Probe(Serving):
 
     def apply(self, eqn: Equation, values: list[Value]) -> list[Value]:
         results = super().apply(eqn, values)
-        if eqn.primitive.name not in primitives.MATMULS or self._tap is None:
+        is_lookup = eqn.primitive.name == "gather" and values[0].weight is not None
+        if self._tap is None or not (is_lookup or eqn.primitive.name in primitives.MATMULS):
             return results
+        if is_lookup:  # A table's rows are rounded alike before or after they are looked up.
+            values = [results[0].replace(weight=values[0].weight)]
         arrays = [*values[:2], *results]
         if not all(paths.is_float(x) and x.dtype.itemsize > 1 for x in arrays):
             return results
         if any(0 in var.aval.shape for var in eqn.invars):
             return results
         sides = [side for side, value in enumerate(values[:2]) if value.weight is not None]
-        name, stack = values[0].weight or values[1].weight or WEIGHTLESS, self.stack_at(eqn)
+        name, stack = values[sides[0]].weight if sides else WEIGHTLESS, self.stack_at(eqn)
+        assert name is not None
         eqn = grouped.adopted(eqn)
         rungs, own = self._ladder.rungs(name, paths.scope_of(stack), eqn)
         if scopes.has(stack, scopes.FLOAT32) and self._ladder.field == "fp8":
             rungs, own = rungs[-1:], 0
-        if name == WEIGHTLESS and len(rungs) == 1:
+        if len(rungs) == 1 and (is_lookup or not sides):
             return results
 
         @jax.custom_vjp
@@ -170,6 +177,8 @@ def _relative_error(found: jax.Array, exact: jax.Array) -> jax.Array:
 
 
 def _flops(eqn: Equation) -> int:
+    if eqn.primitive.name not in primitives.MATMULS:
+        return 0
     left, right = (var.aval for var in eqn.invars[:2])
     numbers = eqn.params.get("dimension_numbers")
     if eqn.primitive.name == "conv_general_dilated":
@@ -186,6 +195,5 @@ def _all_flops(jaxpr: Jaxpr) -> int:
         runs = eqn.params["length"] if eqn.primitive.name == "scan" else 1
         if eqn.primitive.name == "shard_map":
             runs = math.prod(eqn.params["mesh"].shape[x] for x in eqn.params["newly_manual_axes"])
-        is_matmul = eqn.primitive.name in primitives.MATMULS
-        total += _flops(eqn) if is_matmul else runs * sum(map(_all_flops, interpreter.bodies(eqn)))
+        total += _flops(eqn) + runs * sum(map(_all_flops, interpreter.bodies(eqn)))
     return total

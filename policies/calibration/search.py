@@ -10,7 +10,7 @@ import functools
 import inspect
 import math
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -80,7 +80,7 @@ def calibrate(
     Args:
       policy: the narrowest policy to consider. What it spares stays spared, but a recipe's
         `wide_layers` may take a recipe that is wider than that one.
-      loss_fn: `loss_fn(model, batch)` returns a mean loss, or that and more. If it takes more
+      loss_fn: `loss_fn(model, batch)` returns a mean loss, or that and more. If it requires more
         arguments, each batch is a tuple of those.
       model: a trained NNX model with unrounded weights, or a pytree of parameters. It is not
         modified.
@@ -136,40 +136,59 @@ def calibration(
     found = measured.sites
     if all(len(site.rungs) == 1 for site in found):
         raise PolicyError(
-            f"{field} narrows no matmul of this loss, so there is nothing to choose; "
-            "give the model before it is prepared or quantized"
+            f"{field} narrows no matmul of this loss, so there is nothing to choose; the policy "
+            "may spare them all, or the model's weights may be quantized already"
         )
     reference = passes.loss(ladder.wide, field, "Evaluating the wide model")
     if not math.isfinite(reference):
         raise PolicyError(f"the wide model's loss is {reference}, so no gap can be measured")
 
-    narrowed = sum(site.flops for site in found if len(site.rungs) > 1)
+    def gap_of(candidate: Policy, label: str) -> float:
+        return abs(passes.loss(candidate, field, label) - reference)
+
+    passed = [_result(ladder, measured, *x) for x in _within(budget, ladder, found, gap_of)]
+    return min(passed, key=lambda each: each.bytes_per_weight or -each.speedup)
+
+
+def _within(
+    budget: float, ladder: Ladder, found: list[sites.Site], gap_of: Callable[[Policy, str], float]
+) -> Iterator[tuple[Policy, dict[Place, int], float]]:
+    """The policies that prove to be within the budget, each with its rungs and its cost."""
+    narrowed = sum(site.flops for site in found if len(site.rungs) > 1) or 1
     variances = {site.place: site.variance for site in found}
     of_gradients = {s.place: _GRADIENT_NATS * s.gradient_error * s.flops / narrowed for s in found}
     top = {site.place: len(site.rungs) - 1 for site in found}
-    chosen, allowance = {site.place: site.own for site in found}, math.inf
-    best = _result(ladder, measured, ladder.wide, top, 0.0)
-    for checks in range(_MOST_CHECKS + 1):
-        candidate = ladder.policy_for(found, chosen)
-        label = "Checking the choice" if checks else "Evaluating the policy as it is"
-        gap = abs(passes.loss(candidate, field, label) - reference)
-        variance, cost = _total(variances, chosen), gap + _total(of_gradients, chosen)
-        noise = math.sqrt(variance)
-        if cost + (0 if checks else noise) <= budget:  # A choice has its margin already.
-            best = _result(ladder, measured, candidate, chosen, cost)
-            if checks or not any(chosen.values()):
-                break
-        if not math.isfinite(gap + variance):
-            break
-        factor = (gap + noise) / variance if variance else 0
-        # The next choice's noise is at most the root of `factor * margin**2 + margin = budget`.
-        margin = min(noise, 2 * budget / (1 + math.sqrt(1 + 4 * factor * budget)))
-        allowance = min(budget - margin, 0.8 * allowance)
+    yield ladder.wide, top, 0.0
+
+    own = {site.place: site.own for site in found}
+    chosen, allowance = own, math.inf
+    for _ in range(1 + _MOST_CHECKS):
+        policy, is_own = ladder.policy_for(found, chosen), chosen == own
+        gap = gap_of(policy, "Evaluating the policy as it is" if is_own else "Checking the choice")
+        noise, cost = math.sqrt(_total(variances, chosen)), gap + _total(of_gradients, chosen)
+        # We have left a margin for noise in our own choices, but not in the user's policy.
+        if cost + is_own * noise <= budget:
+            yield policy, chosen, cost
+            # The user's policy may have wide last layers, which could be faster.
+            if not (is_own and any(own.values())):
+                return
+        if not math.isfinite(gap + noise):
+            return
+        factor = (gap + noise) / noise**2 if noise else 0
+        # After a failed check the allowance must shrink, or the next choice could fail as narrowly.
+        allowance = min(budget - _margin(budget, factor, noise), 0.8 * allowance)
         costs = {place: factor * variances[place] + of_gradients[place] for place in top}
         last, chosen = chosen, choice.cheapest(ladder, found, costs, allowance)
-        if chosen in (top, last):
-            break
-    return best
+        if chosen in (top, last, own):
+            return
+
+
+def _margin(budget: float, factor: float, noise: float) -> float:
+    """The noise in the gap of a choice that uses up the budget, and at most today's `noise`.
+
+    That choice costs `factor * margin**2`, so we solve `factor * margin**2 + margin = budget`.
+    """
+    return min(noise, 2 * budget / (1 + math.sqrt(1 + 4 * factor * budget)))
 
 
 def field_of(policy: Policy, field: str | None) -> str:
@@ -282,7 +301,7 @@ def _result(
     if isinstance(ladder, Weights):
         found = [site for site in found if len(site.rungs) > 1]
         size = sum(ladder.price(site, rungs[site.place]) for site in found)
-        count = sum(math.prod(ladder.shape(site)) for site in found)
+        count = sum(ladder.size(site) for site in found)
         return Calibration(policy, cost, 1.0, size / count, drawn)
     others = 3 * max(measured.flops - sum(site.flops for site in found), 0)
     wide = others + sum(ladder.price(site, None) for site in found)

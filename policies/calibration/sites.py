@@ -4,8 +4,8 @@ import collections
 import dataclasses
 import glob
 import itertools
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,15 +24,6 @@ class Place(NamedTuple):
     after: str = ""
     is_stacked: bool = False
 
-    @classmethod
-    def of_weight(cls, name: str, iteration: int, stacks: Collection[str]) -> Self:
-        """The place of `name` in one iteration of a scan. A policy can cut the `stacks`."""
-        whole = depths.uncut(name)
-        if stack := next((each for each in stacks if whole.startswith(f"{each}/")), None):
-            layer = depths.layers_in(name, iteration + 1)[iteration]
-            return cls(f"{stack}/", layer, whole.removeprefix(stack), is_stacked=True)
-        return cls(*depths.numbered(name) or (name,))
-
     @property
     def kind(self) -> str:
         return self.before if self.layer is None else self.at("*")
@@ -41,9 +32,23 @@ class Place(NamedTuple):
         return f"{self.before}{'' if depth is None else depth}{self.after}"
 
 
+def locator(weights: Mapping[str, Any], stacks: Collection[str]) -> Callable[[str, int], Place]:
+    """Gives the place of a weight in an iteration of its scan. A policy can cut the `stacks`."""
+    unrolled = depths.unrolled(weights)
+
+    def place_of(name: str, iteration: int) -> Place:
+        whole = depths.uncut(name)
+        if stack := next((each for each in stacks if whole.startswith(f"{each}/")), None):
+            layer = depths.layers_in(name, iteration + 1)[iteration]
+            return Place(f"{stack}/", layer, whole.removeprefix(stack), is_stacked=True)
+        return Place(*unrolled.get(name, (name,)))
+
+    return place_of
+
+
 @dataclasses.dataclass
 class Site:
-    """The matmuls that read one weight in one layer, and what each rung of a ladder costs there.
+    """What reads one weight in one layer, and what each rung of a ladder costs there.
 
     Attributes:
       place: where it lies.

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from policies.compute import higher_order, layout
 from policies.compute.quantized_groups import Grouped
 from policies.compute.quantized_products import Convolution, Dot, Product, Ragged
-from policies.compute.recipes.base import GRADIENT, LEFT, RIGHT
+from policies.compute.recipes.base import GRADIENT, LEFT, RIGHT, Recipe
 from policies.numerics import Quantized
 from policies.spec import RECIPES, Fp8
 from policies.tracing import Equation, manual
@@ -25,8 +25,15 @@ _PRODUCTS: dict[str, type[Product]] = {
 
 def takes(settings: Fp8, eqn: Equation) -> bool:
     """Whether the recipe can quantize `eqn`."""
-    name, recipe = eqn.primitive.name, RECIPES[settings.scaling](settings)
-    return name in _PRODUCTS and _PRODUCTS[name].takes(recipe)
+    name = eqn.primitive.name
+    return name in _PRODUCTS and _PRODUCTS[name].takes(_recipe_for(name, settings))
+
+
+def _recipe_for(name: str, settings: Fp8) -> Recipe:
+    recipe: Recipe = RECIPES[settings.scaling](settings)
+    if recipe.without_rows and not _PRODUCTS[name].takes(recipe):
+        return _recipe_for(name, Fp8(scaling=recipe.without_rows))
+    return recipe
 
 
 def matmul(
@@ -46,7 +53,7 @@ def matmul(
     `row` is the matmul's row of `StatsTable.table`. `weights` are the sides that are weights.
     The kernels of a grouped matmul may be frozen ones that are still `Quantized`.
     """
-    name, recipe = eqn.primitive.name, RECIPES[settings.scaling](settings)
+    name, recipe = eqn.primitive.name, _recipe_for(eqn.primitive.name, settings)
     left, right, *groups = inputs  # A grouped matmul also has the sizes of its groups.
     recipe.dtype, is_frozen = left.dtype, isinstance(right, Quantized)
     arrays = [jax.tree.leaves(x)[0] for x in (left, right)]

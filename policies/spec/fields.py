@@ -71,8 +71,8 @@ class Fp8:
     inside a `while` loop, a `shard_map` within the loss, or your own `custom_vjp`.
 
     In `grouped_matmul` and `lax.ragged_dot`, each expert's kernel counts as a tensor. Convolutions
-    take only the recipes that scale by tensor. Under the others they run in the compute dtype, or
-    are refused with `strict=True`.
+    take only the recipes that scale by tensor, and "current" stands in for "rowwise". Under the
+    others they run in the compute dtype, or are refused with `strict=True`.
 
     A derivative that is taken inside the loss is quantized like the loss. Under a `jvp` or a second
     derivative around a policy's call, only the values are quantized. Those two are refused under

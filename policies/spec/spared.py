@@ -3,7 +3,7 @@
 Like routers, they are known by their names.
 """
 
-import collections
+import functools
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +13,8 @@ from policies.tracing import depths
 
 # A matmul that reads an embedding is a tied head.
 _HEAD = re.compile(
-    r"(^|/)((\w+_)?head|wte|classifier|score|logits\w*)(/|$)|embed[^/]*(/(kernel|weight))?$",
+    r"(^|/)((?!multi)(\w+_)?(head|logits)|logits_\w+|wte|classifier|score)(/|$)"
+    r"|^(params/)?output/(kernel|weight)$|embed[^/]*(/(kernel|weight))?$",
     re.IGNORECASE,
 )
 
@@ -22,10 +23,7 @@ class Spared:
     """Says which of a model's `weights`, given by name, a recipe doesn't apply to."""
 
     def __init__(self, weights: Mapping[str, Any]) -> None:
-        self._numbers: dict[str, set[int]] = collections.defaultdict(set)
-        for name, weight in weights.items():
-            if len(weight.shape) > 1 and (found := depths.numbered(name)):
-                self._numbers[found[0]].add(found[1])
+        self._weights = weights
 
     def __call__(self, recipe: Fp8, name: str) -> bool:
         return self.as_head(recipe, name) or self.as_late(recipe, name)
@@ -38,9 +36,13 @@ class Spared:
             return False
         if stack := depths.stack_in(name):
             return depths.selects(recipe.wide_depth, stack)
-        if not (found := depths.numbered(name)):
+        if name not in self._layers:
             return False
-        # A list may also hold layers without matrices, such as activations, which don't count.
-        numbers = sorted(self._numbers[found[0]])
-        late = depths.layers_at(recipe.wide_depth, len(numbers))
-        return found[1] in numbers[late.start :]
+        own_list, own, _ = self._layers[name]
+        numbers = sorted({n for before, n, _ in self._layers.values() if before == own_list})
+        return own in numbers[depths.layers_at(recipe.wide_depth, len(numbers)).start :]
+
+    @functools.cached_property
+    def _layers(self) -> dict[str, tuple[str, int, str]]:
+        # A list may also hold layers without matrices, such as norms, which don't count.
+        return depths.unrolled({name: w for name, w in self._weights.items() if len(w.shape) > 1})

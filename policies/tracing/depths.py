@@ -9,16 +9,19 @@ A depth that the model lacks is an error, even in a slice. A model from outside 
 over its layers has one path for them all.
 """
 
+import collections
 import math
 import re
 import sys
+from collections.abc import Mapping
+from typing import Any
 
 from policies.errors import PolicyError
 
 # A whole component that is an index, a last share of the layers or a slice, or the name of a stack.
 DEPTH = re.compile(r"(?<![^/])(-?\d+|-\d+%:|(-?\d+)?:(-?\d+)?(:[1-9]\d*)?)(_of_\d+)?(?![^/])")
 _STACK = re.compile(r"/(?P<layers>\d+:[\d:]+)_of_(?P<total>\d+)(?![^/])")
-_NUMBERED = re.compile(r"((?:.*?[/_])??)(\d+)((?:/.*)?)")
+_NUMBER = re.compile(r"(?<![^/_])\d+(?![^/])")
 
 
 def layers_at(depth: str, total: int) -> range:
@@ -53,9 +56,24 @@ def stack_in(name: str) -> str | None:
     return stack[0][1:] if (stack := _STACK.search(name)) else None
 
 
-def numbered(name: str) -> tuple[str, int, str] | None:
-    """An unrolled layer's number, as in `layers/3` or Linen's `Block_3`, and the text around it."""
-    return (found[1], int(found[2]), found[3]) if (found := _NUMBERED.fullmatch(name)) else None
+def unrolled(weights: Mapping[str, Any]) -> dict[str, tuple[str, int, str]]:
+    """For each weight of an unrolled layer: its path before the layer's number, that, and the rest.
+
+    The number is the first one in the path that varies, as in `layers/3` or `Model_0/Block_3`.
+    """
+    lists: dict[str, dict[str, tuple[str, int, str]]] = collections.defaultdict(dict)
+    for name in weights:
+        for number in _NUMBER.finditer(name):
+            before, after = name[: number.start()], name[number.end() :]
+            lists[before][name] = before, int(number[0]), after
+    found = {}
+    for before in sorted(lists, key=len, reverse=True):  # An outer list replaces an inner one.
+        shapes = [weights[name].shape for name in lists[before]]
+        # The numbered parts of a scanned layer all have the layers' axis first.
+        is_scanned = len({shape[:1] for shape in shapes}) == 1 and max(map(len, shapes)) > 2
+        if len({number for _, number, _ in lists[before].values()}) > 1 and not is_scanned:
+            found.update(lists[before])
+    return found
 
 
 def layers_in(name: str, count: int) -> range:

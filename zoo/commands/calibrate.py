@@ -31,6 +31,8 @@ def run(values: flag.Values, overrides: flag.Overrides) -> None:
         print(json.dumps({"policy": found.policy.to_dict(), **figures}))
         return
     flag_text = f"--config.policy={shlex.quote(_readable(found.policy))}"
+    if run.policy.serves and not found.policy.serves:  # A new policy alone would keep the format.
+        flag_text += " --config.serving=none"
     terminal.say(terminal.console(), f"\n{found}\n\nTo train with it, add:\n{flag_text}")
 
 

@@ -23,7 +23,9 @@ from zoo.tasks.preference import DpoConfig
 # Two ways to say one thing. The second counts unless it is 0, so setting only the first clears it.
 ALTERNATIVES = {"steps": "epochs", "optimizer.warmup_steps": "optimizer.warmup_fraction"}
 INIT = "init"  # As `teacher`, it stands for the model that the run starts from.
-_FIRST_RECIPES = {"collage_fp8": "current", "collage_int8": "int8", "collage_scalify": "propagate"}
+# In earlier releases these presets quantized their heads, and two of them had another scaling.
+_CHANGED_PRESETS = ("collage_fp8", "collage_int8", "collage_scalify")
+_FIRST_SCALINGS = {"rowwise": "current", "int8_rotated": "int8"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -287,12 +289,14 @@ def migrated(saved: Mapping[str, Any]) -> dict[str, Any]:
     data = {key: value for key, value in saved.get("data", {}).items() if key != "legacy"}
     values = {"init_dither": False, **saved, "data": data}
     name = saved.get("policy")
-    if "wide_forward_steps" not in saved and isinstance(name, str) and name in _FIRST_RECIPES:
+    if "wide_forward_steps" not in saved and name in _CHANGED_PRESETS:
         values["policy"] = as_first_released(policies.get(name)).to_dict()
     return values
 
 
 def as_first_released(policy: policies.Policy) -> policies.Policy:
-    """What a preset's name stood for in the runs that earlier releases saved."""
-    recipe = _FIRST_RECIPES.get(policy.without_serving.name)
-    return policy.replace(fp8=policies.Fp8(scaling=recipe, attention=False)) if recipe else policy
+    """What a preset, or a policy that was made from one, would have been in earlier releases."""
+    if (recipe := policy.fp8) is None:
+        return policy
+    scaling = _FIRST_SCALINGS.get(recipe.scaling, recipe.scaling)
+    return policy.replace(fp8=dataclasses.replace(recipe, scaling=scaling, head=True))

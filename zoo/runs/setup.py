@@ -92,13 +92,12 @@ def read_data(run: Run, folder: str = "") -> tuple[Run, data.Data]:
     return dataclasses.replace(run, seq_len=dataset.length), dataset
 
 
-def _preset_as_saved(policy: policies.Policy, saved: Run | None) -> float16.Choice:
-    """`policy`, or what its name stood for when the `saved` run began."""
+def _preset_as_saved(policy: policies.Policy, saved: Run | None) -> tuple[policies.Policy, str]:
+    """`policy`, or what its preset was when the `saved` run began, and a note that says so."""
     first = as_first_released(policy)
     if saved is None or first == policy or saved.policy not in (first, float16.version_of(first)):
-        return float16.Choice(policy)
-    note = f"The run began under an earlier {policy.without_serving.name}, and keeps its matmuls"
-    return float16.Choice(first, note)
+        return policy, ""
+    return first, "The run began under an earlier recipe for its matmuls, and keeps that"
 
 
 def _policy_for_devices(

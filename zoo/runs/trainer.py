@@ -54,7 +54,8 @@ class RunTrainer(Trainer):
 
     def follow_schedule(self) -> None:
         """Widens the forward pass if the next step is one of the run's `wide_forward_steps`."""
-        if self.run.wide_forward_steps >= max(self.run.steps - self.steps, 1):
+        is_late = self.run.wide_forward_steps >= max(self.run.steps - self.steps, 1)
+        if is_late and self.policy.recipes:
             self.widen_forward()
 
     def weights(self, state: State) -> Weights:

@@ -42,6 +42,8 @@ class Recipe:
       weight_gradient_rotation: likewise for the matmul that gives a weight's gradient.
       square_weight_blocks: whether a weight's blocks are squares, so that both passes see the same
         weight.
+      without_rows: the recipe that stands in for this one where there are no rows to scale, as in a
+        convolution. Without one, that runs in the compute dtype.
       wider: a slower and more exact recipe, which `calibrate` tries before the compute dtype.
       settings: the `Fp8` that selected it.
       dtype: what the results of `dot` are rounded to afterwards.
@@ -56,6 +58,7 @@ class Recipe:
     forward_rotation: ClassVar[int] = 1
     weight_gradient_rotation: ClassVar[int] = 1
     square_weight_blocks: ClassVar[bool] = False
+    without_rows: ClassVar[str | None] = None
     wider: ClassVar[str | None] = None
     dtype: DTypeLike = jnp.float32
 

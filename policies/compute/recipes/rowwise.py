@@ -10,7 +10,8 @@ from policies.numerics import Quantizer
 
 
 class Rowwise(Recipe):
-    name, reuses_operands, wider = "rowwise", True, "int8_rotated"
+    name, reuses_operands = "rowwise", True
+    without_rows, wider = "current", "int8_rotated"
 
     def quantizer(self, tensor: int) -> Quantizer:
         return Quantizer(FP8[tensor], block="row", scale="float32")

@@ -12,7 +12,7 @@ from flax import linen, nnx
 import policies
 from policies import Fp8, Policy, PolicyError
 from policies.calibration import choice, ladders, probe
-from policies.calibration.sites import Place, Site, overrides
+from policies.calibration.sites import Site, locator, overrides
 from policies.extend import calibration, paths
 from tests.helpers import bits, mostly_slow
 
@@ -105,7 +105,7 @@ def test_the_last_layers_may_take_a_wider_recipe_but_not_the_policys_own():
     assert found.policy == policy.replace(
         overrides={"layers/2/kernel": {"fp8": Fp8(scaling="rowwise")}}
     )
-    assert "kernel  448\n4 = nvfp4    8 = rowwise\n" in str(found)
+    assert "kernel  448\n4 = nvfp4    8 = fp8 (rowwise)\n" in str(found)
 
 
 def test_the_probe_gives_each_tokens_first_order_change():
@@ -155,6 +155,22 @@ def test_the_matmuls_between_activations_are_one_choice():
     assert found.policy == Policy(fp8=Fp8(attention=False))
 
 
+def test_a_table_that_is_only_looked_up_is_chosen_for_too():
+    class Model(nnx.Module):
+        def __init__(self):
+            self.table = nnx.Param(KERNELS[0])
+            self.kernel = nnx.Param(KERNELS[1])
+
+    def loss(model, ids):
+        rows = model.table[...][ids]
+        return jnp.sum((rows - KERNELS[0]) ** 2 + 0.1 * (rows - KERNELS[0]) * KERNELS[2]) + jnp.sum(
+            1e-6 * rows @ model.kernel[...]
+        )
+
+    found = calibrated(Policy(frozen="nf4"), 0.05, loss, Model(), [np.arange(64)])
+    assert found.policy == Policy(frozen="nf4", overrides={"table": {"frozen": "int8"}})
+
+
 class Mixed(linen.Module):
     @linen.compact
     def __call__(self, x):
@@ -179,8 +195,9 @@ def test_a_linen_model_with_a_convolution_and_experts_and_batches_of_two_argumen
     assert "params/Dense_1/kernel" not in widened
 
 
-def site(name, rungs=("nf4", "int8", "bfloat16"), stacks=(), layer=0):
-    return Site(Place.of_weight(name, layer, stacks), name, rungs, 0, 1, None, None)
+def site(name, rungs=("nf4", "int8", "bfloat16"), stacks=(), layer=0, among=()):
+    place = locator(dict.fromkeys(among, np.ones((1, 1))), stacks)(name, layer)
+    return Site(place, name, rungs, 0, 1, None, None)
 
 
 class Priced(ladders.Served):
@@ -207,7 +224,7 @@ def test_the_choice_is_the_best_of_all_with_few_bands_and_fused_weights_alike(se
 def test_overrides_reach_just_their_own_weights():
     chosen = {"w": 1, "a/w": 0, "odd[x]/w": 2, "Block_1/w": 1, "Block_2/w": 1, "Block_12/w": 0}
     chosen |= {f"layers/{n}/k": int(n in (1, 2, 3, 11)) for n in range(12)}
-    sites = list(map(site, chosen))
+    sites = [site(name, among=chosen) for name in chosen]
     found = overrides("frozen", sites, {each.place: chosen[each.name] for each in sites})
     policy = Policy(frozen="nf4", overrides=found)
     assert [policy.at(each.name).frozen for each in sites] == [

@@ -61,10 +61,13 @@ def test_a_run_of_an_earlier_release_keeps_its_recipe(name, text, tmp_path, monk
     assert Run.from_saved({"policy": name}).policy == first
     assert Run.from_saved(Run(policy=name).to_dict()).policy == policies.get(name)
     run = zoo.config.resolve("gpt_collage", runs.overrides(text, **KEYS | {"policy": name}))
+    if name == "collage_fp8":  # The manual showed a policy like this one.
+        first, derived = (x.replace(overrides={"head": {"fp8": None}}) for x in (first, run.policy))
+        run = run.updated({"policy": derived})
     saved = float16.version_of(first) if name == "collage_int8" else first  # That began on a T4.
     monkeypatch.setattr(zoo.runs.resume, "saved_run", lambda _: run.updated({"policy": saved}))
     trainer, dataset = set_up(run, str(tmp_path))
-    assert trainer.policy == saved and f"began under an earlier {name}" in " ".join(dataset.notes)
+    assert trainer.policy == saved and "under an earlier recipe" in " ".join(dataset.notes)
 
 
 @pytest.mark.slow
@@ -91,6 +94,7 @@ def test_calibrate_prints_a_policy_that_trains(keys, trained, text, tmp_path, ca
     assert main(["train", *runs.flags(tmp_path / "run", text, **keys), flag]) == 0
     assert runs.restored(tmp_path / "run").policy == chosen
     if chosen.serves:
+        assert "--config.serving=none" in printed(capsys, *command, "--budget=0").out
         assert (
             main(["export", f"--model={tmp_path / 'run'}", f"--output={tmp_path / 'a.gguf'}"]) == 0
         )
