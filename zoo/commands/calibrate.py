@@ -19,7 +19,7 @@ FLAGS = [
     flag.number("budget", 0.01, "The most that the loss may move, in nats.", 0),
     flag.enum("field", None, ("serving", "frozen", "fp8"), "What to choose, if several are set."),
     flag.integer("targets", 4096, "About how many targets to measure on.", 1),
-    flag.boolean("json", False, "Print the policy's fields, its cost and its speedup as JSON."),
+    flag.boolean("json", False, "Print the policy's fields and its figures as JSON."),
 ]
 
 

@@ -30,7 +30,13 @@ def calibrate(run: Run, budget: float, field: str | None, targets: int) -> Calib
     # At its reference, DPO's loss is the same for any model, so the answers' own loss stands in.
     task = tasks.Task() if run.is_dpo else run.task
     batches = _batches(run, dataset, task, targets)
-    usual = sum(map(task.weight, batches)) / len(batches)
+    total = sum(map(task.weight, batches))
+    usual = total / len(batches)
+    if total < targets / 2:
+        terminal.warn(
+            f"the data gives only {total:,.0f} targets, so the margin for noise will keep more of "
+            "the model wide than it needs; give more data, or a larger --budget"
+        )
 
     def loss(model: models.Model, batch: data.Batch) -> jax.Array:
         """Each target counts alike in the mean over the batches."""

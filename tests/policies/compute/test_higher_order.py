@@ -46,7 +46,7 @@ def test_a_call_that_was_traced_for_a_gradient_alone_refuses_more(name, derivati
 
 
 def test_the_value_stays_quantized_in_forward_mode():
-    f, w = policies.get("collage_fp8").transform(loss), W + 0.02  # e4m3 rounds it to 0.5
+    f, w = policies.Policy(fp8=policies.Fp8()).transform(loss), W + 0.02  # e4m3 rounds it to 0.5
     assert jax.jvp(f, (w,), (V,))[0] == loss(W) != loss(w)
 
 

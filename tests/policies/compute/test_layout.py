@@ -19,7 +19,7 @@ def exported_gradient(policy, platform, rows=4):
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu", "cpu"])
 def test_only_a_gpu_gets_the_gradient_as_words(platform):
-    text = exported_gradient(policies.get("collage_fp8"), platform).mlir_module()
+    text = exported_gradient(policies.get("bf16").replace(fp8=Fp8()), platform).mlir_module()
     assert ("tensor<4x32xui32>" in text) == (platform == "cuda")
 
 

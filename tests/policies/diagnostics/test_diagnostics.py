@@ -75,6 +75,7 @@ BYTES = {
     "collage_qlora": 12,
     "collage_fp8": 12,
     "collage_int8": 12,
+    "collage_nvfp4": 12,
     "scalify_fp16": 14,
     "scalify_fp16_master": 12,
     "scalify_fp8": 11,

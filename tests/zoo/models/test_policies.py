@@ -10,6 +10,7 @@ import pytest
 from flax import nnx
 
 import policies
+from policies.tracing import stacks
 from tests.helpers import relative_error
 from tests.zoo.models.make_reference import FOLDER
 from zoo import data, tasks
@@ -67,7 +68,8 @@ TRACED = [
 def test_gradients_trace(name, preset):
     model, loss, batch = case(name)
     found = jax.eval_shape(lambda: gradient(policies.get(preset), model, loss, batch))
-    assert [x.shape for x in jax.tree.leaves(found)] == [x.shape for x in jax.tree.leaves(model)]
+    cut = stacks.cut(model, policies.get(preset).patterns)
+    assert [x.shape for x in jax.tree.leaves(found)] == [x.shape for x in jax.tree.leaves(cut)]
 
 
 @pytest.mark.slow

@@ -20,6 +20,7 @@ from zoo import config
 from zoo.checkpoints import checksums, store, workdir
 from zoo.checkpoints.writer import Writer
 from zoo.commands import main
+from zoo.config.run import as_first_released
 from zoo.errors import UserError
 from zoo.models.weights import by_name, shapes
 from zoo.runs import init_from, metrics, setup
@@ -149,7 +150,7 @@ def test_checkpoints_of_every_format_version_open(folder):
     trainer = runs.restored(folder)
     state = trainer.state
     weights = trainer.weights(state)
-    assert trainer.run.policy.name == folder.name
+    assert trainer.run.policy == as_first_released(policies.get(folder.name))
     adam = policies.optax_state(trainer.spec.objects(state)[1])[1][0]
     # The embedding, or under LoRA an adapter and the weight that it is merged into.
     name = "blocks/mlp/down/kernel" if trainer.spec.frozen else "embed/embedding"
@@ -319,4 +320,4 @@ def test_the_gpt_needs_no_fallback_and_logs_fp8_rates(text, tmp_path):
     keys = {"policy": "collage_fp8", "optimizer__name": "sgd", "model__dropout": 0}
     assert runs.train(tmp_path, text, log_fp8=True, log_edq=False, **keys) == 0
     rates = runs.records(tmp_path)[-1]["fp8"]
-    assert len(rates) == 3 * (2 * 6 + 1) and rates["blocks/mlp/up/kernel/1/gradient"]["maximum"] > 0
+    assert len(rates) == 3 * 2 * 6 and rates["blocks/mlp/up/kernel/1/gradient"]["maximum"] > 0

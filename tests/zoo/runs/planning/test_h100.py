@@ -6,7 +6,7 @@ import functools
 import pytest
 
 from benchmarks.compiled import step_traffic
-from benchmarks.support import hlo
+from benchmarks.support import flags, hlo
 from zoo import config
 from zoo.runs.planning import plan
 from zoo.runs.planning.topology import Topology
@@ -41,16 +41,17 @@ def test_fsdp_gathers_the_layers_weights_in_8_bits():
         step_traffic.gathered(hlo.kernels(compiled(policy)))
         for policy in ("collage_plus", "collage_fp8", "collage_int8")
     )
-    assert fp8["bf16"] == int8["bf16"] < 0.1 * wide["bf16"]
-    assert 2 * fp8["f8e4m3fn"] == 2 * int8["s8"] == wide["bf16"] - fp8["bf16"]
+    assert int8["bf16"] < 0.1 * wide["bf16"] and fp8["bf16"] < 0.25 * wide["bf16"]  # fp8's head
+    assert 2 * fp8["f8e4m3fn"] == wide["bf16"] - fp8["bf16"]
+    assert 2 * int8["s8"] == wide["bf16"] - int8["bf16"]
 
 
 @pytest.mark.slow
-def test_an_fp8_step_moves_about_as_many_bytes_as_mixed_precision():
+def test_a_step_in_fp8_by_tensor_moves_about_as_many_bytes_as_mixed_precision():
     """The ratio is 1.015, and 1.029 without `keep_rows`. A smaller model compiles as slowly."""
     fp8, mixed = (
         step_traffic.moved(step_traffic.step_kernels(policy, {"log_edq": False}))
-        for policy in ("collage_fp8", "mixed_bf16")
+        for policy in (flags.policy_for("current").to_json(), "mixed_bf16")
     )
     assert fp8 < 1.02 * mixed
 

@@ -19,7 +19,7 @@ def tried(policy, **keys):
         ("bf16", BLOCKS),
         ("collage_8bit", BLOCKS[1:]),
         ("collage_scalify", BLOCKS),
-        ("collage_int8", [f"{name}(fp8=int8)" for name in BLOCKS]),
+        ("collage_int8", [f"{name}(fp8=int8_rotated)" for name in BLOCKS]),
         ("collage_5byte", []),
     ],
 )
