@@ -64,7 +64,7 @@ def test_nvfp4_rounds_as_exact_arithmetic_does(compiler, size):
 def test_a_tie_between_two_elements_goes_to_the_even_one(compiler):
     ties = [0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 6]
     x = np.float32([[*ties, *np.negative(ties)]]) * 448
-    found = COMPILERS[compiler](lambda x: NVFP4.quantize(x, [1]).dequantize())(x) / 448
+    found = COMPILERS[compiler](lambda x: NVFP4.quantize(x, [1]).data.astype("f"))(x)
     assert found[0, :8].tolist() == (-found[0, 8:]).tolist() == [0, 1, 1, 2, 2, 4, 4, 6]
 
 

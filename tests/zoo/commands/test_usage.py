@@ -36,7 +36,7 @@ def test_help_lists_every_key_as_it_is_typed_and_the_bundled_configs(capsys):
 def test_help_names_no_module_and_no_key_that_is_refused(command, capsys):
     text, keys = help_of(command, capsys)
     assert not re.search(r"zoo\.|absl|functools|\.py:", text)
-    assert ("steps" in keys) == (command in ("train", "compare", "plan", "preview"))
+    assert ("steps" in keys) == (command in ("train", "compare", "plan", "calibrate", "preview"))
     assert ("data.source" in keys) == (command != "sample")
 
 
