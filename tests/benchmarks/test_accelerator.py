@@ -55,8 +55,8 @@ def test_the_toy_run_needs_only_jax_flax_and_optax(tmp_path):
     fp8 = found["fp8"]["terms of mean 0"]["figures"]
     assert fp8["accumulation error"] < 1e-5 < 0.03 < fp8["quantization error"] < 0.1
     assert fp8["total error"] == pytest.approx(fp8["quantization error"], rel=1e-3)
-    int8, e4m3 = (row["figures"]["result error"] for row in found["matmuls"].values())
-    assert 0 < int8 < e4m3 / 2
+    int8, e4m3, e2m1 = (row["figures"]["result error"] for row in found["matmuls"].values())
+    assert 0 < int8 < e4m3 / 2 < e2m1 / 4
     (experts,) = (row["figures"] for row in found["experts"].values())
     assert 0 < experts["weights' gradient error"] < 0.02 and experts["time over dense"] > 0
     for kernel in ("pallas", "xla"):
