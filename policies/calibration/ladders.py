@@ -13,7 +13,6 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
 from policies.calibration import sites
 from policies.calibration.sites import WEIGHTLESS, Place, Site
@@ -202,9 +201,7 @@ class Served(Weights):
 
     @functools.cached_property
     def formats(self) -> dict[str, str]:
-        boxes = nnx.to_flat_state(self.params) if isinstance(self.params, nnx.State) else []
-        by_name = {"/".join(map(str, path)): box for path, box in boxes}
-        return served.formats(self.policy, self.weights | by_name)
+        return served.formats(self.policy, self.weights | paths.variables(self.params))
 
     def wider(self, format: str) -> str | None:
         return FORMATS[format].wider

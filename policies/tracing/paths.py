@@ -127,6 +127,12 @@ def is_variable(node: object) -> bool:
     return isinstance(node, nnx.Variable)
 
 
+def variables(tree: PyTree) -> dict[str, nnx.Variable[Any]]:
+    """The NNX Variables in `tree` by path, with their metadata."""
+    nodes = jax.tree.leaves_with_path(tree, is_leaf=lambda x: is_variable(x) or is_encoded(x))
+    return {name_of(path): node for path, node in nodes if is_variable(node)}
+
+
 def unbox(tree: PyTree) -> PyTree:
     """`tree` with each NNX Variable replaced by its value."""
     return jax.tree.map(lambda x: x.get_value() if is_variable(x) else x, tree, is_leaf=is_variable)

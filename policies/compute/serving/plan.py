@@ -6,16 +6,14 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-from flax import nnx
 
 from policies.compute import modules, scopes
 from policies.compute.serving import adapters, frozen, layouts
 from policies.compute.serving.layouts import Axis, Layout
 from policies.compute.serving.primitive import Rounding, Unrounded
 from policies.errors import PolicyError
-from policies.numerics import is_encoded, is_frozen
+from policies.numerics import is_frozen
 from policies.numerics.served import FORMATS
 from policies.spec import Spec, served
 from policies.tracing import Equation, Function, calls, dataflow, paths, primitives
@@ -95,7 +93,7 @@ def _models(
         own = [policy, None if name else modules.binding_of(model).policy]
         roots = modules.under_other_policies(model, own)
         spared += ["".join(f"{key}/" for key in (index, *root)) for root in roots]
-    params, boxes = paths.by_name(call.params), _boxes(call.params)
+    params, boxes = paths.by_name(call.params), paths.variables(call.params)
     for place, path in enumerate(params):
         if (weight := names[place]) is not None and not f"{path}/".startswith(tuple(spared)):
             places, boxed, _ = found[int(path.partition("/")[0])]
@@ -105,12 +103,7 @@ def _models(
     plain = {name: i for i, name in enumerate(names) if i >= len(params) and name is not None}
     # A `FrozenArray` outside the first argument has this name, and no override could reach it.
     plain.pop("frozen", None)
-    return [*found, (plain, _boxes(args[0]) if plain else {}, {})]
-
-
-def _boxes(tree: Any) -> dict[str, nnx.Variable[Any]]:
-    nodes = jax.tree.leaves_with_path(tree, is_leaf=lambda x: paths.is_variable(x) or is_encoded(x))
-    return {paths.name_of(path): node for path, node in nodes if paths.is_variable(node)}
+    return [*found, (plain, paths.variables(args[0]) if plain else {}, {})]
 
 
 def _layout(name: str, held: Any, used: Layout | None) -> Layout | None:
